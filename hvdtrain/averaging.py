@@ -8,28 +8,45 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hvdtrain.batchnorm import RunningStatistics, merge_shares
 from hvdtrain.cluster.base import Cluster
+from hvdtrain.parameters import Parameters
+
+
+def _can_learn(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
 
 
 class Average:
-    def __init__(self, model: nn.Module, statistics: RunningStatistics, cluster: Cluster) -> None:
-        self._statistics, self._cluster = statistics, cluster
-        self._live = [parameter.data for parameter in model.parameters() if parameter.requires_grad]
-        self._first_buffer = len(self._live)
-        self._live += [buffer for buffer, _ in statistics.shares()]
-        self._kept = [tensor.clone() for tensor in self._live]
+    """Frozen parameters are averaged too, since they may have learnt before or may learn later."""
 
+    def __init__(
+        self, model: nn.Module, parameters: Parameters, statistics: RunningStatistics, cluster: Cluster
+    ) -> None:
+        self._model, self._parameters, self._statistics, self._cluster = model, parameters, statistics, cluster
+        self._of_buffers = [buffer.clone() for buffer in statistics.buffers]
+        self._of_parameters: dict[nn.Parameter, Tensor] = {}
+        self._named: object = None
+        self._follow_parameters()
+
+    def _follow_parameters(self) -> None:
+        if (named := self._parameters.named()) is not self._named:
+            self._named = named
+            new = (p for p in self._model.parameters() if p not in self._of_parameters and _can_learn(p))
+            self._of_parameters |= {parameter: parameter.detach().clone() for parameter in new}
+
+    @torch.no_grad()
     def update(self, decay: float) -> None:
-        current = self._live[: self._first_buffer]
-        if shares := self._statistics.shares():
-            current += torch._foreach_mul([buffer for buffer, _ in shares], [self._cluster.size * w for _, w in shares])
-        torch._foreach_lerp_(self._kept, current, 1 - decay)
+        self._follow_parameters()
+        current: list[Tensor] = [*self._of_parameters]
+        if buffers := self._statistics.buffers:
+            current += torch._foreach_mul(buffers, [self._cluster.size * share for share in self._statistics.shares])
+        torch._foreach_lerp_([*self._of_parameters.values(), *self._of_buffers], current, 1 - decay)
 
     def merge(self) -> None:
-        merge_shares([(buffer, 1 / self._cluster.size) for buffer in self._kept[self._first_buffer :]], self._cluster)
+        merge_shares([(buffer, 1 / self._cluster.size) for buffer in self._of_buffers], self._cluster)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -41,7 +58,7 @@ class Average:
             self._swap()
 
     def _swap(self) -> None:
-        for live, kept in zip(self._live, self._kept, strict=True):
-            spare = live.clone()
-            live.copy_(kept)
+        for live, kept in (*self._of_parameters.items(), *zip(self._statistics.buffers, self._of_buffers, strict=True)):
+            spare = live.data.clone()
+            live.data.copy_(kept)
             kept.copy_(spare)

@@ -11,6 +11,7 @@ import contextlib
 import math
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -19,27 +20,48 @@ from hvdtrain.cluster.base import Cluster
 
 
 class RunningStatistics:
+    """Its arrays have an entry for each layer, so that a step's bookkeeping is a few operations for any model."""
+
     def __init__(self, model: nn.Module, cluster: Cluster) -> None:
         self._cluster = cluster
         self._layers = [m for m in model.modules() if isinstance(m, _NormBase) and m.running_mean is not None]
-        self._momenta = [layer.momentum for layer in self._layers]
+        self._in_layers: list[float | None] = [layer.momentum for layer in self._layers]  # as they were last set
+        self._momenta = np.array(self._in_layers, float)  # the model's own; NaN for None, a plain average
         self.restart()
 
     def restart(self) -> None:
         """Takes the buffers to be the true statistics, the same on all workers."""
-        self._weights = [1 / self._cluster.size] * len(self._layers)
-        self._updates = [int(layer.get_buffer("num_batches_tracked")) for layer in self._layers]
-        self._step_momenta = [0.0] * len(self._layers)
+        self.buffers = [layer.get_buffer(name) for layer in self._layers for name in ("running_mean", "running_var")]
+        self._weights = np.full(len(self._layers), 1 / self._cluster.size)
+        self._updates = np.array([int(layer.get_buffer("num_batches_tracked")) for layer in self._layers], int)
+        self._training = np.array([layer.training for layer in self._layers], bool)
+        self._before = self._weights, self._updates
 
-    def begin_step(self) -> None:
-        self._before = self._weights.copy(), self._updates.copy()
-        for index, (layer, momentum) in enumerate(zip(self._layers, self._momenta, strict=True)):
-            self._updates[index] += layer.training
-            if momentum is None:  # a plain average over all steps
-                momentum = 1 / max(1, self._updates[index])
-                layer.momentum = 1.0
-            self._step_momenta[index] = momentum
-            self._weights[index] *= 1 - momentum
+    def begin_step(self) -> bool:
+        """Returns whether a layer has been frozen. It would normalise by this worker's share, so merge first."""
+        self._before = self._weights, self._updates
+        if not self._layers:
+            return False
+        training = np.array([layer.training for layer in self._layers], bool)
+        if self._cluster.size > 1 and (self._training > training).any():
+            return True
+        self._note_new_momenta()
+        self._training, self._updates = training, self._updates + training
+        self._step_momenta = np.where(np.isnan(self._momenta), 1 / self._updates.clip(1), self._momenta)
+        self._weights = self._weights * (1 - self._step_momenta)
+        return False
+
+    def _note_new_momenta(self) -> None:
+        """Some people schedule them."""
+        if (found := [layer.momentum for layer in self._layers]) != self._in_layers:
+            is_new = [theirs != ours for theirs, ours in zip(found, self._in_layers, strict=True)]
+            self._momenta, self._in_layers = np.where(is_new, np.array(found, float), self._momenta), found
+
+    def _set_momenta(self, momenta: list[float | None]) -> None:
+        if momenta != self._in_layers:  # without accumulation, they are the same in every step
+            for layer, momentum in zip(self._layers, momenta, strict=True):
+                vars(layer)["momentum"] = momentum  # Module.__setattr__ takes many times as long
+            self._in_layers = momenta
 
     def abandon_step(self) -> None:
         """The buffers keep what they have seen of it, but the weights must add up to 1."""
@@ -48,41 +70,38 @@ class RunningStatistics:
     @contextlib.contextmanager
     def weighing(self, share_of_step: float, *, is_compiled: bool) -> Iterator[None]:
         """Around a micro-batch's forward and backward pass."""
-        buffers, factors = [], []
-        for index, layer in enumerate(self._layers):
-            term = self._step_momenta[index] * share_of_step
-            self._weights[index] += term
-            momentum = term and term / self._weights[index]
-            if not is_compiled:
-                layer.momentum = momentum
-            elif layer.momentum and not math.isclose(momentum, layer.momentum):
-                # A new momentum would recompile the model, so the layer's move is rescaled afterwards.
-                buffers += [layer.get_buffer("running_mean"), layer.get_buffer("running_var")]
-                factors += [1 - momentum / layer.momentum] * 2
-        before = list(torch._foreach_mul(buffers, 1)) if buffers else []
+        if not self._layers:
+            yield
+            return
+        terms = self._step_momenta * share_of_step
+        self._weights = self._weights + terms
+        momenta = terms / np.where(terms, self._weights, 1)
+        # A new momentum would recompile the model, so there the layer's move is rescaled afterwards.
+        used = np.nan_to_num(self._momenta, nan=1) if is_compiled else momenta
+        self._set_momenta(used.tolist())
+        if not is_compiled or np.allclose(momenta, used, rtol=1e-9, atol=0):
+            yield
+            return
+        before = torch._foreach_mul(self.buffers, 1)
         yield
-        if buffers:
-            torch._foreach_lerp_(buffers, before, factors)
+        torch._foreach_lerp_(self.buffers, before, (1 - momenta / np.where(used, used, 1)).repeat(2).tolist())
 
-    def shares(self) -> list[tuple[Tensor, float]]:
-        """Each buffer, with its weight in the sum over the workers."""
-        return [
-            (layer.get_buffer(name), weight)
-            for layer, weight in zip(self._layers, self._weights, strict=True)
-            for name in ("running_mean", "running_var")
-        ]
+    @property
+    def shares(self) -> list[float]:
+        """Each buffer's weight in the sum over the workers."""
+        return self._weights.repeat(2).tolist()
 
     def merge(self) -> None:
         """Gives every worker the true statistics. All must call it together."""
         self.release()
-        merge_shares(self.shares(), self._cluster)
-        for layer, updates in zip(self._layers, self._updates, strict=True):
+        merge_shares(list(zip(self.buffers, self.shares, strict=True)), self._cluster)
+        for layer, updates in zip(self._layers, self._updates.tolist(), strict=True):
             layer.get_buffer("num_batches_tracked").fill_(updates)
         self.restart()
 
     def release(self) -> None:
-        for layer, momentum in zip(self._layers, self._momenta, strict=True):
-            layer.momentum = momentum
+        self._note_new_momenta()
+        self._set_momenta([None if math.isnan(momentum) else momentum for momentum in self._momenta.tolist()])
 
 
 def merge_shares(shares: list[tuple[Tensor, float]], cluster: Cluster) -> None:

@@ -1,7 +1,11 @@
 """A GPU runs behind the program that feeds it. These helpers keep that lead, and work on a CPU too."""
 
+import functools
+import itertools
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import psutil
@@ -14,9 +18,20 @@ from hvdtrain.machine import free_memory
 T = TypeVar("T")
 
 
+def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
+    """pytree's general way would cost a step 0.1 ms each time, so the usual kinds of batch go round it."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)([map_tensors(change, part) for part in tree])
+    if isinstance(tree, tuple) and hasattr(tree, "_make"):
+        return tree._make([map_tensors(change, part) for part in tree])
+    return tree if tree is None or isinstance(tree, int | str) else pytree.tree_map_only(Tensor, change, tree)
+
+
 def moved(tree: T, device: torch.device) -> T:
     """Starts copying the tensors to the device, without waiting."""
-    return pytree.tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True), tree)
+    return map_tensors(lambda x: x.to(device, non_blocking=True), tree)
 
 
 def on_host(tree: T) -> T:
@@ -27,21 +42,36 @@ def on_host(tree: T) -> T:
     )
 
 
-def one_ahead(prepare: Callable[[T], T], batches: Iterable[T], device: torch.device) -> Iterator[T]:
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    """One for the process. The allocator keeps memory by stream, so each new one would begin with none."""
+    return torch.get_device_module(device).Stream()
+
+
+def one_ahead(
+    prepare: Callable[[T], T], batches: Iterable[T], device: torch.device, *, in_thread: bool = False
+) -> Iterator[T]:
     """`map`, with each batch prepared on a side stream while the one before it is being used."""
-    streams = torch.get_device_module(device)
-    side = streams.Stream()
-    ready: list[T] = []
-    for batch in batches:
+    streams, side = torch.get_device_module(device), _side_stream(device)
+
+    def on_side_stream(batch: T) -> tuple[T, Any]:
         with streams.stream(side):
-            coming = prepare(batch)
-        yield from ready
-        streams.current_stream().wait_stream(side)
-        for leaf in pytree.tree_leaves(coming):
-            if isinstance(leaf, Tensor) and leaf.is_cuda:  # or the side stream would reuse its memory too soon
-                leaf.record_stream(streams.current_stream())
-        ready = [coming]
-    yield from ready
+            return prepare(batch), side.record_event()
+
+    def handed_over(batch: T, is_ready: Any) -> T:
+        if device.type == "cuda":
+            (stream := streams.current_stream()).wait_event(is_ready)
+            # Or the side stream would reuse the memory too soon.
+            map_tensors(lambda x: x.record_stream(stream) if x.is_cuda else None, batch)
+        return batch
+
+    with ThreadPoolExecutor(1, "prefetch", streams.set_device, (device,)) as thread:  # which starts on first use
+        coming: deque[Any] = deque()
+        for batch in itertools.chain(batches, [None]):
+            if batch is not None:
+                coming.append(thread.submit(on_side_stream, batch) if in_thread else on_side_stream(batch))
+            if len(coming) > (batch is not None):
+                yield handed_over(*(coming.popleft().result() if in_thread else coming.popleft()))
 
 
 def mark(device: torch.device) -> Any:
@@ -77,12 +107,14 @@ class Stopwatch:
         self._laps: list[tuple[Any, Any]] = []
 
     def __enter__(self) -> None:
-        self._label = torch.profiler.record_function(self._name).__enter__()
+        is_traced = torch.autograd._profiler_enabled()
+        self._label = torch.profiler.record_function(self._name).__enter__() if is_traced else None
         self._began = mark(self._device)
 
     def __exit__(self, *error: Any) -> None:
         self._laps.append((self._began, mark(self._device)))
-        self._label.__exit__(*error)
+        if self._label:
+            self._label.__exit__(*error)
 
     def take_seconds(self) -> float:
         """The sum since the last call. It waits for the device."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from hvdtrain.config import TrainConfig
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.data.streams import Stream
 from hvdtrain.errors import InputError
-from hvdtrain.plan import MicroBatch, OpenPlan, Plan, Progress, Step, deal
+from hvdtrain.plan import MicroBatch, OpenPlan, Plan, Progress, Step
 from hvdtrain.supply import Supply
 
 Waiting = AbstractContextManager[Any]  # entered whenever the worker waits for data
@@ -51,7 +52,7 @@ class Feed:
         while not (plan := self.plan).is_over(progress):
             batches = self._supply.batches(self.split, plan.orders(progress, rank, workers))
             for step in plan.steps(progress):
-                yield step, _cards(deal(step.micro_batches, rank, workers), batches, waiting)
+                yield step, _cards(plan.micro_batches(step, rank, workers), batches, waiting)
                 progress = self._following(step)
                 if self.plan is not plan:
                     break
@@ -104,25 +105,28 @@ class _StreamFeed(Feed):
         if plan.drop_last:
             count = wanted if len(ahead) >= wanted else 0
         else:
-            count = len(next(plan.cut(range(len(ahead)), wanted), ()))
+            count = len(plan.cut(range(len(ahead)), wanted)[0]) if ahead else 0
         mine, ahead[:] = ahead[:count], ahead[count:]
         answers = self._team.gather((count, len(ahead) >= (wanted if plan.drop_last else 1)))
         counts = [theirs for theirs, _ in answers]
         self._require_sound(answers)
 
         first = progress.consumed
-        starts = list(itertools.accumulate([first, *(counts[:1] if is_shared else counts)]))
-        hands = [list(plan.cut(range(begin, end), plan.batch_size)) for begin, end in itertools.pairwise(starts)]
-        seeds = (plan.seed_of(progress.step, index) for index in itertools.count())
-        dealt = [[MicroBatch(piece, next(seeds)) for piece in pieces] for pieces in hands]
+        images = count if is_shared else sum(counts)
         goes_on = any(has_more for _, has_more in answers)
-        after = Progress(progress.epoch + (not goes_on), starts[-1] * goes_on, progress.step + 1)
-        if not is_shared:
+        after = Progress(progress.epoch + (not goes_on), (first + images) * goes_on, progress.step + 1)
+        step, offset = Step(progress, after, images), first
+        if is_shared:
+            hand = plan.micro_batches(step, rank, workers)
+        else:
+            offset += sum(counts[:rank])
+            earlier = sum(len(plan.cut(range(size), plan.batch_size)) * n for size, n in Counter(counts[:rank]).items())
+            pieces = enumerate(plan.cut(range(offset, offset + count), plan.batch_size), earlier)
+            hand = [MicroBatch(piece, plan.seed_of(progress.step, index)) for index, piece in pieces]
             before = self.positions or [0] * workers
             self.positions = [a + b for a, b in zip(before, counts, strict=True)] if goes_on else []
-        hand, offset = (deal(dealt[0], rank, workers), first) if is_shared else (dealt[rank], starts[rank])
         taken = [mine[piece.start - offset : piece.stop - offset] for piece, _ in hand]
-        return Step(progress, after, tuple(itertools.chain(*dealt))), hand, taken
+        return step, hand, taken
 
     def _require_sound(self, answers: list[tuple[int, bool]]) -> None:
         if not any(count for count, _ in answers):

@@ -77,6 +77,8 @@ def assemble(config: TrainConfig, parts: Parts, team: Team, *, training: bool, l
     config = _with_absolute_paths(team.each(resolve))
     hardware = claim(config, team)
     data = team.each(lambda: _open_data(config, parts, training, None if training else origin.classes))
+    if training and config.gpu_decode and not parts.has_data:
+        data = team.each(lambda: opening.decoded_on_device(data, hardware.device))
     if parts.has_data:
         streams.examine([data.train, data.val, data.test], config.streams, team)
     fingerprints = team.gather(team.each(data.fingerprints))
@@ -85,7 +87,7 @@ def assemble(config: TrainConfig, parts: Parts, team: Team, *, training: bool, l
         model = _model(config, parts, data).to(hardware.device)
         loss = parts.loss.to(hardware.device) if isinstance(parts.loss, nn.Module) else parts.loss
         task = Task(config, loss, parts.step, len(data.classes))
-        notices = [*data.notices, *_without_effect(config, parts)]
+        notices = [*hardware.notices, *data.notices, *_without_effect(config, parts)]
         job = Job(
             config, data, fingerprints[0], model, task, parts.metrics, hardware, Supply(hardware), origin, notices
         )
@@ -149,7 +151,6 @@ def _open_data(config: TrainConfig, parts: Parts, training: bool, known_classes:
         data = _users_data(config, parts, training, known_classes)
     else:
         data = opening.open_data(config, training=training, known_classes=known_classes)
-        data = opening.decoded_on_device(data) if training and config.gpu_decode else data
     return dataclasses.replace(data, classes=for_head(data.classes, config.num_classes))
 
 

@@ -19,6 +19,7 @@ from hvdtrain.errors import HvdtrainError, InputError, Stopped
 from hvdtrain.job import assemble
 from hvdtrain.learner import Learner
 from hvdtrain.models import weights
+from hvdtrain.models.modes import Switches
 from hvdtrain.parts import Parts
 from hvdtrain.plan import Progress
 from hvdtrain.reporting.console import Console
@@ -46,6 +47,7 @@ class Memory:
 
     committed: Checkpoint | None = None
     losses: int = 0  # of workers, since the last commit that got further
+    switches: Switches | None = None  # as the user's model came, which is how a worker that joins will have it
 
 
 @contextlib.contextmanager
@@ -65,6 +67,9 @@ def _begin(
     memory: Memory,
     cleanup: contextlib.ExitStack,
 ) -> Run:
+    if parts.model is not None:
+        memory.switches = memory.switches or Switches.of(parts.model)
+        memory.switches.apply(parts.model)
     committed = _best_commit(team, memory)
     found = find_run(config, team, cleanup, lambda: _default_output(config, parts, team.cluster.group), committed)
     folder, saved = found.folder, found.saved

@@ -9,10 +9,18 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from hvdtrain.errors import InputError
+
+
+class Placement(NamedTuple):
+    """Where and how urgently a process runs."""
+
+    cores: frozenset[int] = frozenset()  # none: wherever its parent may
+    niceness: int = 0
 
 
 def core_quota() -> int | None:
@@ -31,6 +39,15 @@ def core_quota() -> int | None:
 def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0))
     return min(allowed, core_quota() or allowed)
+
+
+def cores_near(pci_address: str, devices: Path = Path("/sys/bus/pci/devices")) -> set[int]:
+    """The cores of a device's NUMA node, or none if the kernel does not say."""
+    try:
+        spans = [part.split("-") for part in (devices / pci_address / "local_cpulist").read_text().split(",")]
+        return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}
+    except (OSError, ValueError):
+        return set()
 
 
 def free_memory() -> int:
@@ -58,15 +75,20 @@ def quick_imports() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel, so each step would fault in and zero all its activations again."""
+    """glibc returns large blocks to the kernel, so each step would fault in and zero all its activations again.
+
+    A heap that never shrinks fragments. So the very largest blocks stay out of it unless it has room for them, and
+    there are no fast bins, whose scraps keep freed neighbours from joining.
+    """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get(
         "GLIBC_TUNABLES", ""
     )
     if mallopt and not is_tuned:
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        largest_fast, trim_threshold, mmap_threshold = 1, -1, -3  # from malloc.h
+        mallopt(largest_fast, 0)
         mallopt(trim_threshold, -1)
-        mallopt(mmap_max, 0)
+        mallopt(mmap_threshold, 32 << 20)  # the most that glibc takes
 
 
 def cache_folder(name: str) -> Path:

@@ -1,5 +1,6 @@
 """Loss, accuracy and speed between two log records. They add up on the device and are read only then."""
 
+import itertools
 import time
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from hvdtrain.cluster.base import Cluster
 from hvdtrain.data.split import Batch
 from hvdtrain.devices import Stopwatch
 from hvdtrain.metrics import are_class_scores
+
+_MOST_WAITING = 64
 
 
 class Reading(NamedTuple):
@@ -33,6 +36,7 @@ class Meter:
 
     def restart(self) -> None:
         self._sums.zero_()
+        self._waiting: list[tuple[int, Tensor, Tensor | None, Any]] = []  # images, loss, answers, targets
         self._images = self._classified = 0
         self._skipped: list[str] = []
         self._began = time.perf_counter()
@@ -42,13 +46,24 @@ class Meter:
         if loss is None:
             return
         self._images += batch.size
-        self._sums[0].add_(loss.reshape(()), alpha=batch.size)
-        if are_class_scores(outputs, batch.targets):
-            self._classified += batch.size
-            self._sums[1].add_((outputs.argmax(1) == batch.targets).sum(), alpha=batch.size / len(outputs))
+        answers = outputs.detach().argmax(1) if are_class_scores(outputs, batch.targets) else None
+        self._waiting.append((batch.size, loss, answers, None if answers is None else batch.targets))
+        if len(self._waiting) >= _MOST_WAITING:
+            self._add_up()
+
+    def _add_up(self) -> None:
+        """Many micro-batches at once, which leaves a step one kernel of the meter's instead of five."""
+        waiting, self._waiting = self._waiting, []
+        for (images, rows), alike in itertools.groupby(waiting, lambda x: (x[0], 0 if x[2] is None else len(x[2]))):
+            _, losses, answers, targets = zip(*alike, strict=True)
+            self._sums[0].add_(torch.stack(losses).sum(dtype=torch.float64), alpha=images)
+            if rows:
+                self._classified += images * len(losses)
+                self._sums[1].add_((torch.cat(answers) == torch.cat(targets)).sum(), alpha=images / rows)
 
     def read(self) -> Reading:
         """The sums over all workers since the last reading. All must call it together."""
+        self._add_up()
         cluster, sums = self._cluster, self._sums.tolist()
         data, communication = self.waiting_for_data.take_seconds(), self.waiting_for_workers.take_seconds()
         paces = [0.0] * cluster.size

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from hvdtrain.config import TrainConfig
-from hvdtrain.errors import extra
+from hvdtrain.errors import InputError, extra
+from hvdtrain.rates import SHARE_OF_PEAK
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
@@ -33,11 +34,52 @@ def build(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
         timm = extra("timm.optim", "timm", f"--optimizer {config.optimizer}")
         return timm.Lars(groups, 1.0, **momentum) if config.optimizer == "lars" else timm.Lamb(groups, 1.0, betas=betas)
     optimizer = torch.optim.SGD(groups, lr=1.0, fused=True, **momentum)
-    # The fused kernel would leave its buffers uninitialised if a scaler skipped the very first step.
-    for group in groups if config.momentum else ():
-        for parameter in group["params"]:
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+    _zero_momentum(optimizer)
     return optimizer
+
+
+def _zero_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """SGD's fused kernel wants a buffer for all parameters or for none, and a skipped first step leaves them unset."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+        for parameter in group["params"] if group["momentum"] else ():
+            if "momentum_buffer" not in optimizer.state[parameter]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+class Unfreezing:
+    """A built-in optimizer starts without the frozen parameters, and takes on each when it is unfrozen."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, config: TrainConfig, *, can_grow: bool
+    ) -> None:
+        self._model, self._optimizer, self._config, self._can_grow = model, optimizer, config, can_grow
+        self._held, self._left_out = 0, list[nn.Parameter]()
+
+    def __call__(self) -> None:
+        groups = self._optimizer.param_groups
+        if self._count() == self._held and not any(parameter.requires_grad for parameter in self._left_out):
+            return
+        held = {parameter for group in groups for parameter in group["params"]}
+        for wanted in decay_groups(self._model, self._config):
+            if new := [parameter for parameter in wanted["params"] if parameter not in held]:
+                alike = (
+                    g for g in groups if g["weight_decay"] == wanted["weight_decay"] and g["lr"] == groups[0]["lr"]
+                )
+                if group := next(alike, None):
+                    group["params"] += new
+                elif not self._can_grow:
+                    raise InputError(
+                        "The unfrozen parameters need a new group for their weight decay, which your scheduler does "
+                        "not know. Pass an optimizer= that holds all parameters from the start."
+                    )
+                else:
+                    self._optimizer.add_param_group(groups[0] | wanted | {"params": new, SHARE_OF_PEAK: 1.0})
+        _zero_momentum(self._optimizer)
+        self._held = self._count()
+        self._left_out = [p for p in self._model.parameters() if not p.requires_grad and p not in held]
+
+    def _count(self) -> int:
+        return sum(len(group["params"]) for group in self._optimizer.param_groups)
 
 
 def load_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:

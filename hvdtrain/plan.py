@@ -13,6 +13,26 @@ from hvdtrain import randomness
 T = TypeVar("T")
 
 
+@dataclass(frozen=True)
+class Pieces:
+    """Consecutive pieces of the positions, each worked out only when it is asked for. The last takes what is left."""
+
+    positions: range
+    length: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, index: int) -> range:
+        if not 0 <= index < self.count:
+            raise IndexError(index)
+        return self.positions[index * self.length : None if index == self.count - 1 else (index + 1) * self.length]
+
+    def __iter__(self) -> Iterator[range]:
+        return map(self.__getitem__, range(self.count))
+
+
 class Progress(NamedTuple):
     """How far a run is. The same on all workers."""
 
@@ -38,11 +58,7 @@ class MicroBatch(NamedTuple):
 class Step:
     before: Progress
     after: Progress
-    micro_batches: tuple[MicroBatch, ...]
-
-    @property
-    def images(self) -> int:
-        return sum(len(micro.positions) for micro in self.micro_batches)
+    images: int
 
     @property
     def ends_epoch(self) -> bool:
@@ -75,7 +91,7 @@ class Plan:
         return self._steps_from(0)
 
     def _steps_from(self, position: int) -> int:
-        return sum(1 for _ in self.cut(range(position, self.epoch_images), self.global_batch))
+        return len(self.cut(range(position, self.epoch_images), self.global_batch))
 
     def last_step(self, progress: Progress) -> int | None:
         return progress.step + self.steps_left(progress)
@@ -93,15 +109,17 @@ class Plan:
         """The steps that remain after `progress`."""
         while not self.is_over(progress):
             epoch, consumed, number = progress
-            positions = next(self.cut(range(consumed, self.epoch_images), self.global_batch))
-            micro_batches = tuple(
-                MicroBatch(piece, self.seed_of(number, index))
-                for index, piece in enumerate(self.cut(positions, self.batch_size))
-            )
+            positions = self.cut(range(consumed, self.epoch_images), self.global_batch)[0]
             epochs, consumed = divmod(positions.stop, self.epoch_images)
-            step = Step(progress, Progress(epoch + epochs, consumed, number + 1), micro_batches)
+            step = Step(progress, Progress(epoch + epochs, consumed, number + 1), len(positions))
             yield step
             progress = step.after
+
+    def micro_batches(self, step: Step, rank: int, workers: int) -> list[MicroBatch]:
+        """One worker's: several, one or none. The other workers' cost it nothing."""
+        pieces = self.cut(range(step.before.consumed, step.before.consumed + step.images), self.batch_size)
+        mine = deal(range(len(pieces)), rank, workers)
+        return [MicroBatch(pieces[index], self.seed_of(step.before.step, index)) for index in mine]
 
     def orders(self, progress: Progress, rank: int, workers: int) -> Iterator[Order]:
         """What one worker loads, from `progress` to the end of the run."""
@@ -110,7 +128,7 @@ class Plan:
             # With repeats, a step goes round its few images, so that copies land in different micro-batches.
             begin, end = (-(-position // self.repeats) for position in (first, first + step.images))
             images = _shuffled(self.seed, epoch, self.size)[min(begin, end - 1) : end]
-            for positions, _ in deal(step.micro_batches, rank, workers):
+            for positions, _ in self.micro_batches(step, rank, workers):
                 indices = images[(np.arange(positions.start, positions.stop) - first) % len(images)]
                 yield Order(
                     indices, randomness.sequence(randomness.derive("image", self.seed, epoch), positions), epoch
@@ -118,8 +136,8 @@ class Plan:
 
     def micro_batch_counts(self) -> tuple[int, int]:
         """In an epoch's first step and in its last."""
-        steps = list(self.cut(range(self.epoch_images), self.global_batch))
-        first, last = (len(list(self.cut(step, self.batch_size))) for step in (steps[0], steps[-1]))
+        steps = self.cut(range(self.epoch_images), self.global_batch)
+        first, last = (len(self.cut(step, self.batch_size)) for step in (steps[0], steps[len(steps) - 1]))
         return first, last
 
     def utilisation(self, workers: int) -> float:
@@ -128,12 +146,11 @@ class Plan:
         busiest = max(sum(map(len, deal(pieces, rank, workers))) for rank in range(workers))
         return pieces[-1].stop / (workers * busiest)
 
-    def cut(self, positions: range, length: int) -> Iterator[range]:
-        """Consecutive pieces. BatchNorm cannot train on one image, so a lone one joins the piece before."""
-        while positions:
-            joins = len(positions) == length + 1 and min(self.batch_size, self.global_batch) > 1
-            yield positions[: length + joins]
-            positions = positions[length + joins :]
+    def cut(self, positions: range, length: int) -> Pieces:
+        """BatchNorm cannot train on one image, so a lone one joins the piece before."""
+        whole, rest = divmod(len(positions), length)
+        joins = whole > 0 and rest == 1 and min(self.batch_size, self.global_batch) > 1
+        return Pieces(positions, length, whole + (rest > 0 and not joins))
 
 
 class OpenPlan(Plan):

@@ -15,6 +15,8 @@ from hvdtrain.parts import SchedulerFactory
 from hvdtrain.results import ValidationResult
 from hvdtrain.schedule import Schedule, peak_rate
 
+SHARE_OF_PEAK = "share_of_peak"  # a key of each parameter group that was added in mid-run
+
 
 class Rates:
     def __init__(
@@ -39,14 +41,26 @@ class Rates:
         for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
 
+    def _share_of_added(self, group: dict[str, Any]) -> float:
+        """A rate of its own is the group's peak. Without, it is treated as if it had been there from the start."""
+        if SHARE_OF_PEAK not in group:
+            whole = max(self.own) if group["lr"] == self._optimizer.defaults.get("lr") else self.schedule.peak
+            group[SHARE_OF_PEAK] = float(group["lr"]) / whole if whole else 1.0
+        return group[SHARE_OF_PEAK]
+
     @contextlib.contextmanager
     def at(self, epochs_done: float) -> Iterator[float]:
         """Around an update. Yields the fastest group's rate."""
         rate = self.schedule.rate(epochs_done)
         if not self.scheduler:
-            self._set([rate * ratio for ratio in self._ratios])
+            added = map(self._share_of_added, self._optimizer.param_groups[len(self._ratios) :])
+            self._set([rate * ratio for ratio in (*self._ratios, *added)])
             yield rate
             return
+        groups = self._optimizer.param_groups
+        for group in groups[len(self._ratios) :]:
+            if SHARE_OF_PEAK not in group and group["lr"] == self._optimizer.defaults.get("lr"):
+                group["lr"] = self._share_of_added(group) * max(float(g["lr"]) for g in groups[: len(self._ratios)])
         # Most schedulers compute each rate from the one before, so they must get their own back.
         theirs = [float(group["lr"]) for group in self._optimizer.param_groups]
         warmth = rate / self.schedule.peak if self.schedule.peak else 1

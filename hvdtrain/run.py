@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hvdtrain import checkpoint, snapshots
+from hvdtrain import checkpoint, randomness, snapshots
 from hvdtrain.adaptive.timing import Layout
 from hvdtrain.bottleneck import Bottleneck
 from hvdtrain.callbacks import Callback
@@ -96,7 +96,7 @@ class Run:
     def wishes(self, *, stop: bool) -> Votes:
         """This worker's vote on what follows the step. Only rank 0's clock counts."""
         cluster = self.team.cluster
-        own = Votes(stop=stop, regroup=cluster.members_changed, out_of_memory=self.learner.lacks_memory)
+        own = Votes(stop=stop, regroup=cluster.members_changed)
         if not self.folder:
             return own
         with self.team.guard():
@@ -113,10 +113,21 @@ class Run:
         if (layout := self.learner.batch.end_step(step)) != self.learner.batch.layout:
             self._resize(layout)
 
-    def back_off(self) -> None:
-        """Drops the step for which memory ran out, so that it is dealt again in smaller micro-batches."""
+    def callbacks(self) -> Sequence[Callback]:
+        """To be called now. What they draw, such as a new layer's weights, is the same on all workers."""
+        if self._callbacks:
+            self.learner.statistics.release()  # so that they see the model's own momenta
+            self.job.hardware.seed(randomness.derive("callbacks", self.plan.seed, self.progress.step))
+        return self._callbacks
+
+    def repeat_step(self, votes: Votes) -> None:
+        """Drops the step, so that it is dealt again: in smaller micro-batches, or with merged statistics."""
         self.learner.statistics.abandon_step()
-        self._resize(self.learner.batch.back_off(), again=True)
+        if votes.out_of_memory:
+            self._resize(self.learner.batch.back_off(), again=True)
+        else:
+            self.learner.merge()
+            self.feed.resize(*self.learner.batch.layout, again=True)
 
     def _resize(self, layout: Layout, *, again: bool = False) -> None:
         self.log()

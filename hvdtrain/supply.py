@@ -24,9 +24,10 @@ class Supply:
 
     def start(self, splits: Iterable[Split | None], *, must: bool) -> list[str]:
         """Returns notices."""
+        hardware = self._hardware
         numbered = [split for split in splits if split and not isinstance(split, Stream)]
         try:
-            self._loader = Loader(numbered, self._hardware.loaders if numbered else 0, self._hardware.device)
+            self._loader = Loader(numbered, hardware.loaders if numbered else 0, hardware.device, hardware.of_loaders)
         except CannotSend as error:
             if must:
                 raise
@@ -54,4 +55,6 @@ class Supply:
             batch = split.to_device(batch, device)
             return batch._replace(inputs=self._hardware.lay_out(batch.inputs))
 
-        return one_ahead(prepare, loaded, device) if device.type == "cuda" else map(prepare, loaded)
+        if device.type == "cuda" or split.needs_thread:
+            return one_ahead(prepare, loaded, device, in_thread=split.needs_thread)
+        return map(prepare, loaded)

@@ -11,6 +11,7 @@ from torch import nn
 
 from hvdtrain import checkpoint, lifecycle, randomness, scoring, validator
 from hvdtrain.callbacks import Callback
+from hvdtrain.cluster import ending
 from hvdtrain.cluster.base import Regroup
 from hvdtrain.cluster.start import connect
 from hvdtrain.cluster.stopping import StopRequests
@@ -81,7 +82,7 @@ class Trainer:
                     _test(run, stop)
             return run.result()
 
-        with StopRequests() as stop, randomness.preserved():
+        with ending.reported_once(), StopRequests() as stop, randomness.preserved():
             result = self._team.cluster.run(attempt)
         if not self._config.output:
             next_default_path()
@@ -101,12 +102,11 @@ class Trainer:
             with team.guard(), learner.within_memory():
                 for card in hand:
                     meter.add(card.batch, *learner.backward(card, step))
-            ballot = team.vote(run.wishes(stop=stop.is_requested))
+            wishes = run.wishes(stop=stop.is_requested)
             with meter.waiting_for_workers:
-                learner.sum_gradients()
-                votes = ballot.result()
-            if votes.out_of_memory:
-                run.back_off()
+                votes = learner.sum_gradients(wishes)
+            if votes.repeats_step:
+                run.repeat_step(votes)
                 continue
 
             # The same update on every worker.
@@ -115,7 +115,7 @@ class Trainer:
                 rate = learner.update(step, plan.epochs_done(step.before))
             run.advance(step, rate)
             with team.guard():
-                for callback in self._callbacks:
+                for callback in run.callbacks():
                     callback.on_step(self)
 
             self._save_if_due(run, step, votes, stop)
@@ -147,7 +147,7 @@ class Trainer:
         with run.team.guard():
             if not run.progress.consumed:  # not for the extra validation at --max-steps
                 run.learner.rates.after_validation(plain.result)
-            for callback in self._callbacks:
+            for callback in run.callbacks():
                 callback.on_validation(self, plain.result)
         run.commit(save=True)
 
@@ -165,7 +165,7 @@ class Trainer:
     def _scoring(self) -> Iterator[Job]:
         if self._run and self._run.learner.is_open:
             raise InputError("validate() and predict() cannot be called during fit(). Use Callback.on_validation.")
-        with randomness.preserved():
+        with ending.reported_once(), randomness.preserved():
             self._job = self._job or scoring.assemble_for_scoring(self._config, self._parts, self._team)
             scoring.share_model(self._job, self._team)
             yield self._job

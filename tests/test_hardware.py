@@ -1,10 +1,14 @@
+import re
+
 import pytest
 import torch
 
 from hvdtrain import InputError
 from hvdtrain.cluster.start import tuning
 from hvdtrain.devices import one_ahead
-from hvdtrain.hardware import my_cores, precisions, require_own_gpus, share_cores
+from hvdtrain.hardware import my_cores, place_loaders, precisions, require_own_gpus, share_cores
+from hvdtrain.install import doctor
+from hvdtrain.machine import cores_near
 from tests.support import jobs, pictures, toy
 from tests.support.needs import DEVICES
 
@@ -23,6 +27,35 @@ def test_a_gpus_cores_load_and_a_cpus_compute():
     assert share_cores(16, on_gpu=False, loaders=None) == (14, 2)
     assert share_cores(2, on_gpu=False, loaders=None) == (2, 0)
     assert share_cores(2, on_gpu=False, loaders=3) == (2, 3)
+
+
+def test_loaders_stay_on_their_gpus_numa_node_if_it_has_room(tmp_path):
+    (tmp_path / "0000:3b:00.0").mkdir()
+    (tmp_path / "0000:3b:00.0/local_cpulist").write_text("0-23,48-70,71\n")
+    near = cores_near("0000:3b:00.0", tmp_path)
+    assert near == {*range(24), *range(48, 72)}
+    assert place_loaders(11, near, [near] * 4 + [set(range(96)) - near] * 4) == (near, 5)
+    assert place_loaders(11, near, [near] * 8) == (set(), 5)
+    assert place_loaders(11, cores_near("0000:00:00.0", tmp_path), [set()]) == (set(), 5)
+
+
+def test_a_driver_that_is_too_old_is_named_by_training_and_by_doctor(monkeypatch, capsys):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12020). Please update it")
+
+    for name, value in {"is_available": lambda: False, "device_count": lambda: 8, "init": init}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    toy.trainer(device="auto", max_steps=1).fit()
+    assert re.search(r"This run is on the CPU.*8 GPUs.*too old \(found version 12020\)", capsys.readouterr().err)
+    with pytest.raises(InputError, match="too old"):
+        toy.trainer(device="cuda").fit()
+    assert (doctor._gpus(8).level, "too old" in doctor._gpus(8).text) == ("problem", True)
+
+
+def test_an_elastic_job_on_gpus_is_given_time_for_nccl_to_start(monkeypatch):
+    monkeypatch.setenv("HOROVOD_ELASTIC", "1")
+    timeouts = [tuning(on_gpu=on_gpu, deterministic=False)["HOROVOD_GLOO_TIMEOUT_SECONDS"] for on_gpu in (False, True)]
+    assert timeouts == ["5", "60"]
 
 
 def test_auto_precision_is_mixed_only_for_training_on_a_gpu():

@@ -1,17 +1,22 @@
 """The same command and the same checkpoints under torchrun. The other suites run on both engines too."""
 
+import json
 import os
 from pathlib import Path
 
 from tests.support import jobs, long_jobs
 
 
-def test_a_run_begun_under_horovodrun_ends_under_torchrun_which_needs_no_horovod():
+def test_a_run_begun_under_horovodrun_ends_under_torchrun_which_needs_no_horovod_and_leaves_no_thread():
     jobs.run(long_jobs.command(jobs.launcher(2, "gloo"), max_steps=7))
     Path("hidden").mkdir()
     Path("hidden/horovod.py").write_text("raise SystemExit('Horovod was imported')")
     env = {"PYTHONPATH": f"{Path('hidden').resolve()}:{os.environ['PYTHONPATH']}"}
-    assert "3 (DistributedDataParallel)" in jobs.run(long_jobs.command(jobs.launcher(3, "torchrun")), env=env)
+    command = long_jobs.command(jobs.launcher(3, "torchrun"), note_threads=True)
+    assert "3 (torch.distributed)" in jobs.run(command, env=env)
+    threads = [json.loads(line) for line in Path("threads.jsonl").read_text().splitlines()]
+    has_gloo = [any("gloo" in name for name in names) for names in threads]
+    assert sorted(has_gloo) == [False] * 3 + [True] * 3, "each worker has some after fit(), and none at its exit"
     long_jobs.assert_as_if_undisturbed(epochs=3)
     assert [record["world_size"] for record in jobs.records("run", "step")] == [2] * 7 + [3] * 14
 

@@ -38,7 +38,7 @@ def plain_fit(epochs, scheduler=None, *, each_step=False, with_kind=False):
         for number, rows in enumerate(steps, 1):
             optimizer.zero_grad()
             loss = F.mse_loss(net(X[rows], rows % 9 if with_kind else None), Y[rows], reduction="sum") / 9
-            (loss + 0 * net.offsets.weight.sum()).backward()
+            loss.backward()
             optimizer.step()
             if scheduler and (each_step or number == len(steps)):
                 scheduler.step()

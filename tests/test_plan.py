@@ -3,7 +3,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from hvdtrain import randomness
-from hvdtrain.plan import Plan, Progress, deal, even_batch_size, validation_orders
+from hvdtrain.plan import Plan, Progress, even_batch_size, validation_orders
 
 plans = st.builds(
     Plan,
@@ -23,7 +23,7 @@ def loaded(plan, workers, progress=Progress()):  # noqa: B008
     for step in plan.steps(progress):
         by_start = {}
         for rank, stream in enumerate(streams):
-            for micro in deal(step.micro_batches, rank, workers):
+            for micro in plan.micro_batches(step, rank, workers):
                 order = next(stream)
                 by_start[micro.positions.start] = list(zip(order.indices.tolist(), order.seeds.tolist(), strict=True))
         steps.append([by_start[start] for start in sorted(by_start)])
@@ -57,7 +57,7 @@ def test_a_run_goes_on_from_any_step(plan, workers, data):
 def test_batches_have_their_size_and_no_image_is_alone(plan):
     assume(min(plan.size, plan.batch_size, plan.global_batch) > 1)
     for step in plan.steps(Progress()):
-        *whole, last = (len(micro.positions) for micro in step.micro_batches)
+        *whole, last = (len(micro.positions) for micro in plan.micro_batches(step, 0, 1))
         assert set(whole) <= {plan.batch_size}
         assert 2 <= last <= plan.batch_size + 1
         assert step.images == plan.global_batch or (step.ends_epoch and step.images <= plan.global_batch + 1)
@@ -75,6 +75,13 @@ def test_drop_last_leaves_only_whole_steps(plan):
 def test_validation_covers_each_image_once_in_the_same_batches(size, batch, workers):
     dealt = [o.indices.tolist() for rank in range(workers) for o in validation_orders(size, batch, rank, workers)]
     assert sorted(dealt) == [list(range(size))[start : start + batch] for start in range(0, size, batch)]
+
+
+def test_a_worker_works_out_only_its_own_micro_batches(monkeypatch):
+    plan, derived, derive = Plan(10**12, 32, 32 * 10**7, epochs=90), [], randomness.derive
+    monkeypatch.setattr(randomness, "derive", lambda *parts: derived.append(parts) or derive(*parts))
+    (mine,) = plan.micro_batches(next(plan.steps(Progress())), 5, 10**7)
+    assert (mine.positions, derived) == (range(160, 192), [("model", 0, 0, 5)])
 
 
 def test_epochs_and_seeds_have_their_own_order_and_augmentation():

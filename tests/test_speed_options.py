@@ -73,8 +73,7 @@ def test_fp16_allreduce_really_rounds(job):
 
 
 def test_gradients_are_summed_during_the_backward_pass_also_when_compiled(job):
-    # DDP sums into buckets of its own, where this test cannot look.
-    assert job["is_ddp"] or (job["profiled overlapped"] and job["compiled overlapped"])
+    assert job["profiled overlapped"] and job["compiled overlapped"]
 
 
 def test_each_block_is_compiled_once_whatever_the_odd_batches_and_statistics_do(job):
@@ -99,7 +98,7 @@ def test_the_log_splits_each_step_and_names_the_slow_worker(job):
     assert "One worker limits this run" in job["output"]
 
 
-def test_the_profile_holds_five_steps_and_horovods_timeline_names_the_parameters(job):
+def test_the_profile_holds_five_steps_and_horovods_timeline_names_the_buckets(job):
     names = [
         event.get("name") for event in json.loads((job["folder"] / "profiled/trace.json").read_text())["traceEvents"]
     ]
@@ -107,7 +106,7 @@ def test_the_profile_holds_five_steps_and_horovods_timeline_names_the_parameters
     assert "aten::convolution_backward" in names
     if not job["is_ddp"]:
         timeline = (job["folder"] / "timeline.json").read_text()
-        assert "gradient.7.weight" in timeline
+        assert "gradients.0.weight" in timeline
         assert "ALLREDUCE" in timeline
 
 

@@ -102,8 +102,7 @@ def test_a_step_neither_reads_the_device_nor_sums_metrics(monkeypatch):
 
     by_step = {}
     toy.trainer(log_every=100, max_steps=6, callbacks=[Count()]).fit()
-    # The one tensor that is read is the count of votes, which is made on the CPU.
-    assert [len(by_step[step]) for step in range(2, 7)] == [1] * 5
+    assert [len(by_step[step]) for step in range(2, 7)] == [0] * 5
 
 
 @pytest.mark.parametrize(

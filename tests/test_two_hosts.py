@@ -22,6 +22,21 @@ def test_a_job_spans_two_hosts_of_which_only_rank_0_sees_the_folder(hosts, how):
     assert sorted(path.name for path in Path("elsewhere").iterdir()) == ["rank1.pid", "trained.jsonl"]
 
 
+def test_torchrun_spans_two_hosts_whose_names_resolve_to_loopback(hosts):
+    """As Debian sets a host up. Rank 0's host also knows the master's address only as 127.0.1.1."""
+
+    def node(number):
+        master = "127.0.1.1" if number == 0 else ADDRESSES[0]
+        Path(f"hosts{number}").write_text(f"127.0.0.1 localhost\n127.0.1.1 host{number}\n{master} master\n")
+        names = ["unshare", "--mount", "sh", "-c", f'mount --bind hosts{number} /etc/hosts && exec "$@"', "sh"]
+        torchrun = ["torchrun", "--nnodes", 2, "--node-rank", number, "--master-addr", "master", "--no-python"]
+        return jobs.Job(long_jobs.command([*hosts.on(number), *names, *torchrun]))
+
+    with node(0) as first, node(1) as second:
+        assert (first.finish(90).code, second.finish(30).code) == (0, 0), first.output + second.output
+    long_jobs.assert_as_if_undisturbed(epochs=3)
+
+
 def test_an_elastic_job_survives_a_host_that_falls_silent(hosts):
     """The lost host is rank 0, and it closes no connection: its cable is pulled."""
     launcher = long_jobs.elastic(ADDRESSES[1], least=1, interface=CABLE)

@@ -16,6 +16,7 @@ from hvdtrain.adaptive.fixed import FixedBatch
 from hvdtrain.adaptive.noise import Noise, gain
 from hvdtrain.adaptive.norms import Norms, combined
 from hvdtrain.adaptive.timing import Clock, Layout, StepTime
+from hvdtrain.cluster.gradients import BeforeSending, NamedParameters
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig, flag, is_default
 from hvdtrain.devices import room_to_grow
@@ -85,8 +86,8 @@ class AdaptiveBatch(FixedBatch):
         self._room = math.inf  # how many times that would fit in memory
         self._is_new_machine = True
 
-    def watch(self, parameters: list[torch.nn.Parameter]) -> None:
-        self._norms = Norms(parameters, self._team.cluster.rank, self._team.cluster.size)
+    def watch(self, parameters: NamedParameters) -> None:
+        self._norms = Norms(parameters, self._team.cluster.rank, self._team.cluster.size, self._device)
 
     @property
     def _interval(self) -> int:
@@ -101,7 +102,7 @@ class AdaptiveBatch(FixedBatch):
         if self._norms:
             self._norms.forget_parts()
 
-    def backward(self, samples: int) -> AbstractContextManager[None]:
+    def backward(self, samples: int) -> AbstractContextManager[BeforeSending | None]:
         return norms.of_part(samples) if (norms := self._measuring) else contextlib.nullcontext()
 
     def waiting(self) -> AbstractContextManager[None]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hvdtrain.adaptive.timing import Layout
+from hvdtrain.cluster.gradients import BeforeSending, NamedParameters
 from hvdtrain.plan import Plan, Progress, Step
 
 _NOTHING = contextlib.nullcontext()
@@ -17,12 +18,13 @@ class FixedBatch:
     def __init__(self, layout: Layout) -> None:
         self.start = self.layout = layout
 
-    def watch(self, parameters: list[torch.nn.Parameter]) -> None:
+    def watch(self, parameters: NamedParameters) -> None:
         """Names the parameters whose gradients count."""
 
     def begin_step(self) -> None: ...
 
-    def backward(self, samples: int) -> AbstractContextManager[None]:
+    def backward(self, samples: int) -> AbstractContextManager[BeforeSending | None]:
+        """Around a backward pass. What it yields must see any gradients that are sent during the pass."""
         return _NOTHING
 
     def waiting(self) -> AbstractContextManager[None]:

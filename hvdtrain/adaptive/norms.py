@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hvdtrain.adaptive.noise import Measurement
+from hvdtrain.cluster.gradients import BeforeSending, NamedParameters
 
 
 class Share(NamedTuple):
@@ -24,44 +25,54 @@ def combined(shares: Sequence[Share]) -> Measurement:
     return Measurement(parts, samples, of_parts / max(1, samples), of_whole / max(1, samples) ** 2)
 
 
-def _squared(gradient: Tensor) -> Tensor:
-    values = gradient.detach().coalesce().values() if gradient.is_sparse else gradient.detach()
-    if values.ndim == 4 and not values.is_contiguous():  # channels_last, which this flattens without a copy
-        values = values.permute(0, 2, 3, 1)
-    flat = values.reshape(-1).to(torch.promote_types(values.dtype, torch.float32))
-    return torch.vdot(flat, flat).real  # on a CPU, several times as fast as a norm
+def _squared(gradients: list[Tensor]) -> list[Tensor]:
+    """Squared norms that add up to the gradients'."""
+    dense = [x.coalesce().values() if x.is_sparse else x for x in gradients]
+    if dense and dense[0].is_cuda:  # a few kernels for all of them
+        return [torch.stack([x.float() for x in torch._foreach_norm(dense)]).square().sum()]
+    # On a CPU, a dot product is several times as fast as a norm. The permutation flattens channels_last with no copy.
+    rows = ((x if x.ndim != 4 or x.is_contiguous() else x.permute(0, 2, 3, 1)).reshape(-1) for x in dense)
+    return [torch.vdot(x, x).real for x in (row.to(torch.promote_types(row.dtype, torch.float32)) for row in rows)]
 
 
 class Norms:
-    def __init__(self, parameters: Sequence[nn.Parameter], rank: int, workers: int) -> None:
-        self._parameters = parameters
-        # The summed gradient is the same everywhere, so each worker measures a slice of it.
-        self._slice = sorted(parameters, key=Tensor.numel)[rank::workers]
+    def __init__(self, parameters: NamedParameters, rank: int, workers: int, device: torch.device) -> None:
+        self._parameters, self._mine, self._device = parameters, slice(rank, None, workers), device
         self._parts: list[tuple[int, Tensor]] = []
         self._steps: list[tuple[int, int, Tensor]] = []
 
     def _sum(self, squares: list[Tensor]) -> Tensor:
-        return (torch.stack(squares).sum() if squares else self._parameters[0].new_zeros(()).real).double()
+        return (torch.stack(squares).sum() if squares else torch.zeros((), device=self._device)).double()
 
     @contextlib.contextmanager
-    def of_part(self, samples: int) -> Iterator[None]:
-        """Around a backward pass. Hooks see its gradients before they are accumulated or sent."""
-        squares: list[Tensor] = []
+    def of_part(self, samples: int) -> Iterator[BeforeSending]:
+        """Around a backward pass. The earlier passes' gradients are set aside until this one's have been measured."""
+        parameters, squares = list(self._parameters().values()), list[Tensor]()
+        earlier = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
+        for parameter in earlier:
+            parameter.grad = None
 
-        def note(gradient: Tensor | None) -> None:
-            if gradient is not None:
-                squares.append(_squared(gradient))
+        def measure(some: list[nn.Parameter]) -> None:
+            squares.extend(_squared([parameter.grad for parameter in some if parameter.grad is not None]))
+            sums, terms = [], []
+            for parameter in filter(earlier.__contains__, some):
+                total, term = earlier.pop(parameter), parameter.grad
+                if term is not None:
+                    sums.append(total := total.to_dense())
+                    terms.append(term)
+                parameter.grad = total
+            if sums:
+                torch._foreach_add_(sums, terms)
 
-        with contextlib.ExitStack() as hooks:
-            for parameter in self._parameters:
-                if parameter.requires_grad:
-                    hooks.enter_context(parameter.register_hook(note))
-            yield
+        yield measure
+        measure(parameters)
         self._parts.append((samples, self._sum(squares) / samples))
 
     def of_whole(self, weight: Tensor | float) -> None:
         """Once the gradients are summed. `weight` is what each sample's loss was multiplied by."""
-        whole = self._sum([_squared(parameter.grad) for parameter in self._slice if parameter.grad is not None])
+        # The sum is the same everywhere, so each worker measures a slice of it.
+        gradients = sorted((p.grad for p in self._parameters().values() if p.grad is not None), key=Tensor.numel)
+        whole = self._sum(_squared(gradients[self._mine]))
         both = torch.stack([self._sum([square for _, square in self._parts]), whole]) / weight**2
         self._steps.append((len(self._parts), sum(samples for samples, _ in self._parts), both))
         self.forget_parts()

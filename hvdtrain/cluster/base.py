@@ -1,11 +1,11 @@
 """What training needs of a cluster, implemented for a cluster of one."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from hvdtrain.cluster.reduction import Reduction
@@ -28,32 +28,12 @@ class PendingSum:
         return self._tensor
 
 
-def densify(parameter: Tensor) -> None:
-    """Sparse on one worker and absent on another, a gradient would meet different kernels and part the replicas."""
-    if parameter.grad is not None and parameter.grad.is_sparse:
-        parameter.grad = parameter.grad.to_dense()
+class Channel:
+    """Sums one bucket of gradients over the workers, in place, step after step."""
 
+    def start(self) -> None: ...
 
-class Gradients:
-    """Sums gradients over the workers, while the last backward pass still runs."""
-
-    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        self._parameters = list(parameters.values())
-
-    def arm(self) -> None:
-        """Says that the next backward pass is this worker's last of the step. Without it, `wait` sends them all."""
-
-    def wait(self) -> None:
-        """Returns once every parameter's gradient is the sum."""
-        # An unused parameter gets zeros on one worker as on many. Horovod would make them itself, but in
-        # the default layout instead of the parameter's.
-        for parameter in self._parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            densify(parameter)
-
-    def close(self) -> None:
-        """Lets go of the model, so that its owner's own backward passes send nothing."""
+    def finish(self) -> None: ...
 
 
 class Cluster:
@@ -83,16 +63,23 @@ class Cluster:
         """Every worker's value, in rank order. For small values."""
         return [value]
 
-    def gradients(self, parameters: Mapping[str, nn.Parameter], reduction: Reduction) -> Gradients:
-        return Gradients(parameters)
+    def prepare(self, name: str, reduction: Reduction, device: torch.device) -> None:
+        """For the gradients of that name. Refuses a way of combining them that this cluster does not have."""
+
+    def channel(self, flat: Tensor, name: str, bucket: str, reduction: Reduction) -> Channel:
+        return Channel()
 
     def run(self, attempt: Callable[[], T]) -> T:
         """Calls `attempt`; in an elastic job, again after each change of members."""
         return attempt()
 
     def is_peer_loss(self, error: BaseException) -> bool:
-        """Whether the error only says that another worker has gone."""
+        """Whether the error is a failed collective's, which as a rule means that another worker has gone."""
         return False
+
+    def network_fault(self, error: BaseException) -> str | None:
+        """What a failed collective says, if that is more than that another worker has gone."""
+        return None
 
     def abort(self, exit_code: int) -> NoReturn:
         """Ends the whole job without the others' consent."""

@@ -1,29 +1,32 @@
-"""The cluster under torchrun: torch.distributed and DistributedDataParallel, with no Horovod."""
+"""The cluster under torchrun: torch.distributed, with no Horovod."""
 
 import atexit
 import contextlib
 import datetime
+import importlib
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from hvdtrain.cluster import launcher
-from hvdtrain.cluster.base import Cluster, Gradients, PendingSum, densify
-from hvdtrain.cluster.reduction import Reduction, packed, unpacked
+from hvdtrain.cluster import launcher, network
+from hvdtrain.cluster.base import Channel, Cluster, PendingSum
+from hvdtrain.cluster.reduction import Compression, Reduction
 from hvdtrain.errors import InputError
 
 T = TypeVar("T")
 
 # Rank 0 may index or download for a long time. A death is noticed at once, by the connection or by torchrun.
 _TIMEOUT = datetime.timedelta(hours=6)
+# NCCL carries gradients alone, so its wait is one step's. It must allow for a slow callback or a first compilation.
+_NCCL_TIMEOUT = datetime.timedelta(minutes=30)
 _START_SECONDS = 600
+_SIGNS_OF_A_LOST_PEER = ("by peer", "Broken pipe")
 
 
 class PeerLost(RuntimeError):
@@ -55,59 +58,21 @@ class _PendingSum(PendingSum):
         return self._tensor
 
 
-class _Carrier(nn.Module):
-    """DDP wraps this and not the model, so that its forward pass only says "send the next backward pass".
+class _Channel(Channel):
+    def __init__(self, flat: Tensor, reduction: Reduction, groups: dict[str, Any], name: str) -> None:
+        self._flat, self._groups, self._name = flat, groups, name
+        self._compression = Compression(reduction, dist.get_world_size())
 
-    Then a worker may run the model any number of times in a step, even none, and use any of its parameters.
-    """
-
-    def __init__(self, parameters: list[nn.Parameter]) -> None:
-        super().__init__()
-        self.carried = nn.ParameterList(parameters)
-
-    def forward(self) -> None: ...
-
-
-class _Gradients(Gradients):
-    def __init__(self, parameters: Mapping[str, nn.Parameter], reduction: Reduction, *, fuses: bool) -> None:
-        super().__init__(parameters)
-        # DDP blocks as soon as it has every gradient. This one comes only in `wait`, so that is where it blocks.
-        self._all = [nn.Parameter(self._parameters[0].new_zeros(1)), *self._parameters]
-        self._arrived: set[int] = set()
-        self._is_armed = False
-        self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in self._all]
-        self._ddp = DistributedDataParallel(_Carrier(self._all), init_sync=False, bucket_cap_mb=None if fuses else 0)
-        scale = reduction.scale(dist.get_world_size())
-
-        def summed(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-            work = dist.all_reduce(packed(bucket.buffer(), reduction.dtype, scale), async_op=True)
-            return work.get_future().then(lambda done: unpacked(done.value()[0], bucket.buffer(), 1 / scale))
-
-        self._ddp.register_comm_hook(None, summed)
-
-    def _note(self, parameter: Tensor) -> None:
-        densify(parameter)
-        self._arrived.add(id(parameter))
-
-    def arm(self) -> None:
-        self._arrived.clear()
-        self._is_armed = True
-        with _talking(), torch.enable_grad():
-            self._ddp()
-
-    def wait(self) -> None:
-        if not self._is_armed:
-            self.arm()
-        self._is_armed = False
-        rest = [parameter for parameter in self._all if id(parameter) not in self._arrived]
-        zeros = [torch.zeros_like(parameter) for parameter in rest]
+    def start(self) -> None:
+        self._sent, _ = self._compression.compress(self._flat)
         with _talking():
-            torch.autograd.backward(rest, zeros)
+            self._work = dist.all_reduce(self._sent, group=self._groups[self._name], async_op=True)
 
-    def close(self) -> None:
-        self._ddp._remove_autograd_hooks()
-        for hook in self._hooks:
-            hook.remove()
+    def finish(self) -> None:
+        with _talking():
+            self._work.wait()  # with NCCL it is the GPU's stream that waits, not the host
+        self._compression.decompress(self._sent, self._flat)
+        del self._sent, self._work
 
 
 def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
@@ -129,57 +94,88 @@ def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
     return dist.PrefixStore(f"hvdtrain/{word}", store)
 
 
+def _choose_interface(store: dist.Store, rank: int, size: int) -> None:
+    """Gloo listens at the address of the host's name. If other hosts cannot reach that, this names a better one."""
+    mine = network.address_towards(os.environ["MASTER_ADDR"])
+    store.set(f"address/{rank}", mine or "")
+    if "GLOO_SOCKET_IFNAME" in os.environ or network.is_reachable(network.named_address()):
+        return
+    if not network.is_reachable(mine):  # on the store's own host, the way to any other will do
+        others = (store.get(f"address/{other}").decode() or None for other in reversed(range(size)))
+        mine = (peer := next(filter(network.is_reachable, others), None)) and network.address_towards(peer)
+    if interface := network.interface_with(mine):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
 class TorchCluster(Cluster):
-    engine = "DistributedDataParallel"
+    engine = "torch.distributed"
 
     def __init__(self, *, on_gpu: bool, deterministic: bool) -> None:
-        if not dist.is_initialized():
+        self._is_ours = not dist.is_initialized()
+        if self._is_ours:
+            # On import, these modules keep the default group as default arguments, and so its threads for ever.
+            importlib.import_module("torch.distributed.nn.functional")
             store, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=_START_SECONDS)))
+            store = _fresh(store, rank, size)
+            if launcher.local_size() < size:
+                _choose_interface(store, rank, size)
             backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-            dist.init_process_group(
-                backend, store=_fresh(store, rank, size), rank=rank, world_size=size, timeout=_TIMEOUT
-            )
-            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank = launcher.local_rank() if "LOCAL_RANK" in os.environ else self.rank
         self.local_size = launcher.local_size()
-        self._fuses = not deterministic
         self.sums_in_fixed_order = self.size <= 2 or deterministic
-        # torch matches collectives by their order, and an idle worker votes before its gradients where a busy one
-        # votes after. So each kind of traffic has its own group.
-        groups: list[Any] = [dist.new_group(backend="gloo", timeout=_TIMEOUT) for _ in range(2)]
-        self._control, self._in_model = groups
+        # torch matches collectives by their order, and an idle worker's differs from a busy one's between kinds of
+        # traffic. So each kind, and each optimizer, has its own group. Nothing else may keep one: see `_leave`.
+        kinds = "control", "model.cpu", "gradients.cpu"
+        self._groups: dict[str, Any] = {kind: dist.new_group(backend="gloo", timeout=_TIMEOUT) for kind in kinds}
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        """A group's threads end with its last reference. One that outlives Python can abort the process at exit."""
+        if dist.is_initialized():
+            for group in [None] if self._is_ours else self._groups.values():
+                with contextlib.suppress(ValueError):  # the script has started its process group anew
+                    dist.destroy_process_group(group)
+        self._groups.clear()
 
     def start_sum(self, tensor: Tensor, name: str) -> PendingSum:
-        return _PendingSum(tensor, self._control)
+        return _PendingSum(tensor, self._groups["control"])
 
     def sum_in_model(self, tensor: Tensor, name: str) -> Tensor:
-        return _PendingSum(tensor, None if tensor.is_cuda else self._in_model).result()
+        return _PendingSum(tensor, self._groups[f"model.{tensor.device.type}"]).result()
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         with _talking():
-            dist.all_gather_object(values, value, self._control)
+            dist.all_gather_object(values, value, self._groups["control"])
         return values
 
-    def gradients(self, parameters: Mapping[str, nn.Parameter], reduction: Reduction) -> Gradients:
-        if self.size == 1:
-            return Gradients(parameters)
-        if reduction.adasum:
+    def prepare(self, name: str, reduction: Reduction, device: torch.device) -> None:
+        if reduction.adasum and self.size > 1:
             raise InputError("--use-adasum needs Horovod over MPI, and this is torchrun. Launch with horovodrun --mpi.")
-        return _Gradients(parameters, reduction, fuses=self._fuses)
+        backend, timeout = ("nccl", _NCCL_TIMEOUT) if device.type == "cuda" else ("gloo", _TIMEOUT)
+        for kind in (f"{name}.{device.type}", f"model.{device.type}"):
+            if kind not in self._groups:
+                self._groups[kind] = dist.new_group(backend=backend, timeout=timeout)
+
+    def channel(self, flat: Tensor, name: str, bucket: str, reduction: Reduction) -> Channel:
+        return _Channel(flat, reduction, self._groups, f"{name}.{flat.device.type}")
 
     def _broadcast_value(self, value: T, root: int) -> T:
         values = [value]
         with _talking():
-            dist.broadcast_object_list(values, root, self._control)
+            dist.broadcast_object_list(values, root, self._groups["control"])
         return values[0]
 
     def _broadcast_tensors(self, tensors: list[Tensor], root: int) -> None:
         with _talking():
-            works: list[Any] = [dist.broadcast(tensor, root, self._control, async_op=True) for tensor in tensors]
+            works: list[Any] = [dist.broadcast(x, root, self._groups["control"], async_op=True) for x in tensors]
             for work in works:
                 work.wait()
 
     def is_peer_loss(self, error: BaseException) -> bool:
         return isinstance(error, PeerLost)
+
+    def network_fault(self, error: BaseException) -> str | None:
+        return None if any(sign in str(error) for sign in _SIGNS_OF_A_LOST_PEER) else str(error)

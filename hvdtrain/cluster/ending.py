@@ -1,10 +1,14 @@
 """How a failed job ends: one message, a non-zero exit on every worker, and nobody left waiting."""
 
+import atexit
 import contextlib
+import os
 import socket
 import sys
+import tempfile
 import time
 import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
@@ -37,6 +41,8 @@ class Failure:
         if isinstance(error, HvdtrainError):
             return cls(str(error), error.exit_code)
         if cluster and cluster.is_peer_loss(error):
+            if fault := cluster.network_fault(error):
+                return cls(f"A collective failed: {fault}\nCheck the network. NCCL_DEBUG=WARN shows NCCL's reasons.", 1)
             return cls("Another worker has gone; the launcher's output says which and why.", 1)
         message = f"{type(error).__name__}: {error}"
         if is_out_of_memory(error):
@@ -73,7 +79,10 @@ def report(error: BaseException) -> int:
         else:
             time.sleep(_TIME_TO_SPEAK)
         return failure.exit_code
-    if cluster.size > 1 and not hasattr(error, "_hvdtrain_failure") and not cluster.is_peer_loss(error):
+    is_known = hasattr(error, "_hvdtrain_failure") or (cluster.is_peer_loss(error) and not cluster.network_fault(error))
+    if cluster.size > 1 and not is_known:
+        if cluster.rank:  # a bug in the script is as a rule on all workers, and then rank 0 ends the job meanwhile
+            time.sleep(_TIME_TO_SPEAK)
         abort(error)
     if cluster.rank == 0:
         failure.show()
@@ -93,11 +102,63 @@ def _wait_for_all(cluster: "Cluster") -> None:
             time.sleep(0.01)
 
 
+class _Excepthook:
+    """Ends the job as the command line does, after the hook that was there before has seen the error."""
+
+    is_running = False  # other libraries' hooks call the one before them, which may be an earlier one of ours
+
+    def __init__(self, before: Callable[..., object]) -> None:
+        self._before = before
+
+    def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if _Excepthook.is_running:
+            return
+        _Excepthook.is_running = True
+        # torch's hook, if it is around this one, collects sys.stderr and drops it all when this one raises.
+        with contextlib.redirect_stderr(sys.__stderr__):
+            with contextlib.suppress(OSError):  # as on a full disk, which may be the very error to report
+                printed = _output_of(lambda: self._before(kind, error, trace))
+                if not any(word and word in printed for word in (kind.__name__, str(error))):
+                    say(printed, sys.stderr)
+            raise SystemExit(report(error))
+
+
+def _output_of(hook: Callable[[], object]) -> str:
+    """Calls it, and keeps what it prints from the screen. By descriptor, since logging holds on to the streams."""
+    with tempfile.TemporaryFile("w+", errors="replace") as caught, contextlib.ExitStack() as undo:
+        for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
+            stream.flush()
+            undo.callback(os.dup2, os.dup(descriptor), descriptor)
+            undo.callback(stream.flush)
+            os.dup2(caught.fileno(), descriptor)
+        with contextlib.suppress(Exception, SystemExit):
+            hook()
+        undo.close()
+        caught.seek(0)
+        return caught.read()
+
+
 def take_over_uncaught_errors() -> None:
-    """Gives a user's script under a launcher the same ending as the command line."""
+    """Gives a user's script under a launcher the same ending as the command line. It may be called again."""
+    if launcher.is_launched() and not isinstance(sys.excepthook, _Excepthook):
+        sys.excepthook = _Excepthook(sys.excepthook)
+        atexit.unregister(_end_job_after_foreign_hook)
+        atexit.register(_end_job_after_foreign_hook)  # last, so that it runs before the engine's wait for the others
 
-    def hook(_kind: type[BaseException], error: BaseException, _trace: TracebackType | None) -> None:
-        raise SystemExit(report(error))
 
-    if sys.excepthook is sys.__excepthook__:
-        sys.excepthook = hook
+def _end_job_after_foreign_hook() -> None:
+    """A hook that has replaced ours has shown the error, but would leave the other workers waiting."""
+    is_interactive = hasattr(sys, "ps1") or "pytest" in sys.modules  # these set last_value, and go on
+    error = getattr(sys, "last_value", None)
+    if cluster and cluster.size > 1 and error and not (_Excepthook.is_running or is_interactive):
+        sys.stdout.flush()
+        cluster.abort(Failure.of(error).exit_code)
+
+
+@contextlib.contextmanager
+def reported_once() -> Iterator[None]:
+    """Around a run. Libraries that start during it, such as wandb, set an excepthook of their own."""
+    try:
+        yield
+    finally:
+        take_over_uncaught_errors()

@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 import horovod.torch as hvd
@@ -12,13 +11,13 @@ from horovod.common.elastic import notification_manager
 from torch import Tensor, nn
 
 from hvdtrain.cluster import launcher
-from hvdtrain.cluster.base import Cluster, Gradients, PendingSum, Regroup
-from hvdtrain.cluster.reduction import Reduction, packed, unpacked
+from hvdtrain.cluster.base import Channel, Cluster, PendingSum, Regroup
+from hvdtrain.cluster.reduction import Compression, Reduction
 from hvdtrain.errors import InputError
 
 T = TypeVar("T")
 
-_NEVER = sys.maxsize  # backward passes until Horovod's hooks send a gradient
+_SIGNS_OF_A_LOST_PEER = ("Horovod has been shut down", "gloo/transport")
 
 
 class _PendingSum(PendingSum):
@@ -33,63 +32,52 @@ class _PendingSum(PendingSum):
         return hvd.synchronize(self._handle)
 
 
-class _Packing:
-    """Horovod's "compression". It refuses channels_last tensors, so it is handed their memory as it lies."""
+class _Channel(Channel):
+    """A DistributedOptimizer whose one parameter has the bucket as its gradient.
 
-    def __init__(self, dtype: torch.dtype | None, before: float, after: float) -> None:
-        self._dtype, self._before, self._after = dtype, before, after
+    Horovod wraps an optimizer by building a new one from the parameter groups alone, which loses its state, its
+    constructor's arguments and its link to a GradScaler. So the wrapper only reduces, around an optimizer that never
+    steps, and the real one is left as it is.
+    """
 
-    def compress(self, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return packed(gradient, self._dtype, self._before), gradient
-
-    def decompress(self, reduced: Tensor, gradient: Tensor) -> Tensor:
-        return unpacked(reduced, gradient, self._after)
-
-
-class _Gradients(Gradients):
-    def __init__(self, parameters: Mapping[str, nn.Parameter], reduction: Reduction) -> None:
-        super().__init__(parameters)
-        scale = reduction.scale(hvd.size())
+    def __init__(self, flat: Tensor, name: str, reduction: Reduction) -> None:
+        carrier = nn.Parameter(flat.new_zeros(1).expand_as(flat))
+        carrier.grad = flat
         # With NCCL, Adasum is between hosts, and Horovod averages within each.
-        averaged = hvd.local_size() if reduction.adasum and _adasum_by_host(self._parameters[0]) else 1
-        # Horovod wraps an optimizer by building a new one from the parameter groups alone, which loses
-        # its state, its constructor's arguments and its link to a GradScaler. So the wrapper only
-        # reduces, around an optimizer that never steps, and the real one is left as it is.
+        averaged = hvd.local_size() if reduction.adasum and _adasum_by_host(flat.device) else 1
         self._optimizer = hvd.DistributedOptimizer(
-            torch.optim.SGD(self._parameters),
-            named_parameters=[(f"gradient.{name}", parameter) for name, parameter in parameters.items()],
-            compression=_Packing(reduction.dtype, scale, averaged / scale),
-            backward_passes_per_step=_NEVER,
+            torch.optim.SGD([carrier]),
+            named_parameters=[(name, carrier)],
+            compression=Compression(reduction, hvd.size(), averaged_over=averaged),
             op=hvd.Sum,
-            sparse_as_dense=True,
         )
         if reduction.adasum:
             # Asked for it at once, Horovod would step inside the backward pass, which rules out clipping and scalers.
             self._optimizer.op = hvd.Adasum
-
-    def arm(self) -> None:
-        self._optimizer.set_backward_passes_per_step(1)
-
-    def wait(self) -> None:
-        super().wait()
-        self._optimizer.backward_passes_per_step = _NEVER
-        self._optimizer.synchronize()
-
-    def close(self) -> None:
-        # Horovod cannot remove its hooks. They go with these autograd nodes, but a graph that is still referred to,
-        # as by a traceback, keeps the nodes. So the hooks are also told to wait for ever.
-        self._optimizer.set_backward_passes_per_step(_NEVER)
+        # Autograd never reaches the carrier, so its hook is ours to call. Horovod's copy, in a cycle through an
+        # autograd node, would keep the bucket's memory for ever.
+        self._hook, self._carrier = self._optimizer._make_hook(carrier), carrier
         self._optimizer._grad_accs.clear()
 
+    def start(self) -> None:
+        self._optimizer.set_backward_passes_per_step(1)  # in case memory ran out in the last attempt
+        self._hook()
 
-def _adasum_by_host(parameter: Tensor) -> bool:
-    return parameter.is_cuda and bool(hvd.nccl_built())
+    def finish(self) -> None:
+        self._optimizer.synchronize()
+
+    def __del__(self) -> None:
+        self._carrier.grad = None  # Horovod's optimizer waits for the cycle collector, and the bucket should not
 
 
-def _require_adasum(parameter: Tensor) -> None:
+def _adasum_by_host(device: torch.device) -> bool:
+    return device.type == "cuda" and bool(hvd.nccl_built())
+
+
+def _require_adasum(device: torch.device) -> None:
     if not hvd.mpi_enabled():
         raise InputError("--use-adasum needs MPI, and this job runs on Gloo. Launch with horovodrun --mpi.")
-    by_host = _adasum_by_host(parameter)
+    by_host = _adasum_by_host(device)
     if by_host and not hvd.is_homogeneous():
         raise InputError("--use-adasum needs the same number of GPUs on every host. Change -H, or leave it out.")
     parties = hvd.cross_size() if by_host else hvd.size()
@@ -132,10 +120,12 @@ class HorovodCluster(Cluster):
     def gather(self, value: T) -> list[T]:
         return hvd.allgather_object(value, name="gather")
 
-    def gradients(self, parameters: Mapping[str, nn.Parameter], reduction: Reduction) -> Gradients:
+    def prepare(self, name: str, reduction: Reduction, device: torch.device) -> None:
         if reduction.adasum and (self.size > 1 or self.elastic):
-            _require_adasum(next(iter(parameters.values())))
-        return _Gradients(parameters, reduction) if self.size > 1 else Gradients(parameters)
+            _require_adasum(device)
+
+    def channel(self, flat: Tensor, name: str, bucket: str, reduction: Reduction) -> Channel:
+        return _Channel(flat, f"{name}.{bucket}", reduction)
 
     def _broadcast_value(self, value: T, root: int) -> T:
         return hvd.broadcast_object(value, root, name="outline")
@@ -160,6 +150,9 @@ class HorovodCluster(Cluster):
 
     def is_peer_loss(self, error: BaseException) -> bool:
         return isinstance(error, hvd.HorovodInternalError)
+
+    def network_fault(self, error: BaseException) -> str | None:
+        return None if any(sign in str(error) for sign in _SIGNS_OF_A_LOST_PEER) else str(error)
 
     def abort(self, exit_code: int) -> NoReturn:
         if self.engine.endswith("MPI"):

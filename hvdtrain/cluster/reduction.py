@@ -15,31 +15,43 @@ class Reduction:
     fp16: bool = False
     predivide: float = 1.0
     adasum: bool = False
+    deterministic: bool = False
 
     @classmethod
     def of(cls, config: TrainConfig) -> "Reduction":
-        return cls(config.fp16_allreduce, config.gradient_predivide_factor, config.use_adasum)
+        return cls(config.fp16_allreduce, config.gradient_predivide_factor, config.use_adasum, config.deterministic)
 
     @property
-    def dtype(self) -> torch.dtype | None:
-        return torch.float16 if self.fp16 else None
+    def can_carry_tally(self) -> bool:
+        return not self.fp16 and self.predivide == 1 and not self.by_tensor
 
-    def scale(self, workers: int) -> float:
-        """A worker holds its part of the mean. What it sends is its own mean, so that fp16 does not underflow."""
-        return workers / self.predivide if self.fp16 or self.predivide != 1 else 1.0
-
-
-def _flat(gradient: Tensor) -> Tensor:
-    return gradient.as_strided((gradient.numel(),), (1,))
+    @property
+    def by_tensor(self) -> bool:
+        """Adasum weighs each tensor by its own norm, and a place in a bucket decides the order of additions."""
+        return self.adasum or self.deterministic
 
 
-def packed(gradient: Tensor, dtype: torch.dtype | None, scale: float) -> Tensor:
-    """The gradient's memory as one row: with no dtype to change, not a copy."""
-    flat = _flat(gradient) if scale == 1 else _flat(gradient).mul_(scale)
-    return flat.to(dtype or (torch.float32 if flat.dtype == torch.bfloat16 else flat.dtype))  # Horovod has no bf16
+class Compression:
+    """Turns a bucket into what is sent, and back. The method names are those of Horovod's compressors."""
+
+    def __init__(self, reduction: Reduction, workers: int, *, averaged_over: int = 1) -> None:
+        self._fp16 = reduction.fp16
+        # A worker holds its part of the mean. What it sends is its own mean, so that fp16 does not underflow.
+        self._before = workers / reduction.predivide if reduction.fp16 or reduction.predivide != 1 else 1.0
+        self._after = averaged_over / self._before
+
+    def compress(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """With no type to change, it is not a copy."""
+        sent = _real(flat if self._before == 1 else flat.mul_(self._before))
+        if self._fp16:
+            return sent.half(), flat
+        return sent.float() if sent.dtype == torch.bfloat16 else sent, flat  # Horovod has no bf16
+
+    def decompress(self, reduced: Tensor, flat: Tensor) -> Tensor:
+        if reduced.dtype != (real := _real(flat)).dtype:
+            real.copy_(reduced)
+        return flat if self._after == 1 else flat.mul_(self._after)
 
 
-def unpacked(reduced: Tensor, gradient: Tensor, scale: float) -> Tensor:
-    if reduced.data_ptr() != gradient.data_ptr():
-        _flat(gradient).copy_(reduced)
-    return gradient if scale == 1 else gradient.mul_(scale)
+def _real(flat: Tensor) -> Tensor:
+    return torch.view_as_real(flat) if flat.is_complex() else flat

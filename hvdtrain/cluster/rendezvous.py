@@ -4,10 +4,11 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-import psutil
 from horovod.runner import gloo_run
 from horovod.runner.common.util.hosts import HostInfo, get_host_assignments
 from horovod.runner.http.http_server import RendezvousServer
+
+from hvdtrain.cluster.network import interface_with
 
 
 @contextlib.contextmanager
@@ -31,7 +32,5 @@ def meeting(own_address: str, addresses: Sequence[str]) -> Iterator[list[dict[st
 
 def interface_variables(address: str) -> dict[str, str]:
     """Has Gloo and NCCL use the interface of this host that has the address."""
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            return {"HOROVOD_GLOO_IFACE": name, "NCCL_SOCKET_IFNAME": f"={name}"}
-    return {}
+    name = interface_with(address)
+    return {"HOROVOD_GLOO_IFACE": name, "NCCL_SOCKET_IFNAME": f"={name}"} if name else {}

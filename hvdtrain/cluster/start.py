@@ -24,7 +24,8 @@ def connect(*, deterministic: bool = False, device: str = "auto", comm: Any = No
     if comm is not None:
         _require_usable(comm)
     if _connected is None or (comm is not None and comm is not _connected.comm and launcher.is_launched()):
-        _connected = _join(deterministic, device, comm) if launcher.is_launched() else Cluster()
+        with ending.reported_once():
+            _connected = _join(deterministic, device, comm) if launcher.is_launched() else Cluster()
         ending.cluster = _connected
     return _connected
 
@@ -39,7 +40,6 @@ def _require_usable(comm: Any) -> None:
 
 def _join(deterministic: bool, device: str, comm: Any) -> Cluster:
     launcher.processes()
-    ending.take_over_uncaught_errors()
     on_gpu = device != "cpu" and torch.cuda.is_available()
     if not launcher.is_torchrun():
         return _start_horovod(tuning(on_gpu=on_gpu, deterministic=deterministic), comm)
@@ -65,7 +65,8 @@ def tuning(*, on_gpu: bool, deterministic: bool) -> dict[str, str]:
     if launcher.is_elastic() and _is_our_build():
         # How long a silent host takes to count as dead. A slow step does not count: Horovod's own thread answers.
         # Stock Horovod would also give a joining worker no longer than this to start.
-        chosen["HOROVOD_GLOO_TIMEOUT_SECONDS"] = "5"
+        # On a GPU that thread itself stands still while NCCL starts, or while cuDNN's tuning holds CUDA's locks.
+        chosen["HOROVOD_GLOO_TIMEOUT_SECONDS"] = "60" if on_gpu else "5"
     if deterministic:
         chosen["HOROVOD_FUSION_THRESHOLD"] = "0"
     return chosen

@@ -3,7 +3,7 @@
 import contextlib
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -27,8 +27,14 @@ class Votes(NamedTuple):
     commit: int = 0
     regroup: int = 0
     out_of_memory: int = 0
+    merge: int = 0
     done: int = 0
     failed: int = 0
+
+    @property
+    def repeats_step(self) -> bool:
+        """Whether the step must be dropped, and begun again."""
+        return bool(self.out_of_memory or self.merge)
 
 
 class Ballot:
@@ -39,11 +45,7 @@ class Ballot:
         return self._pending.is_ready()
 
     def result(self) -> Votes:
-        """The count. If a worker has failed, raises its error on all of them."""
-        votes = Votes(*map(int, self._pending.result().tolist()))
-        if votes.failed:
-            self._team.check()
-        return votes
+        return self._team.count(self._pending.result().tolist())
 
 
 class Team:
@@ -75,10 +77,21 @@ class Team:
                     self._deadline.daemon = True
                     self._deadline.start()
 
-    def vote(self, votes: Votes) -> Ballot:
+    def vote(self, votes: Votes, name: str = "votes") -> Ballot:
         """Starts a count, which travels beside other traffic and never touches a GPU."""
-        mine = torch.tensor(votes._replace(failed=self.has_failed), dtype=torch.float32, device="cpu")
-        return Ballot(self, self.cluster.start_sum(mine, "votes"))
+        mine = torch.tensor(self.cast(votes), dtype=torch.float32, device="cpu")
+        return Ballot(self, self.cluster.start_sum(mine, name))
+
+    def cast(self, votes: Votes) -> Votes:
+        """This worker's votes, as they are to be summed."""
+        return votes._replace(failed=self.has_failed)
+
+    def count(self, sums: Iterable[float]) -> Votes:
+        """All workers' votes. If a worker has failed, raises its error on all of them."""
+        votes = Votes(*map(int, sums))
+        if votes.failed:
+            self.check()
+        return votes
 
     def check(self) -> None:
         """Waits for all workers, and raises on all of them if one has failed."""

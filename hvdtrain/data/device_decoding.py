@@ -1,10 +1,12 @@
-"""--gpu-decode: loaders only read JPEG files, and torchvision decodes and crops them on the device."""
+"""--gpu-decode: loaders only read JPEG files, and torchcodec decodes them on the device, where they are cropped."""
 
+import io
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from hvdtrain import randomness
@@ -12,6 +14,7 @@ from hvdtrain.data.decode import Box, Pixels, Unreadable
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.plan import Order
+from hvdtrain.terminal import note
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,38 @@ class _Undecoded:
     ready: dict[int, Pixels]  # images in other formats, which the loader has cropped
 
 
+def _decoded(files: list[bytes], device: torch.device) -> list[Tensor]:
+    from torchcodec.decoders import decode_jpeg
+
+    if device.type == "cuda":
+        # nvJPEG's hardware decoder does not wait for the stream, and may be given memory that the last batch's crops
+        # still read. This is the prefetch stream and its thread, so training does not wait.
+        torch.cuda.current_stream(device).synchronize()
+    return list(decode_jpeg([torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files], device=device))
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
+
+
+def decoder_problem(device: torch.device) -> str | None:
+    """torchcodec's wheels are each for one version of CUDA, which may not be torch's."""
+    Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "JPEG")
+    try:
+        _decoded([file.getvalue()], device)
+    except (ImportError, OSError, RuntimeError) as error:
+        return _reason(error)
+    return None
+
+
 class DecodedOnDevice(Split):
     """The same crops as `split`'s. A batch with a damaged image takes the usual path, which knows what to do."""
 
+    needs_thread = True
+
     def __init__(self, split: ImageSplit) -> None:
         self._split = split
+        self._fallbacks = 0
 
     def __len__(self) -> int:
         return len(self._split)
@@ -37,9 +67,10 @@ class DecodedOnDevice(Split):
         if order.seeds is None:
             return self._split.load(order)
         images, targets, crop = _Undecoded(order, {}, {}), [], self._split.transform_for(order)
+        all_draws = randomness.uniforms(order.seeds, crop.draws).tolist()
         try:
-            for place, draws in enumerate(randomness.uniforms(order.seeds, crop.draws).tolist()):
-                picture, target = self._split.read(int(order.indices[place]))
+            for place, (read, draws) in enumerate(zip(self._split.readers(order), all_draws, strict=True)):
+                picture, target = read()
                 targets.append(target)
                 if picture.jpeg:
                     box, flip = crop.choose(picture, draws)
@@ -57,23 +88,29 @@ class DecodedOnDevice(Split):
                 batch = batch._replace(inputs=self._decode(images, device))
             except torch.OutOfMemoryError:
                 raise
-            except RuntimeError:
+            except RuntimeError as error:
+                self._note_fallback(error)
                 batch = self._split.load(images.order)
         return self._split.to_device(batch, device)
 
-    def _decode(self, images: _Undecoded, device: torch.device) -> Tensor:
-        from torchvision.io import decode_jpeg
+    def _note_fallback(self, error: Exception) -> None:
+        self._fallbacks += 1
+        if str(self._fallbacks).rstrip("0") == "1":  # the 1st, the 10th, the 100th
+            note(
+                f"--gpu-decode has left {self._fallbacks:,} of this worker's batches to one CPU thread, which is slow "
+                f"({_reason(error)}). `hvdtrain pack` rewrites all images as plain JPEG files."
+            )
 
+    def _decode(self, images: _Undecoded, device: torch.device) -> Tensor:
         transform = self._split.transform_for(images.order)
-        side = transform.size
-        pixels = torch.empty(len(images.order.indices), side, side, 3, dtype=torch.uint8, device=device)
-        files = [torch.frombuffer(bytearray(data), dtype=torch.uint8) for data, _, _ in images.files.values()]
-        decoded = decode_jpeg(files, mode="RGB", device=device) if files else []
+        side, mode = transform.size, transform.interpolation
+        crops = {
+            place: torch.from_numpy(x).permute(2, 0, 1)[None].to(device).float() for place, x in images.ready.items()
+        }
+        decoded = _decoded([data for data, _, _ in images.files.values()], device) if images.files else []
         for image, (place, (_, box, flip)) in zip(decoded, images.files.items(), strict=True):
             crop = image[None, :, box.top : box.top + box.height, box.left : box.left + box.width]
-            crop = F.interpolate(crop.float(), (side, side), mode=transform.interpolation, antialias=True)
-            crop = crop.round_().clamp_(0, 255)
-            pixels[place] = (crop.flip(3) if flip else crop)[0].permute(1, 2, 0)
-        for place, ready in images.ready.items():
-            pixels[place].copy_(torch.from_numpy(ready), non_blocking=True)
-        return pixels
+            crop = F.interpolate(crop.float(), (side, side), mode=mode, antialias=True)
+            crops[place] = crop.flip(3) if flip else crop
+        pixels = torch.cat([crops[place] for place in range(len(crops))]).round_().clamp_(0, 255)
+        return pixels.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hvdtrain import randomness
 from hvdtrain.data.decode import Picture, Unreadable
-from hvdtrain.data.sources import Source
+from hvdtrain.data.sources import Reader, Source
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.data.transforms import Distortion, Transform
 from hvdtrain.errors import InputError
@@ -49,6 +49,16 @@ class ImageSplit(Split):
         picture, label = self.source.read(self.row(index), rotate=self.rotate)
         return picture, int(self.class_of_label[label])
 
+    def readers(self, order: Order) -> Iterator[Reader]:
+        """For each of the order's images, a function that does what `read` does."""
+
+        def with_class(read: Reader) -> tuple[Picture, int]:
+            picture, label = read()
+            return picture, int(self.class_of_label[label])
+
+        rows = [self.row(index) for index in order.indices.tolist()]
+        return (functools.partial(with_class, read) for read in self.source.readers(rows, rotate=self.rotate))
+
     def targets(self) -> NDArray[np.int64]:
         return self.class_of_label[self.source.labels()[slice(None) if self.rows is None else self.rows]]
 
@@ -72,9 +82,10 @@ class ImageSplit(Split):
         targets: list[int] = []
         skipped = []
         all_draws = randomness.uniforms(seeds, transform.draws).tolist()
-        for index, seed, draws in zip(order.indices.tolist(), seeds.tolist(), all_draws, strict=True):
+        images = zip(self.readers(order), order.indices.tolist(), seeds.tolist(), all_draws, strict=True)
+        for read, index, seed, draws in images:
             try:
-                picture, target = self.read(index)
+                picture, target = read()
                 transform(picture, draws, pixels[len(targets)])
                 if self.distortion:
                     self.distortion(pixels[len(targets)], seed)

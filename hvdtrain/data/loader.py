@@ -22,6 +22,7 @@ from hvdtrain.cluster.stopping import SIGNALS
 from hvdtrain.data import wire
 from hvdtrain.data.split import Loadable
 from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.machine import Placement
 from hvdtrain.plan import Order
 
 _AHEAD_PER_LOADER = 2
@@ -30,10 +31,16 @@ _AHEAD_PER_LOADER = 2
 class Loader:
     """With no processes, loads each batch when it is asked for."""
 
-    def __init__(self, splits: Sequence[Loadable], processes: int, device: torch.device | None = None) -> None:
+    def __init__(
+        self,
+        splits: Sequence[Loadable],
+        processes: int,
+        device: torch.device | None = None,
+        placement: Placement | None = None,
+    ) -> None:
         self._splits = list(splits)
         self.processes = processes
-        self._pool = _Pool(self._splits, processes, device) if processes else None
+        self._pool = _Pool(self._splits, processes, device, placement or Placement()) if processes else None
 
     def stream(self, split: Loadable, orders: Iterable[Order]) -> Iterator[Any]:
         """The batches, in order. Several streams may be open at once."""
@@ -57,7 +64,7 @@ class CannotSend(InputError):
 
 
 class _Pool:
-    def __init__(self, splits: list[Loadable], size: int, device: torch.device | None) -> None:
+    def __init__(self, splits: list[Loadable], size: int, device: torch.device | None, placement: Placement) -> None:
         try:
             pickled = cloudpickle.dumps(splits)
         except Exception as error:
@@ -65,7 +72,7 @@ class _Pool:
                 f"The data set cannot be sent to loader processes ({error}). "
                 "Open its files on first use, not in __init__, or set loader_workers=0."
             ) from None
-        self._device = device
+        self._device, self._placement = device, placement
         ours, theirs = zip(*(socket.socketpair() for _ in range(size + 1)), strict=True)
         self._server = _start_server([end.fileno() for end in theirs])
         for end in theirs:
@@ -89,7 +96,7 @@ class _Pool:
 
     def _supervise(self, pickled: bytes) -> None:
         try:
-            wire.send(self._control, (sys.path, pickled))
+            wire.send(self._control, (sys.path, pickled, tuple(self._placement)))
             del pickled
             self._cause.set_result(wire.receive(self._control))
         except (EOFError, OSError):

@@ -53,7 +53,11 @@ def _ending(status: int) -> str:
 
 def main(control: socket.socket, connections: list[socket.socket]) -> None:
     torch.set_num_threads(1)
-    sys.path[:], pickled = wire.receive(control)
+    sys.path[:], pickled, (cores, niceness) = wire.receive(control)
+    with contextlib.suppress(OSError):  # they are only preferences
+        os.nice(niceness)
+        if cores:
+            os.sched_setaffinity(0, cores)
     try:
         splits = pickle.loads(pickled)
     except Exception as error:
@@ -66,7 +70,9 @@ def main(control: socket.socket, connections: list[socket.socket]) -> None:
     for connection in connections:
         connection.close()
     # The control socket becomes readable when the worker closes it, or dies.
-    while not select.select([control], [], [], 0.2)[0]:
+    closing = select.poll()  # select() cannot take a descriptor above 1,023, and a large job has that many
+    closing.register(control, select.POLLIN)
+    while not closing.poll(200):
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid:
             wire.send(control, _ending(status))

@@ -3,12 +3,13 @@
 import dataclasses
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from hvdtrain import randomness
 from hvdtrain.config import TrainConfig
 from hvdtrain.data.classes import class_indices, read_class_file
-from hvdtrain.data.device_decoding import DecodedOnDevice
+from hvdtrain.data.device_decoding import DecodedOnDevice, decoder_problem
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.layout import Layout, detect, is_demo
 from hvdtrain.data.listing import some
@@ -109,11 +110,17 @@ def open_data(config: TrainConfig, *, training: bool, known_classes: list[str] |
     return Data(train or None, val or None, classes, layout.description, is_demo(config), notices, stored_as, test)
 
 
-def decoded_on_device(data: Data[ImageSplit]) -> Data:
+def decoded_on_device(data: Data[ImageSplit], device: torch.device) -> Data:
     if not (data.train and isinstance(data.train.transform, RandomCropAndFlip)) or data.stored_as == "other":
         raise InputError(f"--gpu-decode is for JPEG files, and {data.description} has none to decode. Leave it out.")
     if data.train.distortion:
         raise InputError("--auto-augment and --random-erase work in the loaders, so they rule out --gpu-decode.")
+    if problem := decoder_problem(device):
+        notice = (
+            f"--gpu-decode has no effect, and the loaders decode: torchcodec does not work here ({problem}). "
+            f"Install its build for torch {torch.__version__}."
+        )
+        return dataclasses.replace(data, notices=[*data.notices, notice])
     return dataclasses.replace(data, train=DecodedOnDevice(data.train))  # type: ignore[arg-type]
 
 

@@ -5,7 +5,9 @@ import errno
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +15,13 @@ from numpy.typing import NDArray
 from hvdtrain.data.decode import Picture, Unreadable, is_turned, open_picture
 from hvdtrain.data.index import Entry, Index
 from hvdtrain.data.listing import Numbers
+from hvdtrain.data.read_ahead import read_ahead
 from hvdtrain.errors import HvdtrainError
 
 # Faults of one file. Any other, such as a stale mount, would soon make every image "unreadable".
 _OF_ONE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ELOOP)
+
+Reader = Callable[[], tuple[Picture, int]]
 
 
 class Source(ABC):
@@ -30,6 +35,10 @@ class Source(ABC):
     @abstractmethod
     def read(self, row: int, *, rotate: bool) -> tuple[Picture, int]:
         """The image, and its label's place in `label_names`. This and the picture can raise Unreadable."""
+
+    def readers(self, rows: Sequence[int], *, rotate: bool) -> Iterator[Reader]:
+        """For each row, a function that does what `read` does. Knowing them all, a source can read ahead."""
+        return (partial(self.read, row, rotate=rotate) for row in rows)
 
     @abstractmethod
     def name(self, row: int) -> str: ...
@@ -73,6 +82,14 @@ class IndexedImages(Source):
     def read(self, row: int, *, rotate: bool) -> tuple[Picture, int]:
         entry = self._index[row]
         return open_picture(self._bytes(entry), rotate=rotate), entry.label
+
+    def readers(self, rows: Sequence[int], *, rotate: bool) -> Iterator[Reader]:
+        def opened(content: Future[bytes], label: int) -> tuple[Picture, int]:
+            return open_picture(content.result(), rotate=rotate), label
+
+        entries = [self._index[row] for row in rows]
+        for content, entry in zip(read_ahead(self._bytes, entries), entries, strict=True):
+            yield partial(opened, content, entry.label)
 
     def name(self, row: int) -> str:
         entry = self._index[row]

@@ -38,6 +38,8 @@ class Loadable(Protocol):
 class Split(ABC):
     """Numbered samples. What `load` returns depends on its argument alone, in any process."""
 
+    needs_thread = False  # whether `to_device` keeps the host too long to run in the training thread
+
     @abstractmethod
     def __len__(self) -> int: ...
 

@@ -20,35 +20,43 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
+# These are no closures: a class is only freed by the cycle collector, and would keep every batch until that runs.
+class _Writer(pickle.Pickler):
+    def __init__(self, outline: io.BytesIO) -> None:
+        super().__init__(outline, pickle.HIGHEST_PROTOCOL)
+        self.tensors: list[Tensor] = []
+
+    def persistent_id(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or value.layout != torch.strided or not value.numel():
+            return None
+        self.tensors.append(value.detach().cpu().contiguous())
+        return tuple(value.shape), value.dtype
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, outline: memoryview, connection: socket.socket, pin: bool) -> None:
+        super().__init__(io.BytesIO(outline))
+        self._connection, self._pin = connection, pin
+
+    def persistent_load(self, layout: Any) -> Tensor:
+        shape, dtype = layout
+        tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=self._pin)
+        _fill(self._connection, _bytes_of(tensor))
+        return tensor
+
+
 def send(connection: socket.socket, message: Any) -> None:
-    tensors = []
-
-    class Writer(pickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if not isinstance(value, Tensor) or value.layout != torch.strided or not value.numel():
-                return None
-            tensors.append(value.detach().cpu().contiguous())
-            return tuple(value.shape), value.dtype
-
-    outline = io.BytesIO()
-    Writer(outline, pickle.HIGHEST_PROTOCOL).dump(message)
+    writer = _Writer(outline := io.BytesIO())
+    writer.dump(message)
     connection.sendall(_LENGTH.pack(outline.tell()) + outline.getvalue())
-    for tensor in tensors:
+    for tensor in writer.tensors:
         connection.sendall(_bytes_of(tensor))
 
 
 def receive(connection: socket.socket, *, pin: bool = False) -> Any:
     """Raises EOFError when the other side has gone."""
-
-    class Reader(pickle.Unpickler):
-        def persistent_load(self, layout: Any) -> Tensor:
-            shape, dtype = layout
-            tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pin)
-            _fill(connection, _bytes_of(tensor))
-            return tensor
-
     (length,) = _LENGTH.unpack(_fill(connection, memoryview(bytearray(_LENGTH.size))))
-    return Reader(io.BytesIO(_fill(connection, memoryview(bytearray(length))))).load()
+    return _Reader(_fill(connection, memoryview(bytearray(length))), connection, pin).load()
 
 
 def _fill(connection: socket.socket, buffer: memoryview) -> memoryview:

@@ -12,7 +12,8 @@ from torch import nn
 
 from hvdtrain import checkpoint, describe, lifecycle, randomness, settings, snapshots
 from hvdtrain.adaptive.control import batch_control
-from hvdtrain.cluster.ending import Failure
+from hvdtrain.cluster.ending import Failure, reported_once
+from hvdtrain.cluster.gradients import summed_gradients
 from hvdtrain.cluster.reduction import Reduction
 from hvdtrain.cluster.start import connect
 from hvdtrain.cluster.stopping import StopRequests
@@ -25,6 +26,7 @@ from hvdtrain.feed import Feed, feed
 from hvdtrain.hardware import claim
 from hvdtrain.own_loop.state import State
 from hvdtrain.own_loop.stepping import DistributedOptimizer, Turn
+from hvdtrain.parameters import Parameters
 from hvdtrain.plan import Progress, Step, validation_orders
 from hvdtrain.rates import Rates
 from hvdtrain.reporting.dashboards import dashboards
@@ -62,6 +64,7 @@ class Loop:
                 )
             )
         with contextlib.ExitStack() as cleanup:
+            cleanup.enter_context(reported_once())
             cleanup.enter_context(randomness.preserved())
             self._stop = cleanup.enter_context(StopRequests())
             found = lifecycle.find_run(
@@ -76,6 +79,7 @@ class Loop:
             ]
             self.output = Path(found.output)
             self._hardware = claim(self._settings, team)
+            self._notices += self._hardware.notices
             self.device = self._hardware.device
             self._supply = cleanup.enter_context(contextlib.closing(Supply(self._hardware)))
             split = self._split(self._dataset, "train_data")
@@ -123,16 +127,16 @@ class Loop:
         """Moves the model to the device. Both start as rank 0's, or as the checkpoint's, when `epochs` begins."""
         self._require_early("optimizer")
         config, number = self._settings, len(self._state.optimizers)
-        names = {parameter: f"{number}.{name}" for name, parameter in model.to(self.device).named_parameters()}
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-        if not parameters or not names.keys() >= set(parameters):
+        parameters = Parameters(model.to(self.device), optimizer, whole_model=False)
+        if not set(model.parameters()) >= set(parameters.named().values()):
             raise InputError("The optimizer must train parameters of this model. For several, pass an nn.ModuleList.")
-        gradients = self._team.cluster.gradients({names[p]: p for p in parameters}, Reduction.of(config))
+        gradients = summed_gradients(parameters.named, self._team, Reduction.of(config), f"gradients{number or ''}")
         self._cleanup.callback(gradients.close)
         self._state.models += [] if model in self._state.models else [model]
         self._state.optimizers.append(optimizer)
+        self._state.parameters.append(parameters)
         rates = Rates(optimizer, config) if schedule else None
-        return DistributedOptimizer(optimizer, gradients, rates, self._turn, is_measured=number == 0)
+        return DistributedOptimizer(optimizer, parameters, self._state.parameters, gradients, rates, self._turn)
 
     def keep(self, **parts: Any) -> None:
         """Further objects with `state_dict` and `load_state_dict`, such as a scheduler or an Accumulator."""
@@ -215,6 +219,7 @@ class Loop:
                 begin, end = (len(orders) * rank // cluster.size for rank in (cluster.rank, cluster.rank + 1))
                 batches = supply.batches(split, orders[begin:end])
             for batch in batches:
+                self._hardware.choose_kernels(training=False, is_usual=batch.size == size)
                 yield batch.inputs.whole
 
     def log(self, **values: Any) -> None:

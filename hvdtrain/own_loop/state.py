@@ -11,6 +11,7 @@ from hvdtrain.cluster.team import Team
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.models.weights import load_state
 from hvdtrain.own_loop.collectives import Accumulator
+from hvdtrain.parameters import Parameters
 
 
 class State:
@@ -18,6 +19,7 @@ class State:
         self._team = team
         self.models: list[nn.Module] = []
         self.optimizers: list[torch.optim.Optimizer] = []
+        self.parameters: list[Parameters] = []  # by optimizer
         self.kept: dict[str, Any] = {}
         self.samples = 0  # that this worker has trained on since the last merge
 
@@ -45,6 +47,7 @@ class State:
             lambda: {
                 "models": [snapshots.copied(model.state_dict()) for model in self.models],
                 "optimizers": [snapshots.copied(optimizer.state_dict()) for optimizer in self.optimizers],
+                "parameters": [snapshots.copied(parameters.state_dict()) for parameters in self.parameters],
                 "kept": {name: snapshots.plain_state(part) for name, part in self.kept.items() if name not in summed}
                 | summed,
             }
@@ -63,6 +66,8 @@ class State:
         try:
             for model, state in zip(self.models, saved["models"], strict=True):
                 load_state(model, state)
+            for parameters, state in zip(self.parameters, saved.get("parameters", ()), strict=False):
+                parameters.load_state_dict(state)
             for optimizer, state in zip(self.optimizers, saved["optimizers"], strict=True):
                 optimizers.load_state(optimizer, state)
         except (RuntimeError, ValueError) as error:

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from hvdtrain import randomness
 from hvdtrain.adaptive.fixed import FixedBatch
-from hvdtrain.cluster.base import Gradients
+from hvdtrain.cluster.gradients import Gradients
+from hvdtrain.cluster.team import Votes
 from hvdtrain.errors import InputError
 from hvdtrain.feed import Card
 from hvdtrain.hardware import Hardware
+from hvdtrain.own_loop.backward import Backward
+from hvdtrain.parameters import Parameters
 from hvdtrain.rates import Rates
 
 
@@ -35,6 +38,7 @@ class Turn:
         for card in self._cards:
             self._card = card
             self._hardware.seed(randomness.derive("pass", card.micro_batch.seed, self._passes))
+            self._hardware.choose_kernels(training=True, is_usual=card.batch.size == self._batch.layout.batch_size)
             yield card.batch.inputs.whole
         self._card = None
         # What the loop draws between passes is the same on all workers, however many micro-batches each had.
@@ -47,18 +51,19 @@ class DistributedOptimizer:
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
+        parameters: Parameters,
+        of_all_optimizers: Sequence[Parameters],
         gradients: Gradients,
         rates: Rates | None,
         turn: Turn,
-        *,
-        is_measured: bool,
     ) -> None:
         self.optimizer = optimizer
         self._gradients, self._rates, self._turn = gradients, rates, turn
-        self._parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        self._parameters = parameters
+        self._backward = Backward(parameters, of_all_optimizers)
         self._has_run = self._is_armed = self._is_summed = False
-        self._measured = turn._batch if is_measured else FixedBatch(turn._batch.layout)
-        self._measured.watch(self._parameters)
+        self._measured = turn._batch if parameters is of_all_optimizers[0] else FixedBatch(turn._batch.layout)
+        self._measured.watch(parameters.named)
         optimizer.zero_grad()
 
     def backward(self, loss: Tensor) -> None:
@@ -72,20 +77,22 @@ class DistributedOptimizer:
                 "once, and call step() after each `for batch in step:`."
             )
         self._has_run, self._is_armed = True, card.is_last
-        if card.is_last:
-            self._gradients.arm()
-        with self._measured.backward(card.batch.size):
-            (loss.float() * (card.batch.size / self._turn._batch.layout.global_batch)).backward(inputs=self._parameters)
+        with self._measured.backward(card.batch.size) as measure:
+            if card.is_last:
+                self._gradients.arm(measure)
+            self._backward(loss.float() * (card.batch.size / self._turn._batch.layout.global_batch))
 
     def synchronize(self) -> None:
         """Waits until the gradients are the global batch's. Call it before you clip or read them."""
         if self._turn._card is not None:
             raise InputError("step() belongs after `for batch in step:`, where a worker with no batch reaches it too.")
-        if not self._has_run and not self._is_summed and any(p.grad is not None for p in self._parameters):
+        if not (self._has_run or self._is_summed) and any(
+            p.grad is not None for p in self._parameters.named().values()
+        ):
             raise InputError("Call optimizer.backward(loss), not loss.backward(), so that each sample weighs the same.")
         if not self._is_summed:
             with self._turn._batch.waiting():
-                self._gradients.wait()
+                self._gradients.wait(Votes())
             self._measured.summed()
             self._is_summed = True
 
@@ -95,5 +102,5 @@ class DistributedOptimizer:
         scheduled = self._rates.at(self._turn._epochs_done) if self._rates else contextlib.nullcontext()
         with scheduled, self._turn._batch.updating(self.optimizer):
             self.optimizer.step()
-        self.optimizer.zero_grad()
+        self._parameters.clear_gradients()
         self._has_run = self._is_armed = self._is_summed = False

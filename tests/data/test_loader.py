@@ -1,13 +1,21 @@
 import contextlib
+import gc
+import os
+import resource
+import socket
 import threading
+import time
+import weakref
 
 import psutil
 import pytest
 import torch
 
 from hvdtrain import HvdtrainError, InputError
+from hvdtrain.data import wire
 from hvdtrain.data.loader import Loader
 from hvdtrain.data.split import UserSplit
+from hvdtrain.machine import Placement
 from hvdtrain.plan import Plan, Progress, validation_orders
 from tests.support import toy
 
@@ -35,6 +43,40 @@ def test_loader_processes_give_the_workers_own_batches_and_pass_errors_on():
         started = [child for child in psutil.Process().children(recursive=True) if child not in before]
     assert len(started) == 3
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(started, 5)[1])
+
+
+def test_a_batch_is_freed_on_both_sides_without_the_cycle_collector():
+    here, there = socket.socketpair()
+    gc.disable()
+    try:
+        wire.send(here, [sent := torch.ones(4)])
+        (received,) = wire.receive(there)
+        storages = [weakref.ref(tensor.untyped_storage()) for tensor in (sent, received)]
+        assert all(storage() is not None for storage in storages)
+        del sent, received
+        assert [storage() for storage in storages] == [None, None]
+    finally:
+        gc.enable()
+        here.close()
+        there.close()
+
+
+def test_loaders_run_where_they_are_placed_in_a_worker_with_over_1024_open_files():
+    class Whereabouts(toy.Images):
+        def __getitem__(self, index):
+            time.sleep(0.3)  # so that the loaders' parent has begun to watch its socket
+            return len(os.sched_getaffinity(0)), os.nice(0)
+
+    split, limits = UserSplit(Whereabouts(), "train"), resource.getrlimit(resource.RLIMIT_NOFILE)
+    placement = Placement(frozenset([min(os.sched_getaffinity(0))]), 5)
+    with contextlib.ExitStack() as stack:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        for _ in range(1030):
+            stack.enter_context(open(os.devnull))
+        loader = stack.enter_context(contextlib.closing(Loader([split], 1, None, placement)))
+        batches = list(loader.stream(split, validation_orders(2, 1, 0, 1)))
+    assert [int(value) for value in batches[-1].inputs.whole] == [1, min(19, os.nice(0) + 5)]
 
 
 def test_a_data_set_that_cannot_travel_is_refused_with_the_remedy():

@@ -46,6 +46,20 @@ def _free_port():
         return server.getsockname()[1]
 
 
+def sharing_a_gpu():
+    """The words that let two workers use one GPU, if there is only one: NCCL takes them for two hosts."""
+    script = 'export NCCL_HOSTID="worker$$" NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1; exec "$@"'
+    return ["sh", "-c", script, "sh"] if torch.cuda.device_count() == 1 else []
+
+
+def nccl_log(folder):
+    return {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "COLL", "NCCL_DEBUG_FILE": f"{folder}/nccl-%p.log"}
+
+
+def has_called_nccl(folder):
+    return any("AllReduce" in log.read_text() for log in Path(folder).glob("nccl-*.log"))
+
+
 def python(module, *arguments):
     return [sys.executable, "-m", module, *arguments]
 

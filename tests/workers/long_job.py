@@ -3,6 +3,7 @@
 The worker that is rank R keeps its process id in `rank<R>.pid`. Every forward pass adds a line to `trained.jsonl`.
 """
 
+import atexit
 import json
 import os
 import signal
@@ -71,9 +72,17 @@ def act(kind, is_mine):
         raise ArithmeticError("the planted fault")
 
 
+def note_threads():
+    names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+    with open("threads.jsonl", "a") as file:
+        file.write(json.dumps(names) + "\n")
+
+
 if __name__ == "__main__":
     settings = json.loads(sys.argv[1])
     pause, fault = settings.pop("pause", 0), settings.pop("fault", {})
+    if notes_threads := settings.pop("note_threads", False):
+        atexit.register(note_threads)  # before hvdtrain's clean-up is, so that it runs after it
     ballast = torch.zeros(settings.pop("ballast", 0))  # makes a checkpoint slow to write
     if update_pause := settings.pop("update_pause", 0):
         register_optimizer_step_pre_hook(lambda *_: time.sleep(update_pause))
@@ -81,3 +90,5 @@ if __name__ == "__main__":
         settings.pop("output", "run"), net=Witness(*toy.model()), train=Numbered(), callbacks=[Script()], **settings
     )
     trainer.fit()
+    if notes_threads:
+        note_threads()

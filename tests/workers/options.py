@@ -1,4 +1,4 @@
-"""Trains with each speed option in one launch, and saves what this worker ends with. Its argument is the device."""
+"""Trains with each speed option, and saves what this worker ends with. Arguments: the device, and options to pick."""
 
 import sys
 import time
@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from hvdtrain import InputError
+from hvdtrain.cluster import buckets
 from tests.support import toy
+from tests.workers.any_model import Overlap
 
 VARIANTS = {
     "clipped": {"clip_grad_norm": 0.2},
@@ -27,48 +29,45 @@ REFUSED = {
 
 
 class Blocks(nn.Sequential):
-    """Notes, halfway through a backward pass, whether the last layer's gradient gets summed meanwhile."""
+    """Notes, halfway through a backward pass, whether the last layers' bucket gets summed meanwhile."""
 
-    overlapped = False
-
-    def __init__(self):
+    def __init__(self, overlap):
         layers = toy.model(0)
         super().__init__(layers[:3], layers[3:])
-        self[1][-1].weight.register_post_accumulate_grad_hook(lambda p: setattr(self, "own", p.grad.clone()))
+        self.overlap = overlap
 
     def forward(self, x):
         x = self[0](x)
         self.passes = getattr(self, "passes", 0) + self.training
         if self.training and self.passes == 4:  # the second step's last micro-batch
-            x.register_hook(self.look)
+            x.register_hook(self.overlap.look)
         return self[1](x)
 
-    def look(self, _):
-        deadline = time.monotonic() + (0 if torch.distributed.is_initialized() else 10)
-        while not self.overlapped and time.monotonic() < deadline:
-            self.overlapped = not torch.equal(self[1][-1].weight.grad, self.own)
-            time.sleep(0.01)
 
-
-def main(device):
-    ended = {}
+def main(device, *only):
+    ended, buckets._SMALLEST = {}, 256  # so that even this model has several
     for name, options in (VARIANTS | REFUSED).items():
-        net = Blocks() if name in ("compiled", "profiled") else toy.model(0)
+        if only and name not in only:
+            continue
+        overlap = Overlap()
+        net = Blocks(overlap) if name in ("compiled", "profiled") else toy.model(0)
         settings = {"max_steps": 20, "device": device, "precision": "fp32"} | options
         trainer = toy.trainer(name, net=net, train=toy.Images(augment=False), **settings)
         try:
-            trainer.fit()
+            with overlap.watching:
+                trainer.fit()
         except InputError as error:
             ended[name] = str(error)
             continue
         ended[name] = {".".join(key.split(".")[-2:]): x.cpu() for key, x in net.state_dict().items()}
-        ended[f"{name} overlapped"] = getattr(net, "overlapped", False)
+        ended[f"{name} overlapped"] = overlap.is_summed_early
     ended["graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     net = toy.model()
     net.register_forward_pre_hook(lambda *_: time.sleep(0.15 * (trainer.rank == 1 and net.training)))
-    toy.trainer("slow", net=net, device=device, epochs=6).fit()
+    if not only:
+        toy.trainer("slow", net=net, device=device, epochs=6).fit()
     torch.save(ended, f"rank{trainer.rank}.pt")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

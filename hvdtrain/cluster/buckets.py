@@ -1,0 +1,72 @@
+"""Flat buffers that hold many parameters' gradients, so that each is sent with one call."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+_MIB = 1 << 20
+_SMALLEST, _GROWTH, _LARGEST = _MIB, 4, 32 * _MIB
+_ALIGNMENT = 16  # elements; fused optimizers vectorise only over aligned tensors
+
+
+def cut(sizes: Sequence[int], kinds: Sequence[Hashable]) -> list[list[int]]:
+    """Groups gradients, given by their bytes in the order in which they appear, into buckets of one kind each.
+
+    No computing is left to hide the last bucket's way, so it is small, and the ones before it grow.
+    """
+    buckets: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int]] = {}  # a bucket, and the room that is left in it
+    capacity = _SMALLEST
+    for index in reversed(range(len(sizes))):
+        bucket, room = filling.get(kinds[index], ([], -1))
+        if sizes[index] > room:
+            bucket, room, capacity = [], capacity, min(_GROWTH * capacity, _LARGEST)
+            buckets.append(bucket)
+        bucket.append(index)
+        filling[kinds[index]] = bucket, room - sizes[index]
+    return [bucket[::-1] for bucket in reversed(buckets)]
+
+
+class Bucket:
+    """`flat` has a view for each parameter, in that parameter's memory format, and ends with `spare` elements."""
+
+    def __init__(self, parameters: list[nn.Parameter], spare: int = 0) -> None:
+        self.parameters = parameters
+        lengths = (-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters)
+        *starts, end = itertools.accumulate(lengths, initial=0)
+        self.flat = parameters[0].new_zeros(end + spare)
+        self.spare = self.flat[end:]
+        self._views = [
+            self.flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride(), start)
+            for parameter, start in zip(parameters, starts, strict=True)
+        ]
+        self.is_present = [False] * len(parameters)
+
+    def fill(self) -> None:
+        """Copies the gradients in, with zeros for those that are missing."""
+        views = self._views
+        gradients: list[Any] = [parameter.grad for parameter in self.parameters]
+        self.is_present = [gradient is not None for gradient in gradients]
+        if not all(self.is_present):
+            self.flat.zero_()
+            views, gradients = (list(itertools.compress(some, self.is_present)) for some in (views, gradients))
+        if gradients:
+            torch._foreach_copy_(views, [x.to_dense() if x.is_sparse else x for x in gradients])
+
+    def release(self) -> None:
+        """Frees the gradients that have been copied in. One that is there afterwards has come late."""
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def hand_out(self, is_used: Iterable[float]) -> None:
+        """Makes the views the gradients of the parameters that are used."""
+        for parameter, view in itertools.compress(zip(self.parameters, self._views, strict=True), is_used):
+            parameter.grad = view
+
+    def add_late(self) -> None:
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            if parameter.grad is not None:
+                view.add_(parameter.grad)

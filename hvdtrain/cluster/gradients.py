@@ -1,0 +1,212 @@
+"""Sums a step's gradients over the workers, a bucket at a time, while the last backward pass still runs.
+
+The buckets rest on a guess: that gradients appear as they did when the buckets were made. The guess only decides the
+speed. With its last bucket each worker sends a tally: its votes, which gradients it had, and whether any came after its
+bucket had left or belongs to none. If one did, the workers sum once more and make new buckets.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from hvdtrain.cluster.base import Channel
+from hvdtrain.cluster.buckets import Bucket, cut
+from hvdtrain.cluster.reduction import Reduction
+from hvdtrain.cluster.team import Team, Votes
+from hvdtrain.errors import InputError
+
+# Returns the same object for as long as the parameters are the same.
+NamedParameters = Callable[[], Mapping[str, nn.Parameter]]
+BeforeSending = Callable[[list[nn.Parameter]], None]
+
+_IDLE_STEPS = 64  # after so many without a gradient, as when it is frozen, a parameter is no longer sent
+_VOTES = len(Votes._fields)
+
+
+def summed_gradients(parameters: NamedParameters, team: Team, reduction: Reduction, name: str) -> "Gradients":
+    """`name` tells these gradients from others that may be under way at the same time."""
+    team.cluster.prepare(name, reduction, next(iter(parameters().values())).device)
+    if team.cluster.size == 1:
+        return Gradients(parameters, team)
+    return BucketedGradients(parameters, team, reduction, name)
+
+
+class Gradients:
+    """Of a lone worker, which has nothing to send."""
+
+    def __init__(self, parameters: NamedParameters, team: Team) -> None:
+        self._parameters, self._team = parameters, team
+
+    def arm(self, before_sending: BeforeSending | None = None) -> None:
+        """Says that the next backward pass is this worker's last of the step. Without it, `wait` sends everything."""
+
+    def wait(self, votes: Votes) -> Votes:
+        """Returns the count of votes, once each `.grad` is the sum, or None if no worker had a gradient for it."""
+        for parameter in self._parameters().values():
+            if parameter.grad is not None and parameter.grad.is_sparse:  # as it would be on several workers
+                parameter.grad = parameter.grad.to_dense()
+        return self._team.count(self._team.cast(votes))
+
+    def close(self) -> None:
+        """Lets go of the model, so that its owner's own backward passes send nothing."""
+
+
+class BucketedGradients(Gradients):
+    """A step without buckets, such as the first, notes the order of the gradients and makes the buckets from it."""
+
+    def __init__(self, parameters: NamedParameters, team: Team, reduction: Reduction, name: str) -> None:
+        super().__init__(parameters, team)
+        self._cluster, self._reduction, self._name = team.cluster, reduction, name
+        self._named: Mapping[str, nn.Parameter] = {}  # as they were when the buckets were made
+        self._members: list[str] = []  # the parameters in the buckets, in order
+        self._irregular: set[str] = set()  # those whose gradients have come twice or late
+        self._buckets: list[Bucket] = []
+        self._channels: list[Channel] = []
+        self._hooks: list[tuple[Any, Any]] = []  # an autograd node, which lives only while it is held, and a handle
+        self._nodes: list[Any] = []  # autograd's, which it would otherwise make anew for each forward pass
+        self._outside_last: list[nn.Parameter] = []  # none of which has a gradient once its bucket, if any, has left
+        self._tally_in_bucket: Any = None
+        self._arrivals: list[str] = []
+        self._idle, self._most_idle = np.zeros(0, np.int64), _IDLE_STEPS  # steps, by member
+        self._sent, self._is_armed = 0, False
+        self._before_sending: BeforeSending | None = None
+
+    def arm(self, before_sending: BeforeSending | None = None) -> None:
+        self._is_armed, self._before_sending = True, before_sending
+        if not self._buckets:
+            for name, parameter in self._parameters().items():
+                self._after_gradient(parameter, partial(self._arrivals.append, name))
+
+    def wait(self, votes: Votes) -> Votes:
+        self._is_armed, self._before_sending = False, None
+        has_buckets = bool(self._buckets)
+        votes, is_whole = self._finish(votes) if has_buckets else (self._team.vote(votes, self._name).result(), False)
+        if is_whole or votes.repeats_step:
+            if not is_whole:
+                self.close()
+            elif self._idle.max() > self._most_idle:
+                self._forget_idle()
+            return votes
+        self._make_buckets()
+        self._finish(Votes())
+        if has_buckets:  # so this step has not noted the order
+            self.close()
+        return votes
+
+    def close(self) -> None:
+        for _, handle in self._hooks:
+            handle.remove()
+        self._hooks, self._buckets, self._channels, self._arrivals, self._sent = [], [], [], [], 0
+        self._nodes, self._tally_in_bucket = [], None
+
+    def _after_gradient(self, parameter: Tensor, action: Callable[[], None]) -> None:
+        """The node's hooks follow any that the user has put on the parameter, so those still see the gradient."""
+        if parameter.requires_grad:
+            node = get_gradient_edge(parameter).node
+            self._hooks.append((node, node.register_hook(lambda *_: action() if self._is_armed else None)))
+
+    def _send(self, count: int) -> None:
+        """The first so many buckets. torch.distributed pairs collectives by their order, so none may overtake."""
+        while self._sent < count:
+            bucket = self._buckets[self._sent]
+            if self._before_sending:
+                self._before_sending(bucket.parameters)
+            bucket.fill()
+            bucket.release()
+            self._channels[self._sent].start()
+            self._sent += 1
+
+    def _finish(self, votes: Votes) -> tuple[Votes, bool]:
+        """Also says whether the sums are whole. If not, it is the workers' `.grad`s that add up to them."""
+        last = self._buckets[-1]
+        self._send(len(self._buckets) - 1)
+        last.fill()
+        has_strays = self._parameters() is not self._named or any(p.grad is not None for p in self._outside_last)
+        tally = [*self._team.cast(votes), has_strays]
+        for bucket in self._buckets:
+            tally += bucket.is_present
+        counts = self._exchange(tally)
+        votes, has_strays = self._team.count(counts[:_VOTES].tolist()), counts[_VOTES]
+        self._idle = (self._idle + 1) * (counts[_VOTES + 1 :] == 0)
+        if has_strays:
+            last.release()
+            self._irregular.update(name for name in self._members if self._named[name].grad is not None)
+            if self._cluster.rank:
+                return votes, False
+            for bucket in self._buckets:
+                bucket.add_late()
+        is_used, start = counts[_VOTES + 1 :].tolist(), 0
+        for bucket in self._buckets:
+            bucket.hand_out(is_used[start : (start := start + len(bucket.parameters))])
+        return votes, not has_strays
+
+    def _exchange(self, tally: list[int]) -> NDArray[np.float32]:
+        """Sends the last bucket, and waits for all. Returns the sum of the tallies."""
+        beside, mine = None, np.frombuffer(bytes(tally), np.uint8)
+        if self._tally_in_bucket is None:  # to read it from a GPU would be to wait for the device
+            beside = self._cluster.start_sum(torch.from_numpy(mine.astype(np.float32)), f"{self._name}.tally")
+        else:
+            self._tally_in_bucket[:] = mine
+        self._channels[-1].start()
+        for channel in self._channels:
+            channel.finish()
+        self._sent = 0
+        return beside.result().numpy() if beside else self._tally_in_bucket
+
+    def _forget_idle(self) -> None:
+        """Each time it takes twice as long, so that a parameter that is merely rare does not come and go for ever."""
+        self._members = [name for name, idle in zip(self._members, self._idle, strict=True) if idle <= self._most_idle]
+        self._most_idle *= 2
+        self.close()
+
+    def _make_buckets(self) -> None:
+        """For the parameters that have a gradient on any worker, or have had one lately."""
+        named = self._named = self._parameters()
+        order, regular = self._agree_on_order(named)
+        self.close()
+        parameters = [named[name] for name in order]
+        if self._reduction.by_tensor:
+            groups = [[index] for index in range(len(order))]
+        else:
+            groups = cut([p.nbytes for p in parameters], [(p.device, p.dtype) for p in parameters])
+        self._members = [order[index] for group in groups for index in group]
+        self._idle = np.zeros(len(order), np.int64)
+        self._nodes = [get_gradient_edge(parameter).node for parameter in parameters if parameter.requires_grad]
+        for number, group in enumerate(groups, 1):
+            is_last, final = number == len(groups), parameters[group[-1]]
+            holds_tally = is_last and final.is_cpu and final.dtype == torch.float32 and self._reduction.can_carry_tally
+            bucket = Bucket([parameters[index] for index in group], holds_tally * (_VOTES + 1 + len(order)))
+            self._buckets.append(bucket)
+            self._channels.append(self._cluster.channel(bucket.flat, self._name, order[group[-1]], self._reduction))
+            if not is_last and group[-1] < regular:
+                self._after_gradient(final, partial(self._send, number))
+        last = self._buckets[-1]
+        self._outside_last = list(set(named.values()) - set(last.parameters))
+        self._tally_in_bucket = last.spare.numpy() if len(last.spare) else None
+
+    def _agree_on_order(self, named: Mapping[str, nn.Parameter]) -> tuple[list[str], int]:
+        """The parameters to send, of which the first so many are expected once each, and in that order."""
+        outline = hash(tuple(parameter.shape for parameter in named.values()))
+        names = list(named)
+        places = {name: place for place, name in enumerate(names)}
+        used = [place for place, parameter in enumerate(named.values()) if parameter.grad is not None]
+        self._irregular.update(name for name, times in Counter(self._arrivals).items() if times > 1)
+        irregular, arrivals = ([places[x] for x in some if x in places] for some in (self._irregular, self._arrivals))
+        outlines, *answers = zip(*self._team.gather((outline, used, irregular, arrivals)), strict=True)
+        if len(set(outlines)) > 1:
+            self._team.fail_together(
+                InputError("The workers' optimizers hold different parameters. Add a parameter on every worker alike.")
+            )
+        # With no gradient anywhere, one parameter's bucket carries the tally.
+        sent = set().union(*answers[0], (places[name] for name in self._members if name in places)) or {0}
+        unsure = set().union(*answers[1])
+        self._irregular = {names[place] for place in unsure}
+        regular = [place for place in max(answers[2], key=len) if place in sent and place not in unsure]
+        return [names[place] for place in (*regular, *sorted(sent - set(regular), reverse=True))], len(regular)
