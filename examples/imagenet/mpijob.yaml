@@ -20,6 +20,7 @@ spec:
           containers:
             - name: launcher
               image: &image hvdtrain
+              env: [{name: NVIDIA_VISIBLE_DEVICES, value: void}]  # or it would see GPUs that it has not asked for
               # `args`, since `command` would replace the image's entry point.
               args: [mpirun, -np, "16", --bind-to, none, python, -m, hvdtrain,
                      --recipe, goyal, --data, /data, --global-batch-size, "2048", --output, /work/runs/goyal]

@@ -5,7 +5,8 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
-#SBATCH --cpus-per-task=8
+# A GPU trains on 2,500 images/s and a core decodes 300 to 400, so take all the cores that the node has for each GPU.
+#SBATCH --cpus-per-task=12
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --signal=USR1@300

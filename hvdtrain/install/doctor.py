@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from hvdtrain.hardware import driver_problem
 from hvdtrain.install import probe, toolchain
 from hvdtrain.install.process import run
 from hvdtrain.machine import usable_cores
@@ -69,6 +70,10 @@ def judge_horovod(found: probe.Installed | None, *, gpus: int, mpi: str | None) 
 
 
 def _gpus(count: int) -> Finding:
+    if problem := driver_problem():
+        return Finding(
+            "problem", "GPUs", problem, "update the driver, or install a torch whose CUDA version it supports"
+        )
     if count:
         names = sorted({torch.cuda.get_device_name(index) for index in range(count)})
         return Finding("ok", "GPUs", f"{count} x {', '.join(names)}, CUDA {torch.version.cuda}")

@@ -64,11 +64,14 @@ def install(*, sdist: Path | None, gpu: bool | None, force: bool) -> None:
 
 
 def _prove(found: probe.Installed) -> None:
-    for controller in ("Gloo", "MPI"):
-        if controller in found.backends:
-            if problem := probe.allreduce_problem(controller):
-                raise HvdtrainError(
-                    f"An allreduce on 2 workers failed under {controller}:\n{tail(problem)}\n"
-                    "Run `hvdtrain doctor`, or build Horovod afresh with --force."
-                )
-            say(f"An allreduce on 2 workers gives the right sum under {controller}.")
+    trials = [(controller, 2) for controller in ("Gloo", "MPI") if controller in found.backends]
+    if trials and "NCCL" in found.backends and torch.cuda.device_count() == 1:
+        trials.append((trials[0][0], 1))  # two workers cannot share the GPU, so they add on the CPU
+    for controller, workers in trials:
+        trial = f"An allreduce on {'2 workers' if workers == 2 else 'the one GPU'}"
+        if problem := probe.allreduce_problem(controller, workers):
+            raise HvdtrainError(
+                f"{trial} failed under {controller}:\n{tail(problem)}\n"
+                "Run `hvdtrain doctor`, or build Horovod afresh with --force."
+            )
+        say(f"{trial} gives the right sum under {controller}.")

@@ -124,6 +124,27 @@ _RUN = [
         "  } else {\n    Eigen::VectorXd v = TunableParameter::BestValue();",
         "  } else if (!fixed_values_.count(variable)) {\n    Eigen::VectorXd v = TunableParameter::BestValue();",
     ),
+    # When an elastic job loses a worker, one thread aborts and frees NCCL's communicators while another still polls
+    # them for errors, which can crash the survivors.
+    Edit(
+        "horovod/common/ops/nccl_operations.cc",
+        "void NCCLContext::ShutDown() {\n",
+        "static std::mutex abort_mutex;\nstatic bool comms_aborted = false;\n\n"
+        "static void SetCommsAborted(bool aborted) {\n"
+        "  std::lock_guard<std::mutex> lock(abort_mutex);\n"
+        "  comms_aborted = aborted;\n"
+        "}\n\n"
+        "{}  if (elastic) SetCommsAborted(true);\n",
+    ),
+    Edit(
+        "horovod/common/ops/nccl_operations.cc", "    nccl_comm = new_nccl_comm;\n", "{}    SetCommsAborted(false);\n"
+    ),
+    Edit(
+        "horovod/common/ops/nccl_operations.cc",
+        "void NCCLOpContext::AsyncErrorCheck() {\n",
+        "{}  std::lock_guard<std::mutex> lock(abort_mutex);\n"
+        '  if (comms_aborted) throw std::logic_error("NCCL was aborted, since a worker has gone.");\n',
+    ),
     # `horovodrun --gloo` would bury a worker's message under a traceback, and hide its exit code.
     Edit(
         "horovod/runner/launch.py",

@@ -32,11 +32,12 @@ def examine() -> Installed | None:
     return Installed(version, tuple(backends), accepts_plain_data_only=guarded)
 
 
-def allreduce_problem(controller: str) -> str | None:
-    """Adds numbers across two workers under horovodrun. Returns the launcher's output if that fails."""
-    launcher = (sys.executable, "-m", "horovod.runner.launch", "-np", 2, f"--{controller.lower()}")
+def allreduce_problem(controller: str, workers: int = 2) -> str | None:
+    """Adds numbers across the workers under horovodrun. Returns the launcher's output if that fails."""
+    launcher = (sys.executable, "-m", "horovod.runner.launch", "-np", workers, f"--{controller.lower()}")
     worked, output = run(*launcher, sys.executable, "-m", __name__, "add", timeout=180)
-    return None if worked and output.count(f"{_MARK}3.0") == 2 else output or "no output"
+    is_right = output.count(f"{_MARK}[{workers * (workers + 1) / 2}]") == workers
+    return None if worked and is_right else output or "no output"
 
 
 def _describe() -> str:
@@ -56,9 +57,11 @@ def _add() -> str:
     import torch
 
     hvd.init()
-    on_gpus = hvd.nccl_built() and torch.cuda.device_count() >= hvd.size()
-    mine = torch.tensor([hvd.rank() + 1.0], device=f"cuda:{hvd.local_rank()}" if on_gpus else "cpu")
-    return str(hvd.allreduce(mine, op=hvd.Sum).item())
+    gpus = torch.cuda.device_count() if hvd.nccl_built() and torch.cuda.is_available() else 0
+    device = f"cuda:{hvd.local_rank()}" if gpus >= hvd.size() else "cpu"
+    # A group is fused, on a GPU by a kernel of Horovod's own, which fails if it was compiled for other GPUs.
+    mine = [torch.full([length], hvd.rank() + 1.0, device=device) for length in (3, 1000)]
+    return str(torch.cat(hvd.grouped_allreduce(mine, op=hvd.Sum)).unique().tolist())
 
 
 if __name__ == "__main__":

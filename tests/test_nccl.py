@@ -1,0 +1,25 @@
+"""NCCL is really called, even where there is only one GPU."""
+
+import pytest
+import torch
+
+from hvdtrain.install import probe
+from tests.support import jobs, toy
+from tests.support.plain import plain_loop
+
+pytestmark = pytest.mark.gpu
+
+
+def test_the_installers_probe_runs_nccl_and_the_fusion_kernel(monkeypatch, tmp_path):
+    for name, value in jobs.nccl_log(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    assert probe.allreduce_problem("Gloo", min(2, torch.cuda.device_count())) is None
+    assert jobs.has_called_nccl(tmp_path)
+
+
+@pytest.mark.parametrize("how", ["gloo", "torchrun"])
+def test_two_workers_sum_through_nccl_and_match_a_plain_loop(how, tmp_path):
+    command = [*jobs.launcher(2, how), *jobs.sharing_a_gpu(), *jobs.python("tests.workers.options", "cuda", "clipped")]
+    jobs.run(command, gpus=True, env=jobs.nccl_log(tmp_path))
+    toy.assert_same_state(jobs.load("rank1.pt")["clipped"], plain_loop(clip=0.2)[0])
+    assert jobs.has_called_nccl(tmp_path)
