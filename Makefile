@@ -34,4 +34,4 @@ gpu-kit: setup
 	benchmarks/gpu-check.sh kit
 
 gpu-check:
-	PYTHON="$(PYTHON)" benchmarks/gpu-check.sh check "$(IMAGES)" $(BENCH)
+	PYTHON="$(PYTHON)" benchmarks/gpu-check.sh check "$(IMAGES)"

@@ -3,15 +3,14 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 kit=gpu-kit
-tools=(pytest pytest-timeout hypothesis huggingface_hub)
+tools=(pytest pytest-timeout pytest-xdist hypothesis huggingface_hub)
 
 if [ "$1" = kit ]; then
     mapfile -t needed < <(python -c '
 import tomllib
-print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' | grep -v ^torch)
+print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' | grep -vE '^torch(vision)?>')
     download=(python -m pip download --quiet --only-binary :all: --python-version "${KIT_PYTHON:-3.12}" --dest "$kit")
     "${download[@]}" "${needed[@]}" "${tools[@]}"
-    "${download[@]}" --no-deps accelerate
     cp "$(python -c 'from hvdtrain.install import source; print(source.download())')" $kit
     exit
 fi
@@ -23,7 +22,7 @@ export PATH="$PWD/.venv-gpu/bin:$PATH"
 echo "$outer" >"$(python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
 install=(python -m pip install --quiet --no-index --find-links "$kit")
 "${install[@]}" --upgrade setuptools
-"${install[@]}" --no-build-isolation --editable . accelerate "${tools[@]}"
+"${install[@]}" --no-build-isolation --editable . "${tools[@]}"
 # Compiling for this GPU alone saves minutes.
 HOROVOD_BUILD_CUDA_CC_LIST=$(python -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())' 2>/dev/null) || {
     echo "torch finds no GPU." >&2
@@ -32,5 +31,8 @@ HOROVOD_BUILD_CUDA_CC_LIST=$(python -c 'import torch; print("%d%d" % torch.cuda.
 export HOROVOD_BUILD_CUDA_CC_LIST=${HOROVOD_BUILD_CUDA_CC_LIST:-90}
 hvdtrain install-horovod --gpu --force --sdist $kit/horovod-*.tar.gz
 mapfile -t files < <(grep -rlE 'mark.gpu|DEVICES\)' tests --include 'test_*.py')  # the others import extras
-python -m pytest -m gpu "${files[@]}"
-python -m benchmarks.training "${@:2}" --rounds 1
+# What is left of ten minutes is shared out, so that neither a hang nor a failure costs the other results.
+failed=0
+timeout 170 python -m pytest -m gpu --numprocesses auto --maxprocesses 6 --timeout 160 "${files[@]}" || failed=1
+python -m benchmarks.gpu "$2" --seconds "${BENCH_SECONDS:-$((590 - SECONDS))}" || failed=1
+exit $failed

@@ -1,1 +1,1 @@
-"""The scripts that hvdtrain is compared with. `benchmarks.training` starts them."""
+"""hvdtrain and the scripts that it is compared with. `benchmarks.training` starts them."""

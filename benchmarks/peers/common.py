@@ -1,5 +1,6 @@
 """What the peers share: a usual PyTorch training script, with mixed precision and channels_last on a GPU."""
 
+import functools
 import json
 import os
 import sys
@@ -11,6 +12,8 @@ import torch.nn.functional as F
 import torchvision
 from torch.utils.data import DataLoader, DistributedSampler
 from torchvision import transforms as T
+
+from benchmarks import thin
 
 task = SimpleNamespace(**json.loads(sys.argv[1]))
 ON_GPU = torch.cuda.is_available()
@@ -27,61 +30,93 @@ def claim(local_rank):
 
 
 def model_and_optimizer(device, channels_last=ON_GPU, **options):
-    model = torchvision.models.get_model(task.arch, num_classes=task.classes).to(device)
+    build = thin.resnet50 if ":" in task.arch else torchvision.models.get_model_builder(task.arch)
+    model = build(num_classes=task.classes).to(device)
     if channels_last:
         model.to(memory_format=torch.channels_last)
     return model, torch.optim.SGD(model.parameters(), task.lr, momentum=0.9, weight_decay=1e-4, **options)
 
 
-def loaders(rank=None):
-    """With a rank, they are sharded."""
-    crops = {
-        "train": [T.RandomResizedCrop(task.size), T.RandomHorizontalFlip()],
-        "val": [T.Resize(round(task.size / 0.875)), T.CenterCrop(task.size)],
+@functools.cache
+def ready_batch(device):
+    images = torch.randint(256, (task.batch, task.size, task.size, 3), dtype=torch.uint8, device=device)
+    return images.permute(0, 3, 1, 2), torch.randint(task.classes, [task.batch], device=device)
+
+
+def _plain_crops():
+    as_floats = [T.ToTensor(), T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
+    return {
+        "train": T.Compose([T.RandomResizedCrop(task.size), T.RandomHorizontalFlip(), *as_floats]),
+        "val": T.Compose([T.Resize(round(task.size / 0.875)), T.CenterCrop(task.size), *as_floats]),
     }
-    for split, steps in crops.items():
-        transform = T.Compose([*steps, T.ToTensor(), T.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))])
-        images = torchvision.datasets.ImageFolder(f"{task.data}/{split}", transform)
+
+
+def loaders(rank=None, crops=None, *, is_tuned=False, **reading):
+    """With a rank, they are sharded. With no data, each is one batch over and over."""
+    if not task.data:
+        images, targets = ready_batch(torch.device("cuda" if ON_GPU else "cpu"))
+        batch = images if is_tuned else images.contiguous() / 255, targets
+        yield from ([batch] * task.steps, [batch] * task.val_batches)
+        return
+    for split, transform in (crops or _plain_crops()).items():
+        images = torchvision.datasets.ImageFolder(f"{task.data}/{split}", transform, **reading)
         order = {"shuffle": split == "train"}
-        if rank is not None and (split == "train" or task.shards_validation):
+        if rank is not None and (split == "train" or task.shards_validation or is_tuned):
             order = {"sampler": DistributedSampler(images, task.workers, rank, **order)}
-        processes = max(1, min(16, CORES - 1) if ON_GPU else CORES // 8)
-        yield DataLoader(images, task.batch, num_workers=processes, persistent_workers=True, pin_memory=ON_GPU, **order)
+        # Where no core is free, an expert starts no loader process.
+        processes = max(int(not is_tuned), min(16, CORES - 1) if ON_GPU else CORES // 8)
+        yield DataLoader(images, task.batch, num_workers=processes, pin_memory=ON_GPU, **order)
 
 
-def fit(model, optimizer, train, val, device, *, total, save, backward=torch.Tensor.backward):
-    """`total` sums a tensor over the workers. The time at which each phase ended goes to a file."""
+class Clock:
+    """Notes when each phase has ended, in a file. It waits for a GPU only then."""
+
+    def __init__(self):
+        self._phases = {"first_step": 1, "warm": task.warm_steps, "last_step": task.steps}
+        self._times = {}
+
+    def _note(self, phase):
+        if ON_GPU:
+            torch.cuda.synchronize()
+        self._times[phase] = time.time()
+
+    def stepped(self, step):
+        for phase, last in self._phases.items():
+            if step == last:
+                self._note(phase)
+
+    def validated(self):
+        self._note("validated")
+        with open("times.jsonl", "a") as file:
+            file.write(json.dumps(self._times) + "\n")
+
+
+def fit(model, optimizer, train, val, device, *, total, save, backward=torch.Tensor.backward, prepare=lambda x: x):
+    """One epoch and its validation. `total` sums a tensor over the workers."""
 
     def outputs_and_targets(batches):
         for images, targets in batches:
             with torch.autocast(device.type, torch.bfloat16, enabled=ON_GPU and model.training):
-                outputs = model(images.to(device, non_blocking=True))
+                outputs = model(prepare(images.to(device, non_blocking=True)))
             yield outputs.float(), targets.to(device, non_blocking=True)
 
-    def now():
-        if ON_GPU:
-            torch.cuda.synchronize()
-        return time.time()
+    clock = Clock()
+    for step, (outputs, targets) in enumerate(outputs_and_targets(train), 1):
+        backward(F.cross_entropy(outputs, targets))
+        optimizer.step()
+        optimizer.zero_grad()
+        clock.stepped(step)
+    model.eval()
+    with torch.no_grad():
+        correct = sum((outputs.argmax(1) == targets).sum() for outputs, targets in outputs_and_targets(val))
+    print(f"{total(correct).item()} correct")
+    clock.validated()
+    save({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
 
-    times = {}
-    for epoch in range(task.epochs):
-        if isinstance(getattr(train, "sampler", None), DistributedSampler):
-            train.sampler.set_epoch(epoch)
-        model.train()
-        for outputs, targets in outputs_and_targets(train):
-            backward(F.cross_entropy(outputs, targets))
-            optimizer.step()
-            optimizer.zero_grad()
-            times["first_step"] = times.get("first_step") or now()
-        times["last_step"] = now()
-        model.eval()
-        with torch.no_grad():
-            correct = sum((outputs.argmax(1) == targets).sum() for outputs, targets in outputs_and_targets(val))
-        print(f"epoch {epoch}: {total(correct).item()} correct")
-        times["validated"] = now()
-        save({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
-    with open("times.jsonl", "a") as file:
-        file.write(json.dumps(times) + "\n")
+
+def torch_total(tensor):
+    torch.distributed.all_reduce(tensor)
+    return tensor
 
 
 def saver(rank):
