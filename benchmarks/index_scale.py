@@ -34,7 +34,7 @@ def start(root, with_epoch):
     import resource
 
     from hvdtrain import TrainConfig
-    from hvdtrain.data.loader import Loader
+    from hvdtrain.data.loading.loader import Loader
     from hvdtrain.data.opening import open_data
     from hvdtrain.plan import Plan, Progress
 

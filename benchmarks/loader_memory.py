@@ -13,7 +13,7 @@ import psutil
 
 from benchmarks.training import link_data_set
 from hvdtrain import TrainConfig
-from hvdtrain.data.loader import Loader
+from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.opening import open_data
 from hvdtrain.plan import Plan, Progress
 

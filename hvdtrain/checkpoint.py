@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from hvdtrain import files
 from hvdtrain.errors import InputError
+from hvdtrain.system import files
 
 FORMAT_VERSION = 1
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"

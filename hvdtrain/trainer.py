@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from hvdtrain import checkpoint, lifecycle, randomness, scoring, validator
+from hvdtrain import checkpoint, randomness, validator
 from hvdtrain.callbacks import Callback
 from hvdtrain.cluster import ending
 from hvdtrain.cluster.base import Regroup
@@ -19,14 +19,16 @@ from hvdtrain.cluster.team import Team, Votes
 from hvdtrain.config import TrainConfig
 from hvdtrain.data.split import Collate, Split
 from hvdtrain.errors import HvdtrainError, InputError, Stopped
-from hvdtrain.job import Job
+from hvdtrain.inference import evaluate as scoring
 from hvdtrain.models import weights
 from hvdtrain.models.catalogue import Loss
-from hvdtrain.parts import OptimizerFactory, Parts, SchedulerFactory, StepFunction
 from hvdtrain.plan import Progress, Step
 from hvdtrain.results import FitResult, ValidationResult
-from hvdtrain.run import Run
-from hvdtrain.run_folder import next_default_path
+from hvdtrain.run import session as lifecycle
+from hvdtrain.run.assembly import Job
+from hvdtrain.run.folder import next_default_path
+from hvdtrain.run.training import Run
+from hvdtrain.step.overrides import OptimizerFactory, Parts, SchedulerFactory, StepFunction
 
 
 class Trainer:

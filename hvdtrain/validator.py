@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hvdtrain import rows
+from hvdtrain.cluster import rows
 from hvdtrain.cluster.team import Team, Votes
 from hvdtrain.data.split import Batch, Split
-from hvdtrain.devices import on_host
 from hvdtrain.errors import InputError
-from hvdtrain.job import Job
 from hvdtrain.metrics import Sum, are_class_scores, total_and_count
 from hvdtrain.models.modes import evaluating
 from hvdtrain.results import ValidationResult
+from hvdtrain.run.assembly import Job
+from hvdtrain.system.device import on_host
 
 
 class Interrupted(Exception):

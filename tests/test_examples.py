@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from hvdtrain.data import idx
+from hvdtrain.data.sources import idx
 from tests.support import hosts, jobs, needs, pictures
 from tests.support.needs import ROOT
 

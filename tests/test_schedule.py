@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdtrain import TrainConfig
+from hvdtrain.config.resolve import resolve
 from hvdtrain.plan import Plan, Progress
 from hvdtrain.schedule import Schedule, peak_rate
-from hvdtrain.settings import resolve
 
 
 def schedule(workers, **settings):

@@ -18,11 +18,11 @@ from hvdtrain.adaptive.norms import Norms, combined
 from hvdtrain.adaptive.timing import Clock, Layout, StepTime
 from hvdtrain.cluster.gradients import BeforeSending, NamedParameters
 from hvdtrain.cluster.team import Team
-from hvdtrain.config import TrainConfig, flag, is_default
-from hvdtrain.devices import room_to_grow
+from hvdtrain.config.schema import TrainConfig, flag, is_default
 from hvdtrain.errors import InputError
 from hvdtrain.plan import Plan, Progress, Step
-from hvdtrain.terminal import duration
+from hvdtrain.system.device import room_to_grow
+from hvdtrain.system.terminal import duration
 
 _REVIEW_STEPS = 32
 _FEWEST_LAPS = 8

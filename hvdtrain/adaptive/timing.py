@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from hvdtrain.devices import mark, seconds_between
+from hvdtrain.system.device import mark, seconds_between
 
 Phase = Literal["waiting", "updating"]
 

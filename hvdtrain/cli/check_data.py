@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain.cli.parsing import Parser
-from hvdtrain.config import given, layered
+from hvdtrain.config.schema import given, layered
 
 _SETTINGS = (
     *("data", "train_dir", "val_dir", "train_labels", "val_labels", "classes", "hold_out", "exif_rotate"),
@@ -19,7 +19,7 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--sheet", type=Path, default=sheet, metavar="FILE", help=f"augmented samples ({sheet})")
     config, options = parser.parse_settings(words, _SETTINGS)
     from hvdtrain.cli.data_tools import open_and_describe
-    from hvdtrain.data.checking import check
+    from hvdtrain.data.tools.check import check
 
     data, processes = open_and_describe(layered([given(config), {"data": options["folder"], "skip_unreadable": True}]))
     return 1 if check(data, options["sheet"], processes) else 0

@@ -1,14 +1,14 @@
 """What `pack` and `check-data` share."""
 
-from hvdtrain import settings
 from hvdtrain.cli.parsing import require_alone
 from hvdtrain.config import TrainConfig
+from hvdtrain.config import resolve as settings
 from hvdtrain.data.images import ImageSplit
-from hvdtrain.data.layout import detect
 from hvdtrain.data.opening import open_data
+from hvdtrain.data.sources.detect import detect
 from hvdtrain.data.split import Data
-from hvdtrain.machine import usable_cores
-from hvdtrain.terminal import note, say
+from hvdtrain.system.resources import usable_cores
+from hvdtrain.system.terminal import note, say
 
 _WORTH_A_PROCESS = 1000  # images
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hvdtrain.cli.parsing import Parser
-from hvdtrain.terminal import say
+from hvdtrain.system.terminal import say
 
 
 def main(words: Sequence[str]) -> int:

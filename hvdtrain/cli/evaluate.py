@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hvdtrain.cli.parsing import parse_config, require_weights
-from hvdtrain.machine import quick_imports
+from hvdtrain.system.resources import quick_imports
 
 
 def main(words: Sequence[str]) -> int:
@@ -11,7 +11,7 @@ def main(words: Sequence[str]) -> int:
     with quick_imports():
         from hvdtrain.cluster.start import connect
         from hvdtrain.cluster.team import Team
-        from hvdtrain.scoring import evaluate
+        from hvdtrain.inference.evaluate import evaluate
 
     evaluate(config, Team(connect(device=config.device)))
     return 0

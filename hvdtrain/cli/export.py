@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain.cli.parsing import MODEL_SETTINGS, Parser, require_alone, require_weights
-from hvdtrain.config import TrainConfig, given
+from hvdtrain.config.schema import TrainConfig, given
 from hvdtrain.errors import InputError
 
 _FORMATS = {".safetensors": "safetensors", ".pt2": "torch.export", ".onnx": "ONNX"}
@@ -22,7 +22,7 @@ def main(words: Sequence[str]) -> int:
     if config.weights and Path(config.weights).resolve() == options["file"].resolve():
         raise InputError("--output is the file of --weights, which would be lost. Choose another name.")
     settings = {name: value for name, value in given(config).items() if name in MODEL_SETTINGS}
-    from hvdtrain.exporting import export
+    from hvdtrain.inference.export import export
 
     export(require_weights(TrainConfig(**settings, device="cpu", channels_last=False)), options["file"])
     return 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvdtrain.cluster import launcher
-from hvdtrain.terminal import note
+from hvdtrain.system.terminal import note
 
 SPELLINGS = {
     "lr": ("--learning-rate",),

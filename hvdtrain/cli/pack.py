@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain.cli.parsing import Parser, whole_number
-from hvdtrain.config import given, layered
+from hvdtrain.config.schema import given, layered
 from hvdtrain.errors import InputError
 
 _SETTINGS = (
@@ -24,8 +24,8 @@ def main(words: Sequence[str]) -> int:
     encoding.add_argument("--raw", action="store_true", help="store pixels: faster to load, about 9 times as large")
     config, options = parser.parse_settings(words, _SETTINGS)
     from hvdtrain.cli.data_tools import open_and_describe
-    from hvdtrain.data.layout import detect
-    from hvdtrain.data.packing import pack
+    from hvdtrain.data.sources.detect import detect
+    from hvdtrain.data.tools.pack import pack
 
     if options["destination"].resolve().is_relative_to(Path(options["source"]).resolve()):
         raise InputError(f"{options['destination']} is inside {options['source']}. Pack into a folder beside it.")

@@ -5,12 +5,12 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn
 
-from hvdtrain import config_file
 from hvdtrain.cli import COMMANDS, old_flags
 from hvdtrain.cluster import launcher
-from hvdtrain.config import TrainConfig, about, flag, given, layered
+from hvdtrain.config import yaml_file as config_file
+from hvdtrain.config.resolve import show
+from hvdtrain.config.schema import TrainConfig, about, flag, given, layered
 from hvdtrain.errors import InputError, did_you_mean
-from hvdtrain.settings import show
 
 MODEL_SETTINGS = (
     *("weights", "ema", "arch", "pretrained", "classes", "num_classes", "exif_rotate"),

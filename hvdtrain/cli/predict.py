@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain.cli.parsing import MODEL_SETTINGS, Parser, require_weights, whole_number
-from hvdtrain.config import TrainConfig, given
+from hvdtrain.config.schema import TrainConfig, given
 from hvdtrain.errors import InputError
-from hvdtrain.machine import quick_imports
+from hvdtrain.system.resources import quick_imports
 
 _SETTINGS = (*MODEL_SETTINGS, "batch_size", "loader_workers", "device", "precision", "tf32", "channels_last")
 
@@ -28,7 +28,7 @@ def main(words: Sequence[str]) -> int:
     with quick_imports():
         from hvdtrain.cluster.start import connect
         from hvdtrain.cluster.team import Team
-        from hvdtrain.labelling import label
+        from hvdtrain.inference.predict import label
 
     label(config, images, options["file"], options["top_k"], Team(connect(device=config.device)))
     return 0

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain.cli.parsing import Parser, require_alone
-from hvdtrain.terminal import say
+from hvdtrain.system.terminal import say
 
 
 def main(words: Sequence[str]) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from hvdtrain.cli import COMMANDS, old_flags
 from hvdtrain.cli.parsing import parse_config
-from hvdtrain.machine import quick_imports
+from hvdtrain.system.resources import quick_imports
 
 _EPILOG = "commands:\n" + "\n".join(f"  {name:18}{text}" for name, (_, text) in COMMANDS.items())
 

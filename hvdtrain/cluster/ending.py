@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from hvdtrain.cluster import launcher
 from hvdtrain.errors import HvdtrainError, InputError, is_out_of_memory
-from hvdtrain.terminal import say
+from hvdtrain.system.terminal import say
 
 if TYPE_CHECKING:
     from hvdtrain.cluster.base import Cluster

@@ -13,7 +13,7 @@ import torch
 from hvdtrain.cluster import ending, launcher
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.errors import InputError
-from hvdtrain.machine import usable_cores
+from hvdtrain.system.resources import usable_cores
 
 _connected: Cluster | None = None
 
@@ -43,7 +43,7 @@ def _join(deterministic: bool, device: str, comm: Any) -> Cluster:
     on_gpu = device != "cpu" and torch.cuda.is_available()
     if not launcher.is_torchrun():
         return _start_horovod(tuning(on_gpu=on_gpu, deterministic=deterministic), comm)
-    from hvdtrain.cluster.ddp import TorchCluster
+    from hvdtrain.cluster.engines.torch_distributed import TorchCluster
 
     return TorchCluster(on_gpu=on_gpu, deterministic=deterministic)
 
@@ -83,7 +83,7 @@ def _start_horovod(variables: dict[str, str], comm: Any) -> Cluster:
         raise InputError(
             f"A launcher started this process, but Horovod {problem}. Run: {sys.executable} -m hvdtrain install-horovod"
         )
-    from hvdtrain.cluster.horovod import HorovodCluster
+    from hvdtrain.cluster.engines.horovod import HorovodCluster
 
     for name, value in variables.items():
         os.environ.setdefault(name, value)

@@ -6,10 +6,10 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.listing import SYNSET, composed, is_number, some
-from hvdtrain.data.sources import Source
+from hvdtrain.data.indexing.listing import SYNSET, composed, is_number, some
+from hvdtrain.data.sources.base import Source
 from hvdtrain.errors import InputError, did_you_mean
-from hvdtrain.files import read_text
+from hvdtrain.system.files import read_text
 
 _HEADER = re.compile(r"(class|label|synset|wnid|name|categor(y|ie))e?s?([ _]?names?)?:?", re.IGNORECASE)
 

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hvdtrain import randomness
-from hvdtrain.data.decode import Picture, Unreadable
-from hvdtrain.data.sources import Reader, Source
+from hvdtrain.data.decoding.decode import Picture, Unreadable
+from hvdtrain.data.decoding.transforms import Distortion, Transform
+from hvdtrain.data.sources.base import Reader, Source
 from hvdtrain.data.split import Batch, Split
-from hvdtrain.data.transforms import Distortion, Transform
 from hvdtrain.errors import InputError
 from hvdtrain.plan import Order
 

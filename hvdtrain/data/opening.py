@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from hvdtrain import randomness
 from hvdtrain.config import TrainConfig
 from hvdtrain.data.classes import class_indices, read_class_file
-from hvdtrain.data.device_decoding import DecodedOnDevice, decoder_problem
+from hvdtrain.data.decoding.transforms import CentreCrop, Distortion, RandomCropAndFlip, RandomShift, Transform
+from hvdtrain.data.gpu_decode import DecodedOnDevice, decoder_problem
 from hvdtrain.data.images import ImageSplit
-from hvdtrain.data.layout import Layout, detect, is_demo
-from hvdtrain.data.listing import some
-from hvdtrain.data.sources import Source
+from hvdtrain.data.indexing.listing import some
+from hvdtrain.data.sources.base import Source
+from hvdtrain.data.sources.detect import Layout, detect, is_demo
 from hvdtrain.data.split import Data
-from hvdtrain.data.transforms import CentreCrop, Distortion, RandomCropAndFlip, RandomShift, Transform
 from hvdtrain.errors import InputError
 from hvdtrain.schedule import crop_sides
 

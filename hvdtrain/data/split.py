@@ -14,9 +14,9 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import IterableDataset, default_collate
 
 from hvdtrain import randomness
-from hvdtrain.devices import moved
 from hvdtrain.errors import InputError
 from hvdtrain.plan import Order
+from hvdtrain.system.device import moved
 
 Collate = Callable[[list[Any]], Any]
 _TARGET_KEYS = ("target", "targets", "label", "labels")

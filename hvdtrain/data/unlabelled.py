@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hvdtrain import files
 from hvdtrain.config import TrainConfig
-from hvdtrain.data import index, tars
-from hvdtrain.data.listing import Listing, is_image
+from hvdtrain.data.indexing import index, tars
+from hvdtrain.data.indexing.listing import Listing, is_image
 from hvdtrain.data.opening import as_validated
-from hvdtrain.data.places import Place
-from hvdtrain.data.sources import IndexedImages
+from hvdtrain.data.sources.base import IndexedImages
+from hvdtrain.data.sources.places import Place
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.errors import InputError
 from hvdtrain.plan import Order
+from hvdtrain.system import files
 
 
 def _scan(path: Path) -> Listing:

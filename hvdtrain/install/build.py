@@ -17,8 +17,8 @@ from hvdtrain.errors import HvdtrainError
 from hvdtrain.install import patches, source
 from hvdtrain.install.process import PIP, tail
 from hvdtrain.install.toolchain import Toolchain
-from hvdtrain.machine import cache_folder, usable_cores
-from hvdtrain.terminal import progress
+from hvdtrain.system.resources import cache_folder, usable_cores
+from hvdtrain.system.terminal import progress
 
 _BYTES_PER_COMPILER = 2 << 30
 

@@ -10,10 +10,10 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from hvdtrain.hardware import driver_problem
+from hvdtrain.cluster.placement import driver_problem
 from hvdtrain.install import probe, toolchain
 from hvdtrain.install.process import run
-from hvdtrain.machine import usable_cores
+from hvdtrain.system.resources import usable_cores
 
 # A decoding core feeds a few hundred images a second, and one GPU takes a few thousand.
 _CORES_PER_GPU = 6

@@ -7,7 +7,7 @@ import torch
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.install import build, patches, probe, source, toolchain
 from hvdtrain.install.process import PIP, run, tail
-from hvdtrain.terminal import say
+from hvdtrain.system.terminal import say
 
 
 def reason_to_install(found: probe.Installed | None, *, needs_nccl: bool, force: bool) -> str | None:

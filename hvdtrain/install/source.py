@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.install.process import PIP, run, tail
-from hvdtrain.machine import cache_folder
+from hvdtrain.system.resources import cache_folder
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"

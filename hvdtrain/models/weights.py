@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from hvdtrain import checkpoint
 from hvdtrain.errors import InputError
-from hvdtrain.files import missing
+from hvdtrain.system.files import missing
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 _WRAPPERS = re.compile(r"(?:module\.|_orig_mod\.|model\.)")

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from hvdtrain.parameters import Parameters
+from hvdtrain.step.parameters import Parameters
 
 
 def _leaves_and_reentrance(loss: Tensor) -> tuple[set[Tensor], bool]:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from hvdtrain import rows
+from hvdtrain.cluster import rows
 from hvdtrain.cluster.start import connect
 from hvdtrain.cluster.team import Team
-from hvdtrain.devices import on_host
+from hvdtrain.system.device import on_host
 
 
 def gather(mine: Any) -> Any:

@@ -10,31 +10,35 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from hvdtrain import checkpoint, describe, lifecycle, randomness, settings, snapshots
+from hvdtrain import checkpoint, randomness
 from hvdtrain.adaptive.control import batch_control
 from hvdtrain.cluster.ending import Failure, reported_once
 from hvdtrain.cluster.gradients import summed_gradients
+from hvdtrain.cluster.placement import claim
 from hvdtrain.cluster.reduction import Reduction
 from hvdtrain.cluster.start import connect
 from hvdtrain.cluster.stopping import StopRequests
 from hvdtrain.cluster.team import Ballot, Team, Votes
-from hvdtrain.config import TrainConfig, flag, is_default
+from hvdtrain.config import resolve as settings
+from hvdtrain.config.schema import TrainConfig, flag, is_default
 from hvdtrain.data import streams
+from hvdtrain.data.loading.prefetch import Supply
+from hvdtrain.data.loading.steps import Feed, feed
 from hvdtrain.data.split import Collate, Split
 from hvdtrain.errors import InputError, Stopped
-from hvdtrain.feed import Feed, feed
-from hvdtrain.hardware import claim
 from hvdtrain.own_loop.state import State
 from hvdtrain.own_loop.stepping import DistributedOptimizer, Turn
-from hvdtrain.parameters import Parameters
 from hvdtrain.plan import Progress, Step, validation_orders
-from hvdtrain.rates import Rates
 from hvdtrain.reporting.dashboards import dashboards
 from hvdtrain.reporting.events import Reporter, Started
 from hvdtrain.reporting.records import Records
-from hvdtrain.run_folder import default_path, next_default_path
-from hvdtrain.supply import Supply
-from hvdtrain.terminal import note, say
+from hvdtrain.run import consistency as snapshots
+from hvdtrain.run import session as lifecycle
+from hvdtrain.run import summary as describe
+from hvdtrain.run.folder import default_path, next_default_path
+from hvdtrain.step.lr import Rates
+from hvdtrain.step.parameters import Parameters
+from hvdtrain.system.terminal import note, say
 
 # Settings that someone may well expect a Loop to follow.
 _TRAINERS_ALONE = ("recipe", "weights", "clip_grad_norm", "ema_decay", "patience", "precision", "compile", "sync_bn")

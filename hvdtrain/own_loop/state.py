@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvdtrain import optimizers, snapshots
-from hvdtrain.batchnorm import merge_shares
 from hvdtrain.cluster.team import Team
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.models.weights import load_state
 from hvdtrain.own_loop.collectives import Accumulator
-from hvdtrain.parameters import Parameters
+from hvdtrain.run import consistency as snapshots
+from hvdtrain.step import optimizers
+from hvdtrain.step.batchnorm import merge_shares
+from hvdtrain.step.parameters import Parameters
 
 
 class State:

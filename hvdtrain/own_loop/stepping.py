@@ -10,13 +10,13 @@ from torch import Tensor
 from hvdtrain import randomness
 from hvdtrain.adaptive.fixed import FixedBatch
 from hvdtrain.cluster.gradients import Gradients
+from hvdtrain.cluster.placement import Hardware
 from hvdtrain.cluster.team import Votes
+from hvdtrain.data.loading.steps import Card
 from hvdtrain.errors import InputError
-from hvdtrain.feed import Card
-from hvdtrain.hardware import Hardware
 from hvdtrain.own_loop.backward import Backward
-from hvdtrain.parameters import Parameters
-from hvdtrain.rates import Rates
+from hvdtrain.step.lr import Rates
+from hvdtrain.step.parameters import Parameters
 
 
 class Turn:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from hvdtrain import config_file
+from hvdtrain.config import yaml_file as config_file
 from hvdtrain.errors import InputError, did_you_mean
 
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from hvdtrain import files
 from hvdtrain.reporting.tables import write_csv
+from hvdtrain.system import files
 
 CONFUSION, TABLE = "confusion.json", "per-class.csv"
 Confusion = Mapping[tuple[int, int], int]

@@ -7,7 +7,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
 from hvdtrain.results import ValidationResult
-from hvdtrain.terminal import duration, is_live, note, say
+from hvdtrain.system.terminal import duration, is_live, note, say
 
 
 def scores(result: ValidationResult) -> str:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hvdtrain import files
 from hvdtrain.config import TrainConfig
 from hvdtrain.errors import extra
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
-from hvdtrain.terminal import note
+from hvdtrain.system import files
+from hvdtrain.system.terminal import note
 
 
 class Dashboard(Reporter):

@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from hvdtrain import files
 from hvdtrain.errors import InputError
 from hvdtrain.reporting import classes
 from hvdtrain.reporting.records import METRICS, STARTS, parsed
+from hvdtrain.system import files
 
 Record = dict[str, Any]
 _DAMAGED = (OSError, ValueError, TypeError, KeyError, yaml.YAMLError)

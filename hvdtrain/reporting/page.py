@@ -6,10 +6,10 @@ from typing import Any
 
 import jinja2
 
-from hvdtrain import files
 from hvdtrain.reporting import charts, classes, history
 from hvdtrain.reporting.history import History
-from hvdtrain.terminal import duration
+from hvdtrain.system import files
+from hvdtrain.system.terminal import duration
 
 _MOST_ROWS = 10
 _SHARES = ("data_wait", "compute", "communication_wait")

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import profiler
 
 from hvdtrain.reporting.events import Reporter, Started
-from hvdtrain.terminal import note
+from hvdtrain.system.terminal import note
 
 _SKIPPED, _TRACED = 5, 5
 

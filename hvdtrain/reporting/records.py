@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from hvdtrain import files
 from hvdtrain.reporting import classes
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
+from hvdtrain.system import files
 
 METRICS, STARTS = "metrics.jsonl", "starts.jsonl"
 

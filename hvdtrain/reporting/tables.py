@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hvdtrain import files
+from hvdtrain.system import files
 
 
 def _inert(cell: Any) -> Any:

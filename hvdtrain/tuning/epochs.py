@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from hvdtrain import checkpoint
 from hvdtrain.reporting.records import METRICS, parsed
-from hvdtrain.standing import signed
+from hvdtrain.run.best import signed
 
 _BOOKKEEPING = ("event", "command", "time", "epochs_done")
 

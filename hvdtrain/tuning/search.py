@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hvdtrain import files
 from hvdtrain.cluster import launcher
 from hvdtrain.cluster.start import import_problem
 from hvdtrain.config import TrainConfig
 from hvdtrain.errors import HvdtrainError, InputError, did_you_mean, extra
-from hvdtrain.standing import criterion
+from hvdtrain.run.best import criterion
+from hvdtrain.system import files
 
 _OURS = ("output", "checkpoint_format", "log_dir")  # each trial has its own
 _RESTARTS = 3

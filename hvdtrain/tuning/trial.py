@@ -14,13 +14,14 @@ from typing import Any
 import ray
 from ray import tune
 
-from hvdtrain import checkpoint, files
+from hvdtrain import checkpoint
 from hvdtrain.cluster.ending import Failure
-from hvdtrain.config import TrainConfig, about, given
+from hvdtrain.config.schema import TrainConfig, about, given
 from hvdtrain.errors import InputError
 from hvdtrain.plan import Progress
-from hvdtrain.run_folder import RunFolder
-from hvdtrain.standing import criterion
+from hvdtrain.run.best import criterion
+from hvdtrain.run.folder import RunFolder
+from hvdtrain.system import files
 from hvdtrain.tuning import epochs
 from hvdtrain.tuning.workers import started
 

@@ -11,8 +11,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hvdtrain.cluster import ending
 from hvdtrain.cluster.ending import Failure
-from hvdtrain.config import TrainConfig, given, layered
-from hvdtrain.machine import quick_imports
+from hvdtrain.config.schema import TrainConfig, given, layered
+from hvdtrain.system.resources import quick_imports
 
 
 class Worker:
@@ -29,14 +29,14 @@ class Worker:
         with quick_imports():
             import torch._dynamo  # noqa: F401
         if "HOROVOD_SIZE" in variables:
-            from hvdtrain.cluster.rendezvous import interface_variables
+            from hvdtrain.cluster.engines.rendezvous import interface_variables
 
             for name, value in interface_variables(variables["HOROVOD_HOSTNAME"]).items():
                 os.environ.setdefault(name, value)
 
     def train(self, function: Callable[..., Any] | None, config: TrainConfig, own: dict[str, Any]) -> Failure | None:
         """Returns a failure that a restart would only repeat, and raises any other."""
-        from hvdtrain.hardware import share_cores
+        from hvdtrain.cluster.placement import share_cores
         from hvdtrain.trainer import Trainer
 
         # Ray does not bind its actors, so each would take the whole host's cores for its own.
@@ -72,7 +72,7 @@ def started(count: int, bundle: dict[str, float], folder: Path) -> Iterator[list
         places, workers = map(list, zip(*sorted(zip(places, workers, strict=True), key=lambda x: x[0]), strict=True))
         variables: list[dict[str, str]] = [{}]
         if count > 1:
-            from hvdtrain.cluster.rendezvous import meeting
+            from hvdtrain.cluster.engines.rendezvous import meeting
 
             variables = cleanup.enter_context(meeting(ray.util.get_node_ip_address(), [host for host, _ in places]))
         for (host, own_gpus), mine in zip(places, variables, strict=True):

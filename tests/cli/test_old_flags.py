@@ -5,7 +5,7 @@ import torch
 
 from hvdtrain.cli import main
 from hvdtrain.cli.parsing import parse_config
-from hvdtrain.config import TrainConfig, about, flag, given
+from hvdtrain.config.schema import TrainConfig, about, flag, given
 from hvdtrain.models.small_cnn import small_cnn
 from tests.support import jobs, pictures
 

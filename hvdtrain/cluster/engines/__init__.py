@@ -1,0 +1,1 @@
+"""The only code that imports Horovod, mpi4py or torch.distributed."""

@@ -1,0 +1,182 @@
+"""The cluster under torchrun: torch.distributed, with no Horovod."""
+
+import atexit
+import contextlib
+import datetime
+import importlib
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hvdtrain.cluster import launcher
+from hvdtrain.cluster.base import Channel, Cluster, PendingSum
+from hvdtrain.cluster.engines import network
+from hvdtrain.cluster.reduction import Compression, Reduction
+from hvdtrain.errors import InputError
+
+T = TypeVar("T")
+
+# Rank 0 may index or download for a long time. A death is noticed at once, by the connection or by torchrun.
+_TIMEOUT = datetime.timedelta(hours=6)
+# NCCL carries gradients alone, so its wait is one step's. It must allow for a slow callback or a first compilation.
+_NCCL_TIMEOUT = datetime.timedelta(minutes=30)
+_START_SECONDS = 600
+_SIGNS_OF_A_LOST_PEER = ("by peer", "Broken pipe")
+
+
+class PeerLost(RuntimeError):
+    """A collective has failed, as they do when another worker has gone."""
+
+
+@contextlib.contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise PeerLost(str(error)) from error
+
+
+class _PendingSum(PendingSum):
+    def __init__(self, tensor: Tensor, group: Any) -> None:
+        super().__init__(tensor.clone())
+        with _talking():
+            self._work = dist.all_reduce(self._tensor, group=group, async_op=True)
+
+    def is_ready(self) -> bool:
+        return self._work.is_completed()
+
+    def result(self) -> Tensor:
+        with _talking():
+            self._work.wait()
+        return self._tensor
+
+
+class _Channel(Channel):
+    def __init__(self, flat: Tensor, reduction: Reduction, groups: dict[str, Any], name: str) -> None:
+        self._flat, self._groups, self._name = flat, groups, name
+        self._compression = Compression(reduction, dist.get_world_size())
+
+    def start(self) -> None:
+        self._sent, _ = self._compression.compress(self._flat)
+        with _talking():
+            self._work = dist.all_reduce(self._sent, group=self._groups[self._name], async_op=True)
+
+    def finish(self) -> None:
+        with _talking():
+            self._work.wait()  # with NCCL it is the GPU's stream that waits, not the host
+        self._compression.decompress(self._sent, self._flat)
+        del self._sent, self._work
+
+
+def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A corner of the store that this start of the job has to itself.
+
+    torchrun keeps its store across restarts, with the dead workers' addresses in it, and its nodes count restarts
+    separately. So rank 0 picks a name, and tells it to each worker under a word that the worker has just made up.
+    """
+    word = secrets.token_hex(8)
+    if rank:
+        store.set(f"hvdtrain/asks/{rank}", word)
+        word = store.get(f"hvdtrain/answer/{word}").decode()
+        store.set(f"hvdtrain/{word}/heard/{rank}", "")
+    deadline = time.monotonic() + _START_SECONDS
+    for other in range(1, size) if rank == 0 else ():
+        while not store.check([f"hvdtrain/{word}/heard/{other}"]) and time.monotonic() < deadline:
+            store.set(f"hvdtrain/answer/{store.get(f'hvdtrain/asks/{other}').decode()}", word)
+            time.sleep(0.01)
+    return dist.PrefixStore(f"hvdtrain/{word}", store)
+
+
+def _choose_interface(store: dist.Store, rank: int, size: int) -> None:
+    """Gloo listens at the address of the host's name. If other hosts cannot reach that, this names a better one."""
+    mine = network.address_towards(os.environ["MASTER_ADDR"])
+    store.set(f"address/{rank}", mine or "")
+    if "GLOO_SOCKET_IFNAME" in os.environ or network.is_reachable(network.named_address()):
+        return
+    if not network.is_reachable(mine):  # on the store's own host, the way to any other will do
+        others = (store.get(f"address/{other}").decode() or None for other in reversed(range(size)))
+        mine = (peer := next(filter(network.is_reachable, others), None)) and network.address_towards(peer)
+    if interface := network.interface_with(mine):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+
+
+class TorchCluster(Cluster):
+    engine = "torch.distributed"
+
+    def __init__(self, *, on_gpu: bool, deterministic: bool) -> None:
+        self._is_ours = not dist.is_initialized()
+        if self._is_ours:
+            # On import, these modules keep the default group as default arguments, and so its threads for ever.
+            importlib.import_module("torch.distributed.nn.functional")
+            store, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=_START_SECONDS)))
+            store = _fresh(store, rank, size)
+            if launcher.local_size() < size:
+                _choose_interface(store, rank, size)
+            backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.local_rank = launcher.local_rank() if "LOCAL_RANK" in os.environ else self.rank
+        self.local_size = launcher.local_size()
+        self.sums_in_fixed_order = self.size <= 2 or deterministic
+        # torch matches collectives by their order, and an idle worker's differs from a busy one's between kinds of
+        # traffic. So each kind, and each optimizer, has its own group. Nothing else may keep one: see `_leave`.
+        kinds = "control", "model.cpu", "gradients.cpu"
+        self._groups: dict[str, Any] = {kind: dist.new_group(backend="gloo", timeout=_TIMEOUT) for kind in kinds}
+        atexit.register(self._leave)
+
+    def _leave(self) -> None:
+        """A group's threads end with its last reference. One that outlives Python can abort the process at exit."""
+        if dist.is_initialized():
+            for group in [None] if self._is_ours else self._groups.values():
+                with contextlib.suppress(ValueError):  # the script has started its process group anew
+                    dist.destroy_process_group(group)
+        self._groups.clear()
+
+    def start_sum(self, tensor: Tensor, name: str) -> PendingSum:
+        return _PendingSum(tensor, self._groups["control"])
+
+    def sum_in_model(self, tensor: Tensor, name: str) -> Tensor:
+        return _PendingSum(tensor, self._groups[f"model.{tensor.device.type}"]).result()
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        with _talking():
+            dist.all_gather_object(values, value, self._groups["control"])
+        return values
+
+    def prepare(self, name: str, reduction: Reduction, device: torch.device) -> None:
+        if reduction.adasum and self.size > 1:
+            raise InputError("--use-adasum needs Horovod over MPI, and this is torchrun. Launch with horovodrun --mpi.")
+        backend, timeout = ("nccl", _NCCL_TIMEOUT) if device.type == "cuda" else ("gloo", _TIMEOUT)
+        for kind in (f"{name}.{device.type}", f"model.{device.type}"):
+            if kind not in self._groups:
+                self._groups[kind] = dist.new_group(backend=backend, timeout=timeout)
+
+    def channel(self, flat: Tensor, name: str, bucket: str, reduction: Reduction) -> Channel:
+        return _Channel(flat, reduction, self._groups, f"{name}.{flat.device.type}")
+
+    def _broadcast_value(self, value: T, root: int) -> T:
+        values = [value]
+        with _talking():
+            dist.broadcast_object_list(values, root, self._groups["control"])
+        return values[0]
+
+    def _broadcast_tensors(self, tensors: list[Tensor], root: int) -> None:
+        with _talking():
+            works: list[Any] = [dist.broadcast(x, root, self._groups["control"], async_op=True) for x in tensors]
+            for work in works:
+                work.wait()
+
+    def is_peer_loss(self, error: BaseException) -> bool:
+        return isinstance(error, PeerLost)
+
+    def network_fault(self, error: BaseException) -> str | None:
+        return None if any(sign in str(error) for sign in _SIGNS_OF_A_LOST_PEER) else str(error)

@@ -1,0 +1,90 @@
+"""Turns the settings that were given into those of a run, new or resumed."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hvdtrain.config.schema import ALTERNATIVES, RATES, TrainConfig, about, flag, given, layered
+from hvdtrain.errors import InputError
+from hvdtrain.schedule import RATES_PER_256, default_warmup
+
+_SOURCES = ("data", "train_dir", "val_dir", "test_dir")
+_EFFECTS = {
+    "epochs": "the run ends elsewhere, and a cosine schedule is stretched to fit from here on",
+    "precision": "results will differ by rounding",
+    "batch_size": "the global batch stays, but BatchNorm and dropout see other micro-batches",
+}
+
+
+def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, own_rates: bool) -> TrainConfig:
+    """Fills in what depends on the data, the model and the worker count, so that a resume keeps it."""
+    config = layered([defaults, given(config)])
+    derived: dict[str, Any] = {
+        "global_batch_size": config.batch_size * workers * config.batches_per_allreduce,
+        "warmup_epochs": default_warmup(config.epochs),
+        "lr_per_256": None if own_rates else RATES_PER_256[config.optimizer],
+        "resize_size": config.image_size and round(config.image_size / 0.875),
+    }
+    config = layered([derived, config.model_dump()])
+    if config.image_size and config.resize_size and config.resize_size < config.image_size:
+        raise InputError(
+            f"--resize-size {config.resize_size} is smaller than the {config.image_size} px that are cropped "
+            "from it. Raise it, or lower --image-size."
+        )
+    if config.nesterov and not (config.momentum and config.optimizer in ("sgd", "lars")):
+        config = layered([config.model_dump(), {"nesterov": False}])
+    return config
+
+
+def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: str) -> tuple[TrainConfig, list[str]]:
+    """The settings with which a saved run goes on, and a notice for each change. Refuses other changes."""
+    before, asked = TrainConfig(**saved), given(config)
+    carried = {name: value for name, value in saved.items() if about(name).resume != "free"}
+    if asked.keys() & _SOURCES:
+        carried = {name: value for name, value in carried.items() if name not in _SOURCES}
+    after = layered([carried, asked])
+    changed = [name for name in TrainConfig.model_fields if getattr(before, name) != getattr(after, name)]
+    refused = [name for name in changed if about(name).resume == "fixed" and name in asked]
+    if refused:
+        differences = "; ".join(f"{_shown(name, after)} (the run has {_shown(name, before)})" for name in refused)
+        raise InputError(
+            f"{folder} holds a run with other settings: {differences}. "
+            "Use the run's values to resume it, or another --output to start a new one."
+        )
+    notices = []
+    for name in changed:
+        if about(name).resume == "notice":
+            effect = _EFFECTS[name]
+            if name == "batch_size" and after.adaptive_batch:
+                effect = "the run keeps the micro-batch that it has chosen, unless --max-batch-size is below that"
+            if name == "batch_size":
+                effect += "; rates derived from the batch size follow it"
+            notices.append(f"{flag(name)} was {getattr(before, name)} and is now {getattr(after, name)}: {effect}.")
+    if "batches_per_allreduce" in changed:
+        notices.append(f"--batches-per-allreduce has no effect: the global batch stays {after.global_batch_size}.")
+    return after, notices
+
+
+def _shown(name: str, config: TrainConfig) -> str:
+    """A setting as a flag and its value, in whichever of its spellings the config uses."""
+    spellings = next((names for names in ALTERNATIVES if name in names), (name,))
+    for spelling in spellings:
+        if (value := getattr(config, spelling)) is not None:
+            return f"{flag(spelling)} {show(value)}"
+    return "its optimizer's own rates" if name in RATES else f"no {flag(name)}"
+
+
+def show(value: Any) -> str:
+    if isinstance(value, tuple):
+        return " ".join(map(show, value))
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def require_same(configs: Sequence[TrainConfig]) -> None:
+    """Refuses a job whose workers were started with different settings."""
+    for rank, config in enumerate(configs):
+        for name in TrainConfig.model_fields:
+            if not about(name).per_host and getattr(config, name) != getattr(configs[0], name):
+                raise InputError(
+                    f"Worker {rank} was started with {_shown(name, config)}, but worker 0 with "
+                    f"{_shown(name, configs[0])}. Start all workers with the same settings."
+                )

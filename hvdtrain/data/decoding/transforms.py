@@ -1,0 +1,139 @@
+"""From a stored image to the model's input, in uint8. Random ones read a row of numbers in [0, 1)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+
+from hvdtrain.data.decoding.decode import MOST_PIXELS, Box, Picture, Pixels
+
+_CROP_ATTEMPTS = 10
+_WIDEST = 4 / 3
+
+
+class Transform(Protocol):
+    draws: ClassVar[int]
+
+    @property
+    def size(self) -> int: ...
+
+    def __call__(self, picture: Picture, draws: Sequence[float], out: Pixels) -> None: ...
+
+
+def random_box(width: int, height: int, min_area: float, draws: Sequence[float]) -> Box:
+    """Szegedy et al.'s crop: any area from `min_area` up, at 3:4 to 4:3."""
+    for attempt in range(_CROP_ATTEMPTS):
+        area = width * height * (min_area + (1 - min_area) * draws[2 + 2 * attempt])
+        aspect = _WIDEST ** (2 * draws[3 + 2 * attempt] - 1)
+        across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < across <= width and 0 < down <= height:
+            return Box(int(draws[0] * (width - across + 1)), int(draws[1] * (height - down + 1)), across, down)
+    across, down = min(width, round(height * _WIDEST)), min(height, round(width * _WIDEST))
+    return Box((width - across) // 2, (height - down) // 2, across, down)
+
+
+def _resize_into(pixels: Pixels, out: Pixels, *, flip: bool, mode: str) -> None:
+    """With antialiasing. torch's vectorised uint8 kernel is within one grey level of Pillow's, and faster."""
+    # torch insists on writable memory, and its fast kernel on contiguous rows.
+    image = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    image = F.interpolate(image, out.shape[:2], mode=mode, antialias=True)
+    out[:] = (image.flip(3) if flip else image)[0].permute(1, 2, 0).numpy()
+
+
+@dataclass(frozen=True)
+class RandomCropAndFlip:
+    """ImageNet's standard augmentation."""
+
+    size: int
+    min_area: float
+    interpolation: str = "bilinear"
+    draws: ClassVar[int] = 3 + 2 * _CROP_ATTEMPTS
+
+    def choose(self, picture: Picture, draws: Sequence[float]) -> tuple[Box, bool]:
+        return random_box(*picture.size, self.min_area, draws), draws[-1] < 0.5
+
+    def __call__(self, picture: Picture, draws: Sequence[float], out: Pixels) -> None:
+        box, flip = self.choose(picture, draws)
+        _resize_into(picture.crop(box, self.size), out, flip=flip, mode=self.interpolation)
+
+
+def with_short_side(size: tuple[int, int], short: int) -> tuple[int, int]:
+    """Rounded as torchvision's Resize does."""
+    return int(short * size[0] / min(size)), int(short * size[1] / min(size))
+
+
+@dataclass(frozen=True)
+class CentreCrop:
+    """torchvision's Resize and CenterCrop to the last bit, so that published accuracies reproduce."""
+
+    size: int
+    resize: int
+    interpolation: str = "bilinear"
+    squash: bool = False
+    draws: ClassVar[int] = 0
+
+    def __call__(self, picture: Picture, draws: Sequence[float], out: Pixels) -> None:
+        image = picture.image()
+        width, height = with_short_side((1, 1) if self.squash else image.size, self.resize)
+        resampling = Image.Resampling[self.interpolation.upper()]
+        left, top = (round((side - self.size) / 2) for side in (width, height))
+        box = (left, top, left + self.size, top + self.size)
+        if width * height <= MOST_PIXELS:
+            image = image.resize((width, height), resampling).crop(box)
+        else:  # a long thin strip, which would be enlarged past the limit
+            x0, y0, x1, y1 = (edge * min(image.size) / self.resize for edge in box)
+            inside = (x0, y0, min(x1, image.width), min(y1, image.height))
+            image = image.resize((self.size, self.size), resampling, inside)
+        out[:] = np.asarray(image)
+
+
+@dataclass(frozen=True)
+class RandomShift:
+    """For small images, which a crop would ruin: moves by a few pixels, and fills with black."""
+
+    size: int
+    reach: int
+    flips: bool
+    draws: ClassVar[int] = 3
+
+    def __call__(self, picture: Picture, draws: Sequence[float], out: Pixels) -> None:
+        side, reach = self.size, self.reach
+        padded = np.zeros((side + 2 * reach, side + 2 * reach, 3), np.uint8)
+        middle = padded[reach : reach + side, reach : reach + side]
+        if picture.size == (side, side):
+            middle[:] = picture.crop(Box(0, 0, side, side), side)
+        else:
+            CentreCrop(side, side)(picture, (), middle)
+        left, top = (int(draw * (2 * reach + 1)) for draw in draws[:2])
+        shifted = padded[top : top + side, left : left + side]
+        out[:] = shifted[:, ::-1] if self.flips and draws[2] < 0.5 else shifted
+
+
+class Distortion:
+    """torchvision's automatic augmentations and random erasing, applied in place to a crop."""
+
+    def __init__(self, policy: str, magnitude: int, erase: float, interpolation: str, mean: Sequence[float]) -> None:
+        from torchvision.transforms import v2
+
+        mode = v2.InterpolationMode(interpolation)
+        policies = {
+            "trivial": v2.TrivialAugmentWide(interpolation=mode),
+            "rand": v2.RandAugment(magnitude=magnitude, interpolation=mode),
+        }
+        self._policy = policies.get(policy)
+        # The mean colour is the zero that torchvision writes after normalising.
+        self._erase = (
+            v2.RandomErasing(erase, value=[round(255 * value) for value in mean], inplace=True) if erase else None
+        )
+
+    def __call__(self, pixels: Pixels, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self._policy:
+            pixels[:] = np.asarray(self._policy(Image.fromarray(pixels)))
+        if self._erase:
+            self._erase(torch.from_numpy(pixels).permute(2, 0, 1))

@@ -1,0 +1,1 @@
+"""Lists the images in folders, tar files and label files, once, into an index."""

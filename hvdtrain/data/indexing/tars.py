@@ -1,0 +1,112 @@
+"""Finds the images inside tar files: WebDataset shards, and ILSVRC2012's archives. Nothing is ever extracted."""
+
+import json
+import os
+import posixpath
+import tarfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import BinaryIO, NamedTuple
+
+from hvdtrain.data.indexing.folders import READERS
+from hvdtrain.data.indexing.listing import SYNSET, Listing, composed, is_image, is_visible
+from hvdtrain.errors import InputError
+from hvdtrain.system.terminal import progress
+
+SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_LONGEST_LABEL_FILE = 1 << 20
+
+
+class _Image(NamedTuple):
+    name: str
+    label: str | None
+    offset: int
+    size: int
+
+
+def is_archive(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def scan(root: str, archives: list[str]) -> Listing:
+    listing = Listing(root, archives=archives, numbers="positions")
+    paths = [os.path.join(root, name) for name in archives]
+    for path in paths:
+        listing.watch(path)
+    with ThreadPoolExecutor(READERS) as pool, progress(f"Indexing {root}", sum(map(os.path.getsize, paths))) as show:
+        read = dict.fromkeys(paths, 0)
+
+        def images_in(path: str) -> list[_Image]:
+            found = []
+            for image in _read(path):
+                found.append(image)
+                if len(found) % 500 == 1:
+                    read[path] = image.offset
+                    show(sum(read.values()))
+            return found
+
+        for number, images in enumerate(pool.map(images_in, paths)):
+            listing.names += [image.name for image in images]
+            listing.labels += [image.label for image in images]
+            listing.stretches += [(number, image.offset, image.size) for image in images]
+    return listing
+
+
+def _read(path: str) -> Iterator[_Image]:
+    try:
+        with open(path, "rb") as file:
+            yield from _images(file, os.path.basename(path), os.path.getsize(path))
+    except tarfile.TarError as error:
+        if not path.lower().endswith(".tar"):
+            raise InputError(f"{path} is compressed, so it cannot be read in place. Decompress it first.") from None
+        raise InputError(f"{path} is cut short or is no plain tar file ({error}). Download it again.") from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _images(file: BinaryIO, archive_name: str, end: int) -> Iterator[_Image]:
+    """The images of the tar that begins at the file's position. Offsets count from the start of the file."""
+    # ILSVRC2012 has a tar for each class, named after it.
+    of_archive = synset[0] if (synset := SYNSET.match(archive_name)) else None
+    images: list[tuple[str, tarfile.TarInfo]] = []
+    labels: dict[str, str] = {}
+    with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
+        for member in tar:
+            name = posixpath.normpath(member.name)
+            if member.isdir() or not all(is_visible(part) or part == ".." for part in name.split("/")):
+                continue
+            if is_image(name):
+                images.append((name, member))
+            elif name.lower().endswith(".tar") and member.isfile():
+                file.seek(member.offset_data)
+                yield from _images(file, posixpath.basename(name), member.offset_data + member.size)
+            elif name.endswith((".cls", ".json")) and member.isfile() and member.size <= _LONGEST_LABEL_FILE:
+                file.seek(member.offset_data)
+                label = _label(file.read(member.size), is_json=name.endswith(".json"))
+                if label and (name.endswith(".cls") or _key(name) not in labels):
+                    labels[_key(name)] = label
+        # tarfile takes a cut or a bad header between two members for the end, which really is a block of zeros.
+        file.seek(tar.offset)
+        if tar.offset >= end or file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+            raise tarfile.ReadError("it has no proper end")
+    if len({_key(name) for name, _ in images if _key(name) in labels}) < sum(_key(n) in labels for n, _ in images):
+        raise InputError(f"{archive_name} has samples with more than one image. Keep one image for each label.")
+    for name, member in images:
+        yield _Image(name, labels.get(_key(name), of_archive), member.offset_data, member.size * member.isfile())
+
+
+def _key(name: str) -> str:
+    """WebDataset's rule: a sample's files share their name up to its first dot."""
+    folder, base = posixpath.split(name)
+    return posixpath.join(folder, base.partition(".")[0])
+
+
+def _label(content: bytes, *, is_json: bool) -> str | None:
+    text = content.decode(errors="replace").strip()
+    if not is_json:
+        return composed(text)
+    try:
+        label = json.loads(text)["label"]
+    except (ValueError, KeyError, TypeError):
+        return None
+    return composed(str(label)) if isinstance(label, int | str) else None

@@ -1,0 +1,1 @@
+"""From the plan's indices to batches on the device."""

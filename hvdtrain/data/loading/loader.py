@@ -1,0 +1,158 @@
+"""Loads batches ahead of the loops, in processes that live as long as the run."""
+
+import contextlib
+import itertools
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import torch
+
+from hvdtrain.cluster.stopping import SIGNALS
+from hvdtrain.data.loading import wire
+from hvdtrain.data.split import Loadable
+from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.plan import Order
+from hvdtrain.system.resources import Placement
+
+_AHEAD_PER_LOADER = 2
+
+
+class Loader:
+    """With no processes, loads each batch when it is asked for."""
+
+    def __init__(
+        self,
+        splits: Sequence[Loadable],
+        processes: int,
+        device: torch.device | None = None,
+        placement: Placement | None = None,
+    ) -> None:
+        self._splits = list(splits)
+        self.processes = processes
+        self._pool = _Pool(self._splits, processes, device, placement or Placement()) if processes else None
+
+    def stream(self, split: Loadable, orders: Iterable[Order]) -> Iterator[Any]:
+        """The batches, in order. Several streams may be open at once."""
+        if not self._pool:
+            yield from map(split.load, orders)
+            return
+        futures = (self._pool.submit(self._splits.index(split), order) for order in orders)
+        ahead = deque(itertools.islice(futures, _AHEAD_PER_LOADER * self.processes))
+        while ahead:
+            batch = ahead.popleft().result()
+            ahead.extend(itertools.islice(futures, 1))
+            yield batch
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+
+
+class CannotSend(InputError):
+    """The data set cannot be copied to another process."""
+
+
+class _Pool:
+    def __init__(self, splits: list[Loadable], size: int, device: torch.device | None, placement: Placement) -> None:
+        try:
+            pickled = cloudpickle.dumps(splits)
+        except Exception as error:
+            raise CannotSend(
+                f"The data set cannot be sent to loader processes ({error}). "
+                "Open its files on first use, not in __init__, or set loader_workers=0."
+            ) from None
+        self._device, self._placement = device, placement
+        ours, theirs = zip(*(socket.socketpair() for _ in range(size + 1)), strict=True)
+        self._server = _start_server([end.fileno() for end in theirs])
+        for end in theirs:
+            end.close()
+        self._control, *self._connections = ours
+        self._inboxes: list[queue.SimpleQueue] = [queue.SimpleQueue() for _ in range(size)]
+        self._turn = itertools.cycle(self._inboxes)
+        self._cause: Future[str] = Future()
+        self._threads = [threading.Thread(target=self._supervise, args=[pickled], daemon=True)]
+        self._threads += [
+            threading.Thread(target=self._fetch, args=pair, daemon=True)
+            for pair in zip(self._connections, self._inboxes, strict=True)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, split: int, order: Order) -> Future[Any]:
+        future: Future[Any] = Future()
+        next(self._turn).put((future, (split, order)))
+        return future
+
+    def _supervise(self, pickled: bytes) -> None:
+        try:
+            wire.send(self._control, (sys.path, pickled, tuple(self._placement)))
+            del pickled
+            self._cause.set_result(wire.receive(self._control))
+        except (EOFError, OSError):
+            self._cause.set_result("the process that runs the loaders has gone")
+
+    def _fetch(self, connection: socket.socket, inbox: queue.SimpleQueue) -> None:
+        """Serves one loader. Receiving releases the interpreter lock, so the training thread is not held up."""
+        pin = self._device is not None and self._device.type == "cuda"
+        if pin:
+            torch.cuda.set_device(self._device)
+        for future, request in iter(inbox.get, None):
+            try:
+                wire.send(connection, request)
+                answer = wire.receive(connection, pin=pin)
+            except (EOFError, OSError):
+                answer = HvdtrainError(
+                    f"A loader process died: {self._cause.result()}. If memory ran out, lower --loader-workers. "
+                    "With --loader-workers 0, a crash shows in the worker itself."
+                )
+            except Exception as error:
+                answer = error
+            if isinstance(answer, Exception):
+                future.set_exception(answer)
+            else:
+                future.set_result(answer)
+
+    def close(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._server.pid, signal.SIGKILL)
+        self._server.wait()
+        for inbox in self._inboxes:
+            inbox.put(None)
+        for end in (self._control, *self._connections):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+        for thread in self._threads:
+            thread.join()
+        for end in (self._control, *self._connections):
+            end.close()
+
+
+def _start_server(descriptors: list[int]) -> subprocess.Popen[bytes]:
+    here = str(Path(__file__).parents[3])
+    program = (
+        "import runpy, sys; sys.path.append(sys.argv.pop(1)); "
+        "runpy.run_module('hvdtrain.data.loading.loader_process', run_name='__main__')"
+    )
+    # Loaders inherit the blocked signals, so one sent to the whole job leaves them to finish the step.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+    try:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", program, here, *map(str, descriptors)],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
+            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -1,0 +1,86 @@
+"""The program of the loaders. It reads the splits once, then forks a loader for each socket it was given.
+
+It is a new program rather than a fork of the worker, because a fork would inherit MPI's registered memory,
+Gloo's connections and CUDA's context. And unlike multiprocessing's, it does not run the user's script again.
+"""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+import torch
+
+from hvdtrain.data.loading import wire
+from hvdtrain.data.split import Loadable
+from hvdtrain.errors import HvdtrainError
+
+
+def _load_until_closed(connection: socket.socket, splits: Sequence[Loadable]) -> None:
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            number, order = wire.receive(connection)
+            try:
+                wire.send(connection, splits[number].load(order))
+            except HvdtrainError as error:
+                wire.send(connection, error)
+            except Exception as error:
+                trace = traceback.format_exc().rstrip()
+                wire.send(connection, HvdtrainError(f"Loading raised {type(error).__name__}: {error}\n{trace}"))
+
+
+def _become_loader(mine: socket.socket, others: list[socket.socket], splits: Sequence[Loadable]) -> NoReturn:
+    try:
+        for other in others:
+            other.close()
+        _load_until_closed(mine, splits)
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _ending(status: int) -> str:
+    code = os.waitstatus_to_exitcode(status)
+    return f"it was killed by {signal.Signals(-code).name}" if code < 0 else f"it exited with code {code}"
+
+
+def main(control: socket.socket, connections: list[socket.socket]) -> None:
+    torch.set_num_threads(1)
+    sys.path[:], pickled, (cores, niceness) = wire.receive(control)
+    with contextlib.suppress(OSError):  # they are only preferences
+        os.nice(niceness)
+        if cores:
+            os.sched_setaffinity(0, cores)
+    try:
+        splits = pickle.loads(pickled)
+    except Exception as error:
+        wire.send(control, f"it could not rebuild the data set ({type(error).__name__}: {error})")
+        return
+    del pickled
+    for connection in connections:
+        if os.fork() == 0:
+            _become_loader(connection, [c for c in (control, *connections) if c is not connection], splits)
+    for connection in connections:
+        connection.close()
+    # The control socket becomes readable when the worker closes it, or dies.
+    closing = select.poll()  # select() cannot take a descriptor above 1,023, and a large job has that many
+    closing.register(control, select.POLLIN)
+    while not closing.poll(200):
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid:
+            wire.send(control, _ending(status))
+            return
+
+
+if __name__ == "__main__":
+    sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:]]
+    with contextlib.suppress(EOFError, ConnectionError):
+        main(sockets[0], sockets[1:])
+    os.killpg(os.getpid(), signal.SIGKILL)  # the loaders too, even one that is stuck in a read

@@ -1,0 +1,171 @@
+"""Gives a worker each step of a run together with its own micro-batches, ready for the model."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+from hvdtrain.cluster.team import Team
+from hvdtrain.config import TrainConfig
+from hvdtrain.data.loading.prefetch import Supply
+from hvdtrain.data.split import Batch, Split
+from hvdtrain.data.streams import Stream
+from hvdtrain.errors import InputError
+from hvdtrain.plan import MicroBatch, OpenPlan, Plan, Progress, Step
+
+Waiting = AbstractContextManager[Any]  # entered whenever the worker waits for data
+
+
+class Card(NamedTuple):
+    """One of the micro-batches in a worker's hand."""
+
+    micro_batch: MicroBatch
+    batch: Batch
+    is_last: bool
+
+
+class Feed:
+    """Of a data set with numbered samples, for which the plan says everything in advance."""
+
+    def __init__(self, split: Split, plan: Plan, supply: Supply, team: Team) -> None:
+        self.split, self.plan, self._supply, self._team = split, plan, supply, team
+        self.positions: list[int] = []  # by rank, where workers have streams of their own
+        self._repeats_step = False
+
+    def resume(self, progress: Progress, positions: list[int], notice: Callable[[str], None]) -> Progress:
+        return progress
+
+    def resize(self, batch_size: int, global_batch: int, *, again: bool = False) -> None:
+        """For the next step, which with `again` begins where the last one did."""
+        self.plan = dataclasses.replace(self.plan, batch_size=batch_size, global_batch=global_batch)
+        self._repeats_step = again
+
+    def _following(self, step: Step) -> Progress:
+        again, self._repeats_step = self._repeats_step, False
+        return step.before if again else step.after
+
+    def steps(self, progress: Progress, waiting: Waiting) -> Iterator[tuple[Step, Iterator[Card]]]:
+        """Each hand must be used up before the next step is asked for."""
+        rank, workers = self._team.cluster.rank, self._team.cluster.size
+        while not (plan := self.plan).is_over(progress):
+            batches = self._supply.batches(self.split, plan.orders(progress, rank, workers))
+            for step in plan.steps(progress):
+                yield step, _cards(plan.micro_batches(step, rank, workers), batches, waiting)
+                progress = self._following(step)
+                if self.plan is not plan:
+                    break
+
+
+def _cards(hand: Sequence[MicroBatch], batches: Iterator[Batch], waiting: Waiting) -> Iterator[Card]:
+    for micro_batch in hand:
+        with waiting:
+            batch = next(batches)
+        yield Card(micro_batch, batch, micro_batch is hand[-1])
+
+
+class _StreamFeed(Feed):
+    """Before each step the workers tell each other how many samples they have for it, and whether more will come."""
+
+    split: Stream
+
+    def resume(self, progress: Progress, positions: list[int], notice: Callable[[str], None]) -> Progress:
+        wanted = 0 if self.split.is_shared else self._team.cluster.size
+        if progress.consumed and len(positions) != wanted:
+            notice("Each worker has its own stream and their number has changed, so this epoch begins again.")
+            return progress._replace(consumed=0)
+        self.positions = positions
+        return progress
+
+    def steps(self, progress: Progress, waiting: Waiting) -> Iterator[tuple[Step, Iterator[Card]]]:
+        while not self.plan.is_over(progress):
+            done = self.positions[self._team.cluster.rank] if self.positions else progress.consumed
+            samples = itertools.islice(self.split.samples(progress.epoch), done, None)
+            ahead: list[Any] = []
+            epoch = progress.epoch
+            while progress.epoch == epoch and not self.plan.is_over(progress):
+                positions = self.positions
+                step, hand, taken = self._next_step(progress, samples, ahead, waiting)
+                loaded = (self.split.batch(part) for part in taken)
+                yield step, _cards(hand, self._supply.ready(self.split, loaded), waiting)
+                if (progress := self._following(step)) == step.before:
+                    self.positions = positions
+                    break
+
+    def _next_step(
+        self, progress: Progress, samples: Iterator[Any], ahead: list[Any], waiting: Waiting
+    ) -> tuple[Step, Sequence[MicroBatch], list[list[Any]]]:
+        plan, rank, workers = self.plan, self._team.cluster.rank, self._team.cluster.size
+        is_shared = self.split.is_shared
+        wanted = plan.global_batch if is_shared else _own_share(plan, rank, workers)
+        with self._team.guard(), waiting:
+            # Far enough to see whether another step follows: a whole one, or more than a lone sample.
+            ahead += itertools.islice(samples, max(0, wanted + (wanted if plan.drop_last else 2) - len(ahead)))
+        if plan.drop_last:
+            count = wanted if len(ahead) >= wanted else 0
+        else:
+            count = len(plan.cut(range(len(ahead)), wanted)[0]) if ahead else 0
+        mine, ahead[:] = ahead[:count], ahead[count:]
+        answers = self._team.gather((count, len(ahead) >= (wanted if plan.drop_last else 1)))
+        counts = [theirs for theirs, _ in answers]
+        self._require_sound(answers)
+
+        first = progress.consumed
+        images = count if is_shared else sum(counts)
+        goes_on = any(has_more for _, has_more in answers)
+        after = Progress(progress.epoch + (not goes_on), (first + images) * goes_on, progress.step + 1)
+        step, offset = Step(progress, after, images), first
+        if is_shared:
+            hand = plan.micro_batches(step, rank, workers)
+        else:
+            offset += sum(counts[:rank])
+            earlier = sum(len(plan.cut(range(size), plan.batch_size)) * n for size, n in Counter(counts[:rank]).items())
+            pieces = enumerate(plan.cut(range(offset, offset + count), plan.batch_size), earlier)
+            hand = [MicroBatch(piece, plan.seed_of(progress.step, index)) for index, piece in pieces]
+            before = self.positions or [0] * workers
+            self.positions = [a + b for a, b in zip(before, counts, strict=True)] if goes_on else []
+        taken = [mine[piece.start - offset : piece.stop - offset] for piece, _ in hand]
+        return step, hand, taken
+
+    def _require_sound(self, answers: list[tuple[int, bool]]) -> None:
+        if not any(count for count, _ in answers):
+            self._team.fail_together(
+                InputError(
+                    f"{self.split.name} has no samples for this step. Each iter() of it must start from the beginning "
+                    "and give at least one sample, or with drop_last a whole step."
+                )
+            )
+        if self.split.is_shared and len(set(answers)) > 1:
+            self._team.fail_together(
+                InputError(
+                    f"{self.split.name} begins alike on all workers but ends differently. "
+                    "If each worker has a stream of its own, set streams='own'."
+                )
+            )
+
+
+def _own_share(plan: Plan, rank: int, workers: int) -> int:
+    return len(range(rank, plan.global_batch, workers))
+
+
+def feed(split: Split, config: TrainConfig, supply: Supply, team: Team) -> Feed:
+    assert config.global_batch_size
+    sizes = len(split), config.batch_size, config.global_batch_size, config.epochs
+    plan = (OpenPlan if isinstance(split, Stream) else Plan)(
+        *sizes, config.seed, config.drop_last, config.max_steps, config.repeats
+    )
+    if not isinstance(split, Stream):
+        if not plan.epoch_images:
+            raise InputError(
+                f"--drop-last leaves nothing: there are {plan.size} training images, and a step takes "
+                f"{plan.global_batch}. Lower the batch size, or leave the flag out."
+            )
+        return Feed(split, plan, supply, team)
+    if config.sync_bn or config.repeats > 1:
+        raise InputError("sync_bn and repeats need a data set with numbered samples, not a stream. Leave them out.")
+    if not split.is_shared and plan.global_batch < team.cluster.size:
+        raise InputError(
+            "A step has fewer samples than there are streams, so some would never be read. Raise global_batch_size."
+        )
+    return _StreamFeed(split, plan, supply, team)

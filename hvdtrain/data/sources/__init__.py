@@ -1,0 +1,1 @@
+"""Where images and labels are: one file for each layout. `layout.py` is their interface, and `detect.py` their list."""

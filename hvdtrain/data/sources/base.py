@@ -1,0 +1,136 @@
+"""Numbered, labelled images, wherever they are stored."""
+
+import contextlib
+import errno
+import hashlib
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdtrain.data.decoding.decode import Picture, Unreadable, is_turned, open_picture
+from hvdtrain.data.indexing.index import Entry, Index
+from hvdtrain.data.indexing.listing import Numbers
+from hvdtrain.data.indexing.read_ahead import read_ahead
+from hvdtrain.errors import HvdtrainError
+
+# Faults of one file. Any other, such as a stale mount, would soon make every image "unreadable".
+_OF_ONE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ELOOP)
+
+Reader = Callable[[], tuple[Picture, int]]
+
+
+class Source(ABC):
+    label_names: list[str]
+    numbers: Numbers
+    notices: Sequence[str] = ()
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, row: int, *, rotate: bool) -> tuple[Picture, int]:
+        """The image, and its label's place in `label_names`. This and the picture can raise Unreadable."""
+
+    def readers(self, rows: Sequence[int], *, rotate: bool) -> Iterator[Reader]:
+        """For each row, a function that does what `read` does. Knowing them all, a source can read ahead."""
+        return (partial(self.read, row, rotate=rotate) for row in rows)
+
+    @abstractmethod
+    def name(self, row: int) -> str: ...
+
+    @abstractmethod
+    def labels(self) -> NDArray[np.integer]: ...
+
+    @abstractmethod
+    def digest(self, content_of: Sequence[int]) -> bytes:
+        """Of all names and labels, and of some images' content."""
+
+    def is_turned(self, row: int) -> bool:
+        """Whether the image has an EXIF orientation."""
+        return False
+
+
+class IndexedImages(Source):
+    def __init__(self, root: str, index: Index) -> None:
+        self._root, self._index = root, index
+        self.label_names, self.numbers = index.about["label_names"], index.about["numbers"]
+        self.notices = index.about.get("notices", ())
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def _path(self, entry: Entry) -> str:
+        name = entry.name if entry.archive < 0 else self._index.about["archives"][entry.archive]
+        # The bytes on disk, whatever encoding the locale would choose.
+        return os.path.join(self._root, os.fsdecode(name.encode(errors="surrogateescape")))
+
+    def _bytes(self, entry: Entry) -> bytes:
+        path = self._path(entry)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return file.read() if entry.archive < 0 else os.pread(file.fileno(), entry.size, entry.offset)
+        except OSError as error:
+            if entry.archive < 0 and error.errno in _OF_ONE_FILE and os.path.isdir(os.path.dirname(path)):
+                raise Unreadable(str(error.strerror).lower()) from None
+            raise HvdtrainError(f"Cannot read {path}: {error.strerror}. Check the disk or the mount.") from None
+
+    def read(self, row: int, *, rotate: bool) -> tuple[Picture, int]:
+        entry = self._index[row]
+        return open_picture(self._bytes(entry), rotate=rotate), entry.label
+
+    def readers(self, rows: Sequence[int], *, rotate: bool) -> Iterator[Reader]:
+        def opened(content: Future[bytes], label: int) -> tuple[Picture, int]:
+            return open_picture(content.result(), rotate=rotate), label
+
+        entries = [self._index[row] for row in rows]
+        for content, entry in zip(read_ahead(self._bytes, entries), entries, strict=True):
+            yield partial(opened, content, entry.label)
+
+    def name(self, row: int) -> str:
+        entry = self._index[row]
+        return self._path(entry) + ("" if entry.archive < 0 else f":{entry.name}")
+
+    def labels(self) -> NDArray[np.integer]:
+        return self._index.labels()
+
+    def digest(self, content_of: Sequence[int]) -> bytes:
+        digest = hashlib.sha256(self._index.about["digest"].encode())
+        for row in content_of:
+            with contextlib.suppress(Unreadable):
+                digest.update(self._bytes(self._index[row]))
+        return digest.digest()
+
+    def is_turned(self, row: int) -> bool:
+        return is_turned(self._bytes(self._index[row]))
+
+
+class ArrayImages(Source):
+    """Small images that fit in memory, grey or RGB."""
+
+    numbers = "positions"
+
+    def __init__(
+        self, images: NDArray[np.uint8], labels: NDArray[np.integer], label_names: list[str], title: str
+    ) -> None:
+        self.images, self._labels, self.label_names, self._title = images, labels, label_names, title
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def read(self, row: int, *, rotate: bool) -> tuple[Picture, int]:
+        pixels = self.images[row]
+        return Picture(pixels if pixels.ndim == 3 else pixels[..., None].repeat(3, 2)), int(self._labels[row])
+
+    def name(self, row: int) -> str:
+        return f"{self._title}:{row}"
+
+    def labels(self) -> NDArray[np.integer]:
+        return self._labels
+
+    def digest(self, content_of: Sequence[int]) -> bytes:
+        return hashlib.sha256(self._labels.astype("<i8").tobytes() + self.images[list(content_of)].tobytes()).digest()

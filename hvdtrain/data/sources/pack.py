@@ -1,0 +1,44 @@
+"""Reads a pack: WebDataset shards, an index for each split, and a manifest that is written last."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.data.indexing.index import Index
+from hvdtrain.data.sources.base import IndexedImages, Source
+from hvdtrain.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "hvdtrain-pack.json"
+UNFINISHED = ".packing"
+
+
+def index_path(root: Path, split: str) -> Path:
+    return root / f"{split}.index.safetensors"
+
+
+def manifest(root: Path) -> dict[str, Any] | None:
+    """None if the folder is not a pack."""
+    if not (root / MANIFEST).exists():
+        if (root / UNFINISHED).exists():
+            raise InputError(f"{root} is an unfinished pack. Run the same `hvdtrain pack` command again to finish it.")
+        return None
+    try:
+        found = json.loads((root / MANIFEST).read_bytes())
+        version = found["format_version"]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{root / MANIFEST} cannot be read. Copy the pack again.") from None
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise InputError(f"{root} is a pack of format_version {version}, which is too new. Upgrade hvdtrain.")
+    return found
+
+
+def open_split(root: Path, split: str) -> Source:
+    try:
+        index = Index(index_path(root, split))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{index_path(root, split)} cannot be read ({error}). Copy the pack again.") from None
+    for name, size in zip(index.about["archives"], index.about["archive_sizes"], strict=True):
+        if not (root / name).is_file() or (root / name).stat().st_size != size:
+            raise InputError(f"{root / name} is missing, or is not the {size:,} bytes that were packed. Copy it again.")
+    return IndexedImages(str(root), index)

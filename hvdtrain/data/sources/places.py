@@ -1,0 +1,68 @@
+"""One split's images on disk, with their labels: from the scan to a source."""
+
+import os
+from dataclasses import dataclass
+
+from hvdtrain.data.indexing import devkit, folders, index, label_file, tars
+from hvdtrain.data.indexing.listing import EXTENSIONS, Listing, is_visible, some
+from hvdtrain.data.sources.base import IndexedImages, Source
+from hvdtrain.errors import InputError
+
+
+@dataclass(frozen=True)
+class Place:
+    folder: str
+    labels_flag: str  # --train-labels or --val-labels
+    labels: str | None = None
+    archives: tuple[str, ...] = ()  # in the folder. If none are named, all that it holds
+    is_shared: bool = False  # the other split's label file picks from the same folder
+
+    def __call__(self) -> Source:
+        return IndexedImages(self.folder, index.cached(self, self._scan))
+
+    def _scan(self) -> Listing:
+        listing = self.images()
+        where = os.path.join(self.folder, self.archives[0]) if len(self.archives) == 1 else self.folder
+        if not listing.names:
+            raise InputError(
+                f"{where} holds no images. Their names should end in {', '.join(EXTENSIONS[:8])} or the like."
+            )
+        if self.labels:
+            self._label(listing, self.labels, where)
+        unlabelled = [name for name, label in zip(listing.names, listing.labels, strict=True) if label is None]
+        if not unlabelled:
+            return listing
+        if not self.labels and (listing.archives or 2 * len(unlabelled) >= len(listing.names)):
+            own = "a .cls file beside each image" if listing.archives else "a folder for each class"
+            raise InputError(
+                f"{where} has images without labels ({some(unlabelled, 2)}). Make {own}, or give {self.labels_flag} "
+                f"FILE with a name and a label on each line. For ImageNet, put {devkit.NAME}.tar.gz beside the data."
+            )
+        if not self.is_shared:
+            reason = f"{self.labels} does not list them" if self.labels else "they are in no class folder"
+            listing.notices.append(f"Some images in {where} are left out, because {reason}: {some(unlabelled)}.")
+        listing.keep([row for row, label in enumerate(listing.labels) if label is not None])
+        return listing
+
+    def images(self) -> Listing:
+        if self.archives:
+            return tars.scan(self.folder, list(self.archives))
+        listing = folders.scan(self.folder)
+        if listing.names:
+            return listing
+        archives = sorted(name for name in os.listdir(self.folder) if is_visible(name) and tars.is_archive(name))
+        packed = tars.scan(self.folder, archives)
+        packed.stamps |= listing.stamps
+        return packed
+
+    def _label(self, listing: Listing, path: str, where: str) -> None:
+        if devkit.is_devkit(path):
+            for name in devkit.files(path):
+                listing.watch(name)
+            labels = devkit.read(path, listing.names)
+        else:
+            listing.watch(path)
+            labels = label_file.read(path, self.labels_flag, listing.names, where)
+        listing.labels = [labels.get(row) for row in range(len(listing.names))]
+        listing.numbers = "unsure"
+        listing.notices.clear()  # folders are not classes here

@@ -1,0 +1,133 @@
+"""`hvdtrain check-data`: decodes every image, and reports what would hurt a run."""
+
+import contextlib
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from hvdtrain import randomness
+from hvdtrain.data.decoding.decode import Unreadable
+from hvdtrain.data.images import ImageSplit
+from hvdtrain.data.indexing.listing import some
+from hvdtrain.data.loading.loader import Loader
+from hvdtrain.data.split import Data
+from hvdtrain.errors import InputError
+from hvdtrain.plan import Order, validation_orders
+from hvdtrain.system.terminal import progress, say
+
+_MOST_LISTED = 20
+_IMBALANCED = 3  # times as many images in the largest class as in the smallest
+_COLUMNS, _ROWS, _TILE, _CAPTION = 8, 6, 144, 16
+
+
+class _Seen(NamedTuple):
+    digest: bytes = b""  # of the pixels, so that a renamed or re-tagged copy is found too
+    short_side: int = 0
+    is_turned: bool = False
+    problem: str = ""
+
+
+@dataclass(eq=False)
+class _Inspector:
+    split: ImageSplit
+
+    def load(self, order: Order) -> list[_Seen]:
+        return [self._inspect(index) for index in order.indices.tolist()]
+
+    def _inspect(self, index: int) -> _Seen:
+        try:
+            image = self.split.read(index)[0].image()
+            is_turned = self.split.source.is_turned(self.split.row(index))
+        except Unreadable as reason:
+            return _Seen(problem=f"{self.split.name(index)}: {reason}")
+        return _Seen(
+            hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:12], min(image.size), is_turned
+        )
+
+
+def check(data: Data[ImageSplit], sheet: Path, processes: int) -> int:
+    """Prints the report. Returns the number of unreadable images."""
+    splits = {
+        name: split
+        for name, split in (("training", data.train), ("validation", data.val), ("test", data.test))
+        if split
+    }
+    inspectors = {name: _Inspector(split) for name, split in splits.items()}
+    seen: dict[str, list[_Seen]] = {name: [] for name in splits}
+    with contextlib.closing(Loader(list(inspectors.values()), processes)) as loader:
+        for name, inspector in inspectors.items():
+            with progress(f"Reading the {name} images", len(inspector.split)) as show:
+                for found in loader.stream(inspector, validation_orders(len(inspector.split), 64, 0, 1)):
+                    seen[name] += found
+                    show(len(seen[name]))
+    for name, split in splits.items():
+        say("\n".join(_counts(name, split, seen[name], data.classes)))
+    unreadable = [image.problem for images in seen.values() for image in images if image.problem]
+    _list("unreadable images", unreadable, most=len(unreadable))
+    leaked, contradictory = _duplicates(splits, seen)
+    _list("validation images that are also training images", leaked)
+    _list("identical training images with different labels", contradictory)
+    _draw_sheet(next(iter(splits.values())), data.classes, sheet)
+    say(f"Samples as the model sees them: {sheet}")
+    return len(unreadable)
+
+
+def _counts(name: str, split: ImageSplit, seen: list[_Seen], classes: list[str]) -> list[str]:
+    counts = np.bincount(split.targets(), minlength=len(classes))
+    present = np.flatnonzero(counts)
+    least, most = present[counts[present].argmin()], counts.argmax()
+    lines = [
+        f"{name}: {len(split):,} images in {len(present):,} classes, "
+        f"from {counts[least]:,} ({classes[least]}) to {counts[most]:,} ({classes[most]}) a class"
+    ]
+    if sides := [image.short_side for image in seen if not image.problem]:
+        lines.append(f"  short side: {min(sides):,} to {max(sides):,} px, median {np.median(sides):,.0f}")
+    if counts[most] >= _IMBALANCED * counts[least]:
+        lines.append(f"  imbalanced: the largest class has {counts[most] / counts[least]:.1f} times the smallest")
+    if absent := [classes[index] for index in np.flatnonzero(counts == 0)]:
+        lines.append(f"  no images of: {some(absent)}")
+    if turned := sum(image.is_turned for image in seen):
+        treatment = "applied" if split.rotate else "ignored without --exif-rotate"
+        lines.append(f"  images with an EXIF rotation, which is {treatment}: {turned:,}")
+    return lines
+
+
+def _duplicates(splits: dict[str, ImageSplit], seen: dict[str, list[_Seen]]) -> tuple[list[str], list[str]]:
+    if not (train := splits.get("training")):
+        return [], []
+    first: dict[bytes, int] = {}
+    targets, contradictory = train.targets(), []
+    for index, image in enumerate(seen["training"]):
+        if image.digest and targets[earlier := first.setdefault(image.digest, index)] != targets[index]:
+            contradictory.append(f"{train.name(index)} = {train.name(earlier)}")
+    leaked = [
+        f"{splits['validation'].name(index)} = {train.name(first[image.digest])}"
+        for index, image in enumerate(seen.get("validation", ()))
+        if image.digest in first
+    ]
+    return leaked, contradictory
+
+
+def _list(title: str, lines: list[str], most: int = _MOST_LISTED) -> None:
+    more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
+    say("\n  ".join([f"{title}: {len(lines):,}", *lines[:most], *more]))
+
+
+def _draw_sheet(split: ImageSplit, classes: list[str], path: Path) -> None:
+    rows = randomness.permutation(0, len(split))[: _COLUMNS * _ROWS]
+    batches = [split.load(Order(rows[n : n + 1], randomness.sequence(0, range(n, n + 1)))) for n in range(len(rows))]
+    tiles = [(batch.inputs[0].numpy(), classes[batch.targets[0]]) for batch in batches if batch.size]
+    sheet = Image.new("RGB", (_COLUMNS * (_TILE + 2), max(1, -(-len(tiles) // _COLUMNS)) * (_TILE + _CAPTION)), "white")
+    for place, (pixels, label) in enumerate(tiles):
+        tile = Image.new("RGB", (_TILE, _TILE + _CAPTION), "white")
+        tile.paste(Image.fromarray(pixels).resize((_TILE, _TILE)))
+        ImageDraw.Draw(tile).text((2, _TILE + 1), label.encode(errors="replace").decode(), "black")
+        sheet.paste(tile, (1 + place % _COLUMNS * (_TILE + 2), place // _COLUMNS * (_TILE + _CAPTION)))
+    try:
+        sheet.save(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot write the contact sheet {path} ({error}). Choose another --sheet FILE.png.") from None

@@ -1,0 +1,176 @@
+"""Writes a pack: images resized once, in WebDataset shards, with an index. It goes on where it was stopped."""
+
+import contextlib
+import io
+import json
+import shutil
+import tarfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+from PIL import Image
+
+from hvdtrain import randomness
+from hvdtrain.data.decoding.decode import Unreadable
+from hvdtrain.data.decoding.transforms import with_short_side
+from hvdtrain.data.images import ImageSplit
+from hvdtrain.data.indexing import index
+from hvdtrain.data.indexing.listing import Listing
+from hvdtrain.data.loading.loader import Loader
+from hvdtrain.data.sources import pack as pack_format
+from hvdtrain.data.split import Data, most_unreadable
+from hvdtrain.errors import InputError
+from hvdtrain.plan import Order
+from hvdtrain.system import files
+from hvdtrain.system.terminal import progress, say
+
+SHARD_IMAGES = 1000
+_CHUNK = 50  # images that a loader encodes at a time; it divides a shard
+
+
+class _Sample(NamedTuple):
+    name: str
+    target: int
+    content: bytes
+
+
+@dataclass(eq=False)
+class _Encoder:
+    split: ImageSplit
+    size: int
+    quality: int | None  # None for raw pixels
+
+    def load(self, order: Order) -> list[_Sample | str]:
+        return [self._encode(index) for index in order.indices.tolist()]
+
+    def _encode(self, index: int) -> _Sample | str:
+        try:
+            picture, target = self.split.read(index)
+            image = picture.image()
+        except Unreadable as reason:
+            return self.split.skip(index, reason)
+        if min(image.size) > self.size:  # just as validation would, so that a raw pack scores the same
+            image = image.resize(with_short_side(image.size, self.size), Image.Resampling.BILINEAR)
+        image.info.clear()
+        content = io.BytesIO()
+        if self.quality is None or max(image.size) > 65_500:  # JPEG's limit
+            image.save(content, "PPM")
+        else:
+            image.save(content, "JPEG", quality=self.quality, optimize=True)
+        return _Sample(Path(self.split.name(index)).name, target, content.getvalue())
+
+
+def pack(
+    data: Data[ImageSplit], root: Path, *, size: int, quality: int | None, processes: int, max_unreadable: float
+) -> None:
+    splits = {name: split for name, split in (("train", data.train), ("val", data.val), ("test", data.test)) if split}
+    manifest = {
+        "format_version": pack_format.FORMAT_VERSION,
+        "classes": data.classes,
+        "size": size,
+        "quality": quality,
+        "exif_rotate": any(split.rotate for split in splits.values()),
+        "splits": {name: split.fingerprint() for name, split in splits.items()},
+    }
+    work = root / pack_format.UNFINISHED
+    try:
+        if _is_done(root, manifest):
+            say(f"{root} is already packed.")
+            return
+        work.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(work / "lock", timeout=0):
+            files.write_text(work / "plan.json", json.dumps(manifest))
+            encoders = {name: _Encoder(split, size, quality) for name, split in splits.items()}
+            with contextlib.closing(Loader(list(encoders.values()), processes)) as loader:
+                for name, encoder in encoders.items():
+                    allowed = most_unreadable(len(encoder.split), max_unreadable if name == "train" else 1)
+                    _pack_split(root, name, encoder, loader, data.classes, allowed)
+            files.sync(root)
+            files.write_text(root / pack_format.MANIFEST, json.dumps(manifest, indent=1) + "\n")
+        shutil.rmtree(work, ignore_errors=True)
+    except filelock.Timeout:
+        raise InputError(f"Another `hvdtrain pack` is writing to {root}. Wait for it, or stop it.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {root}: {error.strerror}. Mend that, and run the command again.") from None
+    megabytes = sum(path.stat().st_size for path in root.glob("*.tar")) / 1e6
+    say(f"Packed {megabytes:,.1f} MB. Train on it with --data {root}")
+
+
+def _is_done(root: Path, manifest: dict[str, Any]) -> bool:
+    """Refuses a folder that holds anything but this same pack, whole or in part."""
+    for path in (root / pack_format.MANIFEST, root / pack_format.UNFINISHED / "plan.json"):
+        if path.exists():
+            earlier = json.loads(path.read_bytes())
+            if other := [key for key in manifest if earlier.get(key) != manifest[key]]:
+                what = "source images" if other[0] == "splits" else other[0]
+                raise InputError(
+                    f"{root} holds a pack that differs in its {what}. Delete it, or choose another folder."
+                )
+            return path.name == pack_format.MANIFEST
+    if root.exists() and any(path.name != pack_format.UNFINISHED for path in root.iterdir()):
+        raise InputError(f"{root} is not empty. Pack into a new folder.")
+    return False
+
+
+def _pack_split(root: Path, name: str, encoder: _Encoder, loader: Loader, classes: list[str], allowed: int) -> None:
+    count = len(encoder.split)
+    # Other tools read shards in sequence, and need the classes mixed.
+    order = randomness.permutation(randomness.derive("pack"), count) if name == "train" else np.arange(count)
+    shards = {
+        root / f"{name}-{number:06}.tar": [
+            Order(order[start : start + _CHUNK]) for start in range(first, min(first + SHARD_IMAGES, count), _CHUNK)
+        ]
+        for number, first in enumerate(range(0, count, SHARD_IMAGES))
+    }
+    to_write = [shard for shard in shards if not (shard.exists() and _notes(shard).exists())]
+    chunks = loader.stream(encoder, (chunk for shard in to_write for chunk in shards[shard]))
+    listing, skipped = Listing(str(root), archives=[shard.name for shard in shards]), 0
+    with progress(f"Packing {name}", len(shards)) as show:
+        for number, shard in enumerate(shards):
+            if shard in to_write:
+                _write_shard(shard, number, (sample for _ in shards[shard] for sample in next(chunks)))
+            notes = json.loads(_notes(shard).read_bytes())
+            for image, target, offset, size in notes["images"]:
+                listing.names.append(image)
+                listing.labels.append(classes[target])
+                listing.stretches.append((number, offset, size))
+            for problem in notes["skipped"]:
+                say(f"Left out {problem}")
+            if (skipped := skipped + len(notes["skipped"])) > allowed or skipped == count:
+                _notes(shard).unlink()
+                raise InputError(f"{skipped} {name} images are unreadable. Repair them, or raise --max-unreadable.")
+            show(number + 1)
+    content, _ = index.encode(listing, archive_sizes=[shard.stat().st_size for shard in shards])
+    with files.replacing(pack_format.index_path(root, name)) as file:
+        file.write(content)
+    say(f"{name}: {len(listing.names):,} images in {len(shards):,} shard{'s' * (len(shards) > 1)}")
+
+
+def _notes(shard: Path) -> Path:
+    return shard.parent / pack_format.UNFINISHED / f"{shard.stem}.json"
+
+
+def _write_shard(shard: Path, number: int, samples: Iterable[_Sample | str]) -> None:
+    images: list[tuple[str, int, int, int]] = []
+    skipped = []
+    with files.replacing(shard) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+
+        def add(name: str, content: bytes) -> int:
+            member = tarfile.TarInfo(name)
+            member.size, offset = len(content), tar.offset + tarfile.BLOCKSIZE
+            tar.addfile(member, io.BytesIO(content))
+            return offset
+
+        for place, sample in enumerate(samples, number * SHARD_IMAGES):
+            if isinstance(sample, str):
+                skipped.append(sample)
+                continue
+            # Members are named by number, so nothing from the source can point outside where they are extracted.
+            offset = add(f"{place:09}.{'ppm' if sample.content.startswith(b'P6') else 'jpg'}", sample.content)
+            add(f"{place:09}.cls", b"%d" % sample.target)
+            images.append((sample.name, sample.target, offset, len(sample.content)))
+    files.write_text(_notes(shard), json.dumps({"images": images, "skipped": skipped}))

@@ -1,0 +1,103 @@
+"""Uses a model without training it: `Trainer.validate`, `Trainer.predict` and the `eval` command."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hvdtrain import validator
+from hvdtrain.cluster import rows
+from hvdtrain.cluster.team import Team
+from hvdtrain.config import TrainConfig
+from hvdtrain.config import resolve as settings
+from hvdtrain.data import streams
+from hvdtrain.data.split import Collate, Split
+from hvdtrain.errors import InputError
+from hvdtrain.models.weights import load_state
+from hvdtrain.reporting import classes
+from hvdtrain.reporting.console import scores
+from hvdtrain.reporting.events import Validated
+from hvdtrain.reporting.records import METRICS, Records
+from hvdtrain.results import ValidationResult
+from hvdtrain.run import consistency as snapshots
+from hvdtrain.run import summary as describe
+from hvdtrain.run.assembly import Job, assemble
+from hvdtrain.run.folder import RunFolder, default_path
+from hvdtrain.step.overrides import Parts
+from hvdtrain.system.device import on_host
+from hvdtrain.system.terminal import note, say
+
+
+def assemble_for_scoring(config: TrainConfig, parts: Parts, team: Team) -> Job:
+    configs = team.gather(config)
+    team.each(lambda: settings.require_same(configs))
+    return assemble(config, parts, team, training=False, load_weights=True)
+
+
+def share_model(job: Job, team: Team) -> None:
+    """Every shard is to be scored by rank 0's model."""
+    if team.cluster.size > 1:
+        state = team.lead(lambda: snapshots.copied(job.model.state_dict()))
+        team.each(lambda: load_state(job.model, state))
+
+
+@contextlib.contextmanager
+def loading(job: Job, split: Split, team: Team) -> Iterator[None]:
+    with contextlib.closing(job.supply):
+        team.each(lambda: job.start_loaders([split]))
+        yield
+
+
+def _validation_split(job: Job) -> Split:
+    if job.data.val is None:
+        raise InputError("There is nothing to validate on. Give --val-dir, or val_data in Python.")
+    return job.data.val
+
+
+def validate(job: Job, team: Team) -> ValidationResult:
+    split = team.each(lambda: _validation_split(job))
+    with loading(job, split, team):
+        return validator.validate(job, split, team).result
+
+
+def predict(job: Job, dataset: Any, collate: Collate | None, team: Team) -> Any:
+    split = team.each(lambda: streams.of_user(dataset, "The data set to predict", collate, job.config.seed))
+    streams.examine([split], job.config.streams, team)
+    mine: list[Any] = []
+    with loading(job, split, team):
+        validator.each_batch(job, split, team, lambda batch: mine.append(on_host(job.task.outputs(job.model, batch))))
+    batches = rows.in_order(mine, team.cluster)
+    return team.each(lambda: rows.joined(batches))
+
+
+def evaluate(config: TrainConfig, team: Team) -> None:
+    """Scores --weights, prints the result and adds it to the folder's metrics."""
+    job = assemble_for_scoring(config, Parts(), team)
+    share_model(job, team)
+    split = team.each(lambda: _validation_split(job))
+    folder = RunFolder(Path(config.output or default_path(job.config.arch, team.cluster.group, resumable=False)))
+
+    def announce() -> None:
+        if config.output:  # a folder that cannot be had should not cost a whole pass
+            folder.create()
+        say("\n".join(describe.data_and_workers(job, team.cluster)))
+        for notice in job.notices:
+            note(notice)
+
+    def record() -> None:
+        say(scores(result))
+        names = job.data.classes
+        if flawed := classes.worst(confusion, names, 5):
+            say("worst classes  " + ", ".join(f"{one.name} ({one.correct} of {one.total})" for one in flawed))
+        folder.create()
+        with folder.disk_errors():
+            event = Validated(
+                job.origin.step, job.origin.epoch, result, command="eval", confusion=confusion, classes=names
+            )
+            Records(folder.path).validated(event)
+        say(f"Recorded in {folder.path / METRICS}, and each class in {classes.TABLE}")
+
+    with contextlib.closing(folder), loading(job, split, team):
+        team.lead(announce)
+        result, confusion = validator.validate(job, split, team)
+        team.lead(record)

@@ -1,0 +1,115 @@
+"""`hvdtrain export`: a model in a file for other programs, with its classes and preprocessing."""
+
+import contextlib
+import copy
+import io
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from hvdtrain.cluster.base import Cluster
+from hvdtrain.cluster.team import Team
+from hvdtrain.config import TrainConfig
+from hvdtrain.data.split import Data
+from hvdtrain.errors import HvdtrainError, extra
+from hvdtrain.inference import evaluate as scoring
+from hvdtrain.models import weights
+from hvdtrain.step.overrides import Parts
+from hvdtrain.system import files
+from hvdtrain.system.terminal import note, say
+
+Forward = Callable[[Tensor], Tensor]
+_KEY = "hvdtrain"
+_TOLERANCE = 1e-3  # of the largest output
+_ANY_BATCH = ({0: torch.export.Dim.DYNAMIC},)
+
+
+def export(config: TrainConfig, output: Path) -> None:
+    files.require_writable(output)
+    if output.suffix == ".onnx":
+        for module in ("onnxscript", "onnxruntime"):
+            extra(module, "onnx", "ONNX")
+    parts = Parts(open_data=lambda _, classes: Data(None, None, classes, ""))
+    job = scoring.assemble_for_scoring(config, parts, Team(Cluster()))
+    model, side = job.model.eval(), job.config.image_size
+    assert side
+    about = {
+        "format_version": weights.EXPORT_VERSION,
+        "arch": job.config.arch,
+        "classes": job.data.classes,
+        "preprocessing": job.config.model_dump(include=set(weights.PREPROCESSING)),
+    }
+    images = torch.randn(5, 3, side, side, generator=torch.Generator().manual_seed(0))
+    write = {".safetensors": _safetensors, ".pt2": _program, ".onnx": _onnx}[output.suffix]
+    with files.writing(output), tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as folder:
+        trial = Path(folder, output.name)
+        with _quietly(f"{job.config.arch} cannot be exported as {output.suffix}"), torch.no_grad():
+            exported = write(model, images[:2].clone(), json.dumps(about), trial)
+            # Other batch sizes than the traced one.
+            difference = max(_difference(exported(batch), model(batch)) for batch in (images[:1], images[2:]))
+        if not difference <= _TOLERANCE:
+            raise HvdtrainError(
+                f"The exported model's outputs differ from the original's by {difference:.2g} of their size, so "
+                f"{output} was not written. Try another format."
+            )
+        for written in Path(folder).iterdir():  # a large ONNX model has a second file
+            files.sync(written)
+            written.replace(output.with_name(written.name))
+    for notice in job.notices:
+        note(notice)
+    say(f"Wrote {output}. Its outputs are within {difference:.1e} of the original's.")
+
+
+def _difference(actual: Tensor, expected: Tensor) -> float:
+    return float(((actual - expected).abs().max() / expected.abs().max().clamp_min(1e-6)).nan_to_num(float("inf")))
+
+
+@contextlib.contextmanager
+def _quietly(failure: str) -> Iterator[None]:
+    """The exporters print pages about their own workings."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+        raise HvdtrainError(f"{failure}: {reason} Any model can be written as .safetensors.") from None
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _safetensors(model: nn.Module, _example: Tensor, about: str, path: Path) -> Forward:
+    # Copies, because safetensors refuses tied weights.
+    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in model.state_dict().items()}
+    path.write_bytes(safetensors.torch.save(tensors, {_KEY: about}))
+    twin = copy.deepcopy(model)
+    for parameter in twin.parameters():
+        parameter.zero_()
+    weights.load_state(twin, weights.read(str(path))[0])
+    return twin
+
+
+def _program(model: nn.Module, example: Tensor, about: str, path: Path) -> Forward:
+    program = torch.export.export(model, (example,), dynamic_shapes=_ANY_BATCH)
+    torch.export.save(program, path, extra_files={_KEY: about})
+    return torch.export.load(path).module()
+
+
+def _onnx(model: nn.Module, example: Tensor, about: str, path: Path) -> Forward:
+    names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits"]}
+    program = torch.onnx.export(model, (example,), dynamic_shapes=({0: "batch"},), verbose=False, **names)
+    assert program
+    program.model.metadata_props[_KEY] = about
+    program.save(path)
+    session = extra("onnxruntime", "onnx", "ONNX").InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])

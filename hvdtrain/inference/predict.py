@@ -1,0 +1,67 @@
+"""`hvdtrain predict`: a row for each image of a folder, in the folder's order."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hvdtrain import validator
+from hvdtrain.cluster import rows
+from hvdtrain.cluster.team import Team
+from hvdtrain.config import TrainConfig
+from hvdtrain.data.split import Batch, Data
+from hvdtrain.data.unlabelled import Unlabelled
+from hvdtrain.inference import evaluate as scoring
+from hvdtrain.reporting.tables import write_csv
+from hvdtrain.run import summary as describe
+from hvdtrain.step.overrides import Parts
+from hvdtrain.system import files
+from hvdtrain.system.terminal import note, say
+
+
+def label(config: TrainConfig, images: str, output: Path, top_k: int, team: Team) -> None:
+    team.lead(lambda: files.require_writable(output))
+    parts = Parts(open_data=lambda resolved, classes: Data(None, Unlabelled(images, resolved), classes, images))
+    job = scoring.assemble_for_scoring(config, parts, team)
+    scoring.share_model(job, team)
+    split, classes = job.data.val, job.data.classes
+    assert isinstance(split, Unlabelled)
+    top_k = min(top_k, len(classes))
+    team.lead(lambda: say("\n".join(describe.data_and_workers(job, team.cluster)[1:])))
+    mine: list[Any] = []
+
+    def answer(batch: Batch) -> None:
+        indices, problems = batch.targets
+        best = job.model(batch.inputs).float().softmax(1).topk(top_k) if batch.size else None
+        mine.append((indices, best.indices.tolist() if best else [], best.values.tolist() if best else [], problems))
+
+    with scoring.loading(job, split, team):
+        validator.each_batch(job, split, team, answer)
+    batches = rows.in_order(mine, team.cluster)
+
+    def table() -> Iterator[dict[str, Any]]:
+        for indices, answers, confidences, problems in batches:
+            readable = zip(answers, confidences, strict=True)
+            for index, problem in zip(indices, problems, strict=True):
+                row: dict[str, Any] = {"file": split.name(index)}
+                pairs = [] if problem else list(zip(*next(readable), strict=True))
+                for place in range(top_k):
+                    suffix = f"_{place + 1}" if place else ""
+                    row[f"class{suffix}"] = classes[pairs[place][0]] if pairs else None
+                    row[f"confidence{suffix}"] = round(pairs[place][1], 6) if pairs else None
+                yield row | {"error": problem}
+
+    team.lead(lambda: _write(list(table()), output, job.notices))
+
+
+def _write(table: list[dict[str, Any]], output: Path, notices: list[str]) -> None:
+    with files.writing(output):
+        if output.suffix.lower() == ".csv":
+            write_csv(output, [list(table[0]), *(list(row.values()) for row in table)])
+        else:
+            files.write_text(output, "".join(json.dumps(row) + "\n" for row in table))
+    for notice in notices:
+        note(notice)
+    if unreadable := sum(1 for row in table if row["error"]):
+        note(f"{describe.count(unreadable, 'image')} could not be read. The error column says why.")
+    say(f"Wrote {describe.count(len(table), 'row')} to {output}")

@@ -1,0 +1,104 @@
+"""Works out from the meter's readings what limits a run, and what would help."""
+
+import statistics
+from collections.abc import Sequence
+
+from hvdtrain.run.assembly import Job
+from hvdtrain.step.meter import Reading
+
+_WORTH_MENTIONING = 0.15  # of the time
+# A worker is slow when it takes this much longer than the others, in so many readings, over so many seconds.
+_SLOWER, _READINGS, _SECONDS = 1.25, 3, 5.0
+
+
+def slowest(paces: Sequence[float]) -> tuple[int, float] | None:
+    """The rank that clearly takes longest for an image, and how many times as long as the others."""
+    busy = sorted((pace, rank) for rank, pace in enumerate(paces) if pace)
+    if len(busy) < 2:
+        return None
+    ratio = busy[-1][0] / statistics.median(pace for pace, _ in busy[:-1])
+    return (busy[-1][1], ratio) if ratio > _SLOWER else None
+
+
+class Bottleneck:
+    def __init__(self) -> None:
+        self.images, self.seconds = 0, 0.0
+        self._data = self._communication = 0.0
+        self._is_warm = False
+        self._streak: list[tuple[int, float, float]] = []  # rank, ratio, seconds
+        self._named: dict[int, str] = {}
+        self._slow: str | None = None
+
+    def add(self, reading: Reading, hosts: Sequence[str]) -> str | None:
+        """Returns a notice the first time that a worker has proved slow."""
+        if not self._is_warm:  # the first steps compile, tune and start loaders
+            self._is_warm = True
+            return None
+        self.images += reading.images
+        self.seconds += reading.seconds
+        self._data += reading.data_wait * reading.seconds
+        self._communication += reading.communication_wait * reading.seconds
+        if not (found := slowest(reading.paces)):
+            del self._streak[: -(-len(self._streak) // 2)]  # one even reading does not clear a long record
+            self._slow = self._slow if len(self._streak) >= _READINGS else None
+            return None
+        rank, ratio = found
+        self._streak = [*(entry for entry in self._streak[-999:] if entry[0] == rank), (rank, ratio, reading.seconds)]
+        lengths = sorted(seconds for _, _, seconds in self._streak)
+        if len(lengths) < _READINGS or sum(lengths[:-1]) < _SECONDS:  # without the longest, which may be one stall
+            return None
+        usual = statistics.median(ratio for _, ratio, _ in self._streak)
+        self._slow = (
+            f"Worker {rank} on {hosts[rank]} takes {usual:.1f} times as long as the others, who wait for it. "
+            "Check its device, its disk, and what else runs there."
+        )
+        return None if rank in self._named else self._named.setdefault(rank, self._slow)
+
+    def verdict(self, job: Job, utilisation: float) -> list[str]:
+        if not self.seconds:
+            return []
+        data, communication = self._data / self.seconds, self._communication / self.seconds
+        shares = f"data {data:.0%}, compute {1 - data - communication:.0%}, communication {communication:.0%}"
+        if max(data, communication) < _WORTH_MENTIONING:
+            limit, advice = "Compute", _for_compute(job)
+        elif self._slow:
+            limit, advice = "One worker", self._slow
+        elif data >= communication:
+            limit, advice = "Data", _for_data(job)
+        elif utilisation < 1 - _WORTH_MENTIONING:
+            limit, advice = "An uneven deal", "Make the global batch a multiple of batch size x workers."
+        else:
+            limit, advice = "Communication", _for_communication(job)
+        return [f"{limit} limits this run ({shares}). {advice}"]
+
+
+def _try(*remedies: str | bool | None) -> str:
+    *first, last = (remedy for remedy in remedies if isinstance(remedy, str))
+    return f"Try {', '.join(first)}{' or ' if first else ''}{last}."
+
+
+def _for_compute(job: Job) -> str:
+    on_gpu = job.hardware.device.type == "cuda"
+    return _try(
+        on_gpu and job.hardware.precision == "fp32" and "--precision auto",
+        on_gpu and not job.config.compile and "--compile",
+        "more workers" if on_gpu else "more workers, or GPUs",
+    )
+
+
+def _for_data(job: Job) -> str:
+    on_gpu, files = job.hardware.device.type == "cuda", job.data.stored_as
+    return _try(
+        files == "files" and "`hvdtrain pack`",
+        files == "jpeg pack" and "`hvdtrain pack --raw`",
+        on_gpu and files in ("files", "jpeg pack") and not job.config.gpu_decode and "--gpu-decode",
+        f"more than {job.supply.processes} --loader-workers, if cores are free",
+    )
+
+
+def _for_communication(job: Job) -> str:
+    return _try(
+        not job.config.fp16_allreduce and job.hardware.device.type == "cuda" and "--fp16-allreduce",
+        "a larger --batch-size",
+        f"--batches-per-allreduce {2 * job.config.batches_per_allreduce} in a new run",
+    )

@@ -1,0 +1,52 @@
+"""--checkpoint-format: a file for each epoch, as Horovod's ImageNet example keeps them and resumes from them."""
+
+import re
+from pathlib import Path
+
+import torch
+
+from hvdtrain.checkpoint import Checkpoint
+from hvdtrain.errors import InputError
+from hvdtrain.models import weights
+from hvdtrain.system import files
+
+
+def default_folder(pattern: str) -> Path:
+    """Always the same for one pattern, because there the same command resumes."""
+    stem = re.sub(r"[-_.]?\{epoch[^}]*\}", "", pattern)
+    return Path(stem).with_name(f"{Path(stem).name.partition('.')[0] or 'checkpoint'}-run")
+
+
+def write(pattern: str, snapshot: Checkpoint) -> None:
+    path = Path(pattern.format(epoch=snapshot["epoch"]))
+    if path.exists():  # the old script's, or that of an epoch that has been done again
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(path) as file:
+        torch.save(snapshot | {"model": snapshot.get("state_dict")}, file)
+
+
+def latest(pattern: str, epochs: int) -> tuple[int, Path] | None:
+    paths = ((epoch, Path(pattern.format(epoch=epoch))) for epoch in range(epochs, 0, -1))
+    return next(((epoch, path) for epoch, path in paths if path.exists()), None)
+
+
+def adopt(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """Takes the weights and SGD's momentum from the old script's file."""
+    content = weights.load_file(path)
+    if not isinstance(content, dict) or "format_version" in content or "model" not in content:
+        raise InputError(f"{path} belongs to another run. Give that run's --output, or another --checkpoint-format.")
+    try:
+        weights.load_state(model, content["model"])
+    except RuntimeError:
+        raise InputError(
+            f"{path} does not fit this model. Horovod's example always has --arch resnet50 --num-classes 1000; "
+            "give those to resume it, or another --checkpoint-format."
+        ) from None
+    states = content.get("optimizer", {}).get("state", {})
+    for number, parameter in enumerate(model.parameters()):
+        theirs, ours = (
+            state.get("momentum_buffer") for state in (states.get(number, {}), optimizer.state.get(parameter, {}))
+        )
+        if theirs is not None and ours is not None and theirs.shape == ours.shape:
+            ours.copy_(theirs)

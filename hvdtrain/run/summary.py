@@ -1,0 +1,113 @@
+"""A run's header and closing summary, in words."""
+
+import dataclasses
+import shlex
+from pathlib import Path
+
+from hvdtrain.cluster.base import Cluster
+from hvdtrain.cluster.placement import Hardware
+from hvdtrain.config.resolve import show
+from hvdtrain.data.loading.prefetch import Supply
+from hvdtrain.data.split import Split, UserSplit
+from hvdtrain.data.streams import Stream
+from hvdtrain.plan import Plan, Progress, even_batch_size
+from hvdtrain.reporting.console import scores
+from hvdtrain.results import FitResult
+from hvdtrain.run.assembly import Job
+from hvdtrain.step.lr import Rates
+from hvdtrain.system.terminal import duration
+
+DEMO = "This is the demo, on generated images. For real data: --data DIR, with train/ and val/ class folders."
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def data_and_workers(job: Job, cluster: Cluster) -> list[str]:
+    data, hardware = job.data, job.hardware
+    splits = {"training": data.train, "validation": data.val, "test": data.test}
+    sizes = [_size(name, split) for name, split in splits.items() if split]
+    noun = "samples" if isinstance(data.train or data.val, UserSplit | Stream) else "images"
+    classes = f", {count(len(data.classes), 'class')}" if data.classes else ""
+    parameters = sum(parameter.numel() for parameter in job.model.parameters())
+    precision = hardware.precision if data.train else hardware.validation_precision
+    return [
+        *([DEMO] if data.is_demo else []),
+        f"data     {data.description}: {' and '.join(sizes)} {noun}{classes}",
+        f"model    {job.config.arch}, {parameters:,} parameters, {precision}"
+        + (f", recipe {job.config.recipe}" if job.config.recipe and data.train else "")
+        + (", channels_last" if hardware.channels_last else ""),
+        workers(cluster, hardware, job.supply),
+    ]
+
+
+def _size(name: str, split: Split) -> str:
+    if not isinstance(split, Stream):
+        return f"{len(split):,} {name}"
+    return f"{'one shared stream' if split.is_shared else 'a stream for each worker'} of {name}"
+
+
+def workers(cluster: Cluster, hardware: Hardware, supply: Supply) -> str:
+    return (
+        f"workers  {cluster.size} ({cluster.engine}{', elastic' if cluster.elastic else ''}) on {hardware.name}, "
+        f"each with {count(hardware.threads, 'thread')} and {count(supply.processes, 'loader')}"
+    )
+
+
+def batch(plan: Plan, workers: int, may_reach: int | None) -> str:
+    utilisation = plan.utilisation(workers)
+    line = (
+        f"batch    {plan.global_batch:,} a step, in micro-batches of {plan.batch_size}; utilisation {utilisation:.0%}"
+    )
+    if may_reach:
+        return f"{line}; it adapts, up to {may_reach:,} a step"
+    better = even_batch_size(min(plan.global_batch, plan.size or plan.global_batch), workers, plan.batch_size)
+    then = dataclasses.replace(plan, batch_size=better).utilisation(workers)
+    if better > 1 and then > utilisation + 0.05:
+        line += f" (--batch-size {better} --global-batch-size {plan.global_batch} would give {then:.0%})"
+    return line
+
+
+def rate(rates: Rates) -> str:
+    schedule = rates.schedule
+    decay = {
+        "step": f"a tenth at epochs {show(schedule.milestones)}",
+        "cosine": "cosine to 0",
+        "linear": "linearly to 0",
+        "constant": "constant",
+    }[schedule.decay]
+    warms = schedule.warmup and schedule.start != schedule.peak
+    warmup = f"warmup from {schedule.start:.4g} until epoch {schedule.warmup:g}, then " if warms else ""
+    decay = f"{type(rates.scheduler).__name__}" if rates.scheduler else decay
+    return f"lr       {schedule.peak:.4g} ({rates.derivation}); {warmup}{decay}"
+
+
+def run(plan: Plan, progress: Progress, folder: Path) -> str:
+    resumed = f", resumed after step {progress.step:,}" if progress.step else ""
+    steps = f", {count(last, 'step')}" if (last := plan.last_step(progress)) else ""
+    return f"run      {folder}: {count(plan.epochs, 'epoch')}{steps}{resumed}"
+
+
+def finished(result: FitResult, plan: Plan, seconds: float, images_per_s: float) -> list[str]:
+    speed = f", training at {images_per_s:,.0f} images/s" if images_per_s else ""
+    lines = [f"Finished at step {result.step:,} in {duration(seconds)}{speed}."]
+    if result.epoch < plan.epochs and result.step != plan.max_steps:
+        lines.append(f"It stopped early, after epoch {result.epoch}: the score has not improved within --patience.")
+    elif result.epoch < plan.epochs:
+        lines.append(f"That is --max-steps. To go on, run again without it, with {_output(result.output)}")
+    return lines + outcome(result)
+
+
+def outcome(result: FitResult) -> list[str]:
+    last = f"last  {result.output / 'last.pt'}" + (f"  {scores(result.validation)}" if result.validation else "")
+    best = [f"best  {result.output / 'best.pt'}  {scores(result.best)}"] if result.best else []
+    return [last, *best, *([f"test  {scores(result.test)}"] if result.test else [])]
+
+
+def stopped(step: int, folder: Path) -> list[str]:
+    return [f"Stopped and saved after step {step:,}. To resume, run the same command with {_output(folder)}"]
+
+
+def _output(folder: Path) -> str:
+    return f"--output {shlex.quote(str(folder))}"

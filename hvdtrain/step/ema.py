@@ -1,0 +1,64 @@
+"""An exponential moving average of the weights and of BatchNorm's statistics.
+
+Between merges a worker has only its share of the statistics. Averaging is linear too, so it averages that share, and
+the workers' averages are merged when the statistics are.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from hvdtrain.cluster.base import Cluster
+from hvdtrain.step.batchnorm import RunningStatistics, merge_shares
+from hvdtrain.step.parameters import Parameters
+
+
+def _can_learn(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() or parameter.is_complex()
+
+
+class Average:
+    """Frozen parameters are averaged too, since they may have learnt before or may learn later."""
+
+    def __init__(
+        self, model: nn.Module, parameters: Parameters, statistics: RunningStatistics, cluster: Cluster
+    ) -> None:
+        self._model, self._parameters, self._statistics, self._cluster = model, parameters, statistics, cluster
+        self._of_buffers = [buffer.clone() for buffer in statistics.buffers]
+        self._of_parameters: dict[nn.Parameter, Tensor] = {}
+        self._named: object = None
+        self._follow_parameters()
+
+    def _follow_parameters(self) -> None:
+        if (named := self._parameters.named()) is not self._named:
+            self._named = named
+            new = (p for p in self._model.parameters() if p not in self._of_parameters and _can_learn(p))
+            self._of_parameters |= {parameter: parameter.detach().clone() for parameter in new}
+
+    @torch.no_grad()
+    def update(self, decay: float) -> None:
+        self._follow_parameters()
+        current: list[Tensor] = [*self._of_parameters]
+        if buffers := self._statistics.buffers:
+            current += torch._foreach_mul(buffers, [self._cluster.size * share for share in self._statistics.shares])
+        torch._foreach_lerp_([*self._of_parameters.values(), *self._of_buffers], current, 1 - decay)
+
+    def merge(self) -> None:
+        merge_shares([(buffer, 1 / self._cluster.size) for buffer in self._of_buffers], self._cluster)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside, the model holds the average, and what is loaded into it becomes the average."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for live, kept in (*self._of_parameters.items(), *zip(self._statistics.buffers, self._of_buffers, strict=True)):
+            spare = live.data.clone()
+            live.data.copy_(kept)
+            kept.copy_(spare)

@@ -1,0 +1,86 @@
+"""Sets an optimizer's learning rates: by the schedule, or by the user's torch scheduler behind our warmup."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from hvdtrain.config import TrainConfig
+from hvdtrain.errors import InputError
+from hvdtrain.results import ValidationResult
+from hvdtrain.run import consistency as snapshots
+from hvdtrain.schedule import Schedule, peak_rate
+from hvdtrain.step.overrides import SchedulerFactory
+
+SHARE_OF_PEAK = "share_of_peak"  # a key of each parameter group that was added in mid-run
+
+
+class Rates:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, config: TrainConfig, scheduler: SchedulerFactory | None = None
+    ) -> None:
+        assert config.global_batch_size
+        self._optimizer, self._config = optimizer, config
+        # The schedule drives the fastest group. The others keep their ratio to it.
+        self.own = [float(group["lr"]) for group in optimizer.param_groups]
+        self._ratios = [rate / max(self.own) if max(self.own) else 1.0 for rate in self.own]
+        peak, self.derivation = peak_rate(config, config.global_batch_size) or (max(self.own), "the optimizer's")
+        self.schedule = Schedule.of(config, config.global_batch_size, peak)
+        self.scheduler = None
+        if scheduler:
+            self._set([peak * ratio for ratio in self._ratios])
+            self.scheduler = scheduler(optimizer)
+            if getattr(self.scheduler, "optimizer", None) is not optimizer:
+                raise InputError("scheduler= must return a torch scheduler of the optimizer that it is given.")
+            self.schedule = dataclasses.replace(self.schedule, decay="constant")
+
+    def _set(self, rates: list[float]) -> None:
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def _share_of_added(self, group: dict[str, Any]) -> float:
+        """A rate of its own is the group's peak. Without, it is treated as if it had been there from the start."""
+        if SHARE_OF_PEAK not in group:
+            whole = max(self.own) if group["lr"] == self._optimizer.defaults.get("lr") else self.schedule.peak
+            group[SHARE_OF_PEAK] = float(group["lr"]) / whole if whole else 1.0
+        return group[SHARE_OF_PEAK]
+
+    @contextlib.contextmanager
+    def at(self, epochs_done: float) -> Iterator[float]:
+        """Around an update. Yields the fastest group's rate."""
+        rate = self.schedule.rate(epochs_done)
+        if not self.scheduler:
+            added = map(self._share_of_added, self._optimizer.param_groups[len(self._ratios) :])
+            self._set([rate * ratio for ratio in (*self._ratios, *added)])
+            yield rate
+            return
+        groups = self._optimizer.param_groups
+        for group in groups[len(self._ratios) :]:
+            if SHARE_OF_PEAK not in group and group["lr"] == self._optimizer.defaults.get("lr"):
+                group["lr"] = self._share_of_added(group) * max(float(g["lr"]) for g in groups[: len(self._ratios)])
+        # Most schedulers compute each rate from the one before, so they must get their own back.
+        theirs = [float(group["lr"]) for group in self._optimizer.param_groups]
+        warmth = rate / self.schedule.peak if self.schedule.peak else 1
+        self._set([warmth * value for value in theirs])
+        yield warmth * max(theirs)
+        self._set(theirs)
+
+    def after_step(self, *, ends_epoch: bool) -> None:
+        is_due = ends_epoch or self._config.scheduler_interval == "step"
+        if self.scheduler and is_due and not isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step()
+
+    def after_validation(self, result: ValidationResult) -> None:
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            usual = "loss" if self.scheduler.mode == "min" else "acc1"
+            self.scheduler.step(result.metrics[self._config.best_metric or usual])
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return snapshots.plain_state(self.scheduler) if self.scheduler else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if self.scheduler and state:
+            self.scheduler.load_state_dict(snapshots.copied(state))

@@ -1,0 +1,94 @@
+"""The built-in optimizers, from torch and timm."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hvdtrain.config import TrainConfig
+from hvdtrain.errors import InputError, extra
+from hvdtrain.step.lr import SHARE_OF_PEAK
+
+_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+
+
+def decay_groups(model: nn.Module, config: TrainConfig) -> list[dict[str, Any]]:
+    """The parameters that learn, in a group for each weight decay."""
+    groups: dict[float, list[nn.Parameter]] = {}
+    for name, parameter in model.named_parameters():
+        owner, _, role = name.rpartition(".")
+        own = [config.norm_weight_decay] if isinstance(model.get_submodule(owner), _NORMS) else []
+        own += [config.bias_weight_decay] if role == "bias" and not own else []
+        if parameter.requires_grad:
+            groups.setdefault(own[0] if own and own[0] is not None else config.weight_decay, []).append(parameter)
+    return [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
+
+
+def build(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
+    """The schedule sets the rate before each step."""
+    groups, betas = decay_groups(model, config), (min(config.momentum, 0.999), 0.999)
+    momentum: dict[str, Any] = {"momentum": config.momentum, "nesterov": config.nesterov}
+    if config.optimizer == "adamw":
+        return torch.optim.AdamW(groups, lr=1.0, betas=betas, fused=True)
+    if config.optimizer != "sgd":
+        timm = extra("timm.optim", "timm", f"--optimizer {config.optimizer}")
+        return timm.Lars(groups, 1.0, **momentum) if config.optimizer == "lars" else timm.Lamb(groups, 1.0, betas=betas)
+    optimizer = torch.optim.SGD(groups, lr=1.0, fused=True, **momentum)
+    _zero_momentum(optimizer)
+    return optimizer
+
+
+def _zero_momentum(optimizer: torch.optim.Optimizer) -> None:
+    """SGD's fused kernel wants a buffer for all parameters or for none, and a skipped first step leaves them unset."""
+    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
+        for parameter in group["params"] if group["momentum"] else ():
+            if "momentum_buffer" not in optimizer.state[parameter]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+class Unfreezing:
+    """A built-in optimizer starts without the frozen parameters, and takes on each when it is unfrozen."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, config: TrainConfig, *, can_grow: bool
+    ) -> None:
+        self._model, self._optimizer, self._config, self._can_grow = model, optimizer, config, can_grow
+        self._held, self._left_out = 0, list[nn.Parameter]()
+
+    def __call__(self) -> None:
+        groups = self._optimizer.param_groups
+        if self._count() == self._held and not any(parameter.requires_grad for parameter in self._left_out):
+            return
+        held = {parameter for group in groups for parameter in group["params"]}
+        for wanted in decay_groups(self._model, self._config):
+            if new := [parameter for parameter in wanted["params"] if parameter not in held]:
+                alike = (
+                    g for g in groups if g["weight_decay"] == wanted["weight_decay"] and g["lr"] == groups[0]["lr"]
+                )
+                if group := next(alike, None):
+                    group["params"] += new
+                elif not self._can_grow:
+                    raise InputError(
+                        "The unfrozen parameters need a new group for their weight decay, which your scheduler does "
+                        "not know. Pass an optimizer= that holds all parameters from the start."
+                    )
+                else:
+                    self._optimizer.add_param_group(groups[0] | wanted | {"params": new, SHARE_OF_PEAK: 1.0})
+        _zero_momentum(self._optimizer)
+        self._held = self._count()
+        self._left_out = [p for p in self._model.parameters() if not p.requires_grad and p not in held]
+
+    def _count(self) -> int:
+        return sum(len(group["params"]) for group in self._optimizer.param_groups)
+
+
+def load_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    optimizer.load_state_dict(state)
+    for parameter, entries in optimizer.state.items():
+        for name, value in entries.items():
+            # Fused kernels walk memory, so state must lie as its parameter does. The copy also keeps
+            # the optimizer from writing into the snapshot that it was restored from.
+            if isinstance(value, Tensor):
+                is_per_element = value.shape == parameter.shape and value.device == parameter.device
+                like = parameter if is_per_element else value
+                entries[name] = torch.empty_like(like, dtype=value.dtype).copy_(value)

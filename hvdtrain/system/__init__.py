@@ -1,0 +1,1 @@
+"""This machine: its device, clocks, memory, disks and screen."""

@@ -1,0 +1,128 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import webdataset
+
+from hvdtrain import InputError
+from hvdtrain.cli import main
+from hvdtrain.data.tools import pack as packing
+from hvdtrain.plan import Order
+from tests.support import jobs, needs, pictures
+from tests.support.pictures import COLOURS, opened, seen
+
+FIXTURE = Path(__file__).parents[2] / "fixtures/pack-v1"
+
+
+@pytest.fixture(autouse=True)
+def source(monkeypatch):
+    monkeypatch.setattr(packing, "SHARD_IMAGES", 10)
+    monkeypatch.setattr(packing, "_CHUNK", 5)
+    return pictures.data_set(Path("src"))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize(("flags", "kind"), [([], "jpg"), (["--raw"], "ppm")])
+def test_we_and_webdataset_read_a_pack(flags, kind):
+    assert main(["pack", "src", "dst", "--size", "15", *flags]) == 0
+    shutil.rmtree("src")
+    data = opened(data=shutil.move("dst", "moved"))
+    assert sorted(seen(data, "train")) == [(colour, colour) for colour in COLOURS for _ in range(8)]
+    assert seen(data, "val") == [(colour, colour) for colour in COLOURS for _ in range(3)]
+
+    samples = list(webdataset.WebDataset("moved/train-{000000..000002}.tar", shardshuffle=False).decode("rgb8"))
+    assert [sample["cls"] for sample in samples] == data.train.targets().tolist()
+    assert len({sample["cls"] for sample in samples[:8]}) > 1, "classes are mixed"
+    for sample in samples:
+        assert sample[kind].shape == (15, 20, 3)
+        assert abs(sample[kind].mean((0, 1)) - COLOURS[data.classes[sample["cls"]]]).max() < 12
+
+
+def test_a_stopped_pack_goes_on_in_parallel_and_ends_the_same(monkeypatch, capsys):
+    assert main(["pack", "src", "whole"]) == 0
+    write = packing._write_shard
+
+    def interrupted(shard, number, samples):
+        if number == 2:
+            raise KeyboardInterrupt
+        write(shard, number, samples)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(packing, "_write_shard", interrupted)
+        assert main(["pack", "src", "dst"]) == 143
+    with pytest.raises(InputError, match="unfinished pack"):
+        opened(data="dst")
+    assert main(["pack", "src", "dst", "--raw"]) == 2
+    first = Path("dst/train-000000.tar").stat()
+    assert main(["pack", "src", "dst", "--loader-workers", "2"]) == 0
+    assert Path("dst/train-000000.tar").stat().st_mtime_ns == first.st_mtime_ns
+    assert contents("dst") == contents("whole")
+    assert main(["pack", "src", "dst"]) == 0
+    assert "already packed" in capsys.readouterr().out
+
+
+def test_a_pack_trains_and_resumes_exactly():
+    assert main(["pack", "src", "dst"]) == 0
+    flags = ["--data", "dst", "--arch", "small_cnn", "--epochs", "2", "-b", "6", "--device", "cpu"]
+    for more in (["--output", "whole"], ["--output", "run", "--max-steps", "3"], ["--output", "run"]):
+        assert main([*flags, *more]) == 0
+    torch.testing.assert_close(*(jobs.load(f"{name}/last.pt")["state_dict"] for name in ("run", "whole")))
+    assert jobs.records("run", "validation")[-1]["total"] == 9
+
+
+def test_a_raw_pack_validates_on_the_very_same_pixels():
+    for path in sorted((needs.imagenet_sample() / "val").iterdir())[::10]:
+        shutil.copytree(path, Path("photos/val", path.name))
+    assert main(["pack", "photos", "dst", "--raw"]) == 0
+    original, packed = (
+        opened(data=name, training=False, image_size=224, resize_size=256).val.load(Order(np.arange(25)))
+        for name in ("photos", "dst")
+    )
+    assert torch.equal(packed.inputs, original.inputs)
+    assert torch.equal(packed.targets, original.targets)
+
+
+def test_unreadable_images_are_treated_as_in_training(capsys):
+    pictures.write("src", {"train/red/bad.jpg": b"", "val/red/worse.jpg": b""})
+    assert main(["pack", "src", "dst"]) == 2
+    assert "worse.jpg cannot be read" in capsys.readouterr().err
+    assert main(["pack", "src", "dst", "--skip-unreadable"]) == 0
+    assert capsys.readouterr().out.count("Left out") == 2
+    data = opened(data="dst")
+    assert (len(data.train), len(data.val)) == (24, 9)
+
+
+@pytest.mark.parametrize(("destination", "message"), [("other", "is not empty"), ("src/packed", "is inside src")])
+def test_a_folder_in_use_is_not_packed_into(destination, message, capsys):
+    pictures.write("other", {"thesis.txt": "mine"})
+    assert main(["pack", "src", destination]) == 2
+    assert message in capsys.readouterr().err
+    assert contents("other") == {"thesis.txt": b"mine"}
+
+
+def test_a_format_1_pack_opens():
+    """The fixture holds two training images and one validation image of each colour. It is never written again."""
+    data = opened(data=FIXTURE)
+    assert sorted(seen(data, "train")) == [(colour, colour) for colour in COLOURS for _ in range(2)]
+    assert seen(data, "val") == [(colour, colour) for colour in COLOURS]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("hvdtrain-pack.json", json.dumps({"format_version": 2}), "Upgrade hvdtrain"),
+        ("hvdtrain-pack.json", "{", "cannot be read"),
+        ("val-000000.tar", "cut", "val-000000.tar is missing, or is not"),
+        ("train.index.safetensors", "cut", "cannot be read"),
+    ],
+)
+def test_a_newer_or_damaged_pack_is_refused(name, content, message):
+    pictures.write(shutil.copytree(FIXTURE, "dst"), {name: content})
+    with pytest.raises(InputError, match=message):
+        opened(data="dst")
