@@ -15,7 +15,7 @@ IMAGES, BATCH, STEPS, ROUNDS = 14_197_122, 32, 400, 9  # ImageNet-21k, so that a
 def seconds_a_step(workers):
     """The step, the worker's micro-batches, and what its loaders are to load."""
     plan, rank = Plan(IMAGES, BATCH, BATCH * workers, epochs=1), workers - 1
-    steps = zip(plan.steps(Progress()), plan.orders(Progress(), rank, workers), strict=True)
+    steps = zip(plan.steps(Progress()), plan.requests(Progress(), rank, workers), strict=True)
     next(steps)  # which shuffles the epoch
     began = time.perf_counter()
     for step, _ in itertools.islice(steps, STEPS):

@@ -43,7 +43,7 @@ def main():
     deadline, rates = time.monotonic() + options.seconds, {}
     with data_set(options.folder, WORK, 1) as files, tempfile.TemporaryDirectory() as folder:
         inputs = {"ready": None, "files": files, "pack": f"{folder}/pack"}
-        packing = [sys.executable, "-m", "hvdtrain", "pack", "--data", files, "--output", inputs["pack"]]
+        packing = [sys.executable, "-m", "hvdtrain", "pack", files, inputs["pack"]]
         subprocess.run(packing, check=True, stdout=subprocess.DEVNULL)
         print(f"{WORK.arch} at {WORK.size} px, batch {WORK.batch}\n\n| | Images/s | Against |\n|---|--:|---|")
         for title, contender, kind, other in CASES:

@@ -35,20 +35,20 @@ def start(root, with_epoch):
 
     from hvdtrain import TrainConfig
     from hvdtrain.data.loading.loader import Loader
-    from hvdtrain.data.opening import open_data
     from hvdtrain.plan import Plan, Progress
+    from hvdtrain.run.data import open_images
 
     me, began = psutil.Process(), time.perf_counter()
     before = me.memory_info().rss
-    data = open_data(TrainConfig(train_dir=root, hold_out=0, image_size=8, resize_size=8), training=True)
+    data = open_images(TrainConfig(train_dir=root, hold_out=0, image_size=8, resize_size=8), training=True)
     data.fingerprints()
     plan = Plan(len(data.train), 256, 256, 1)
-    data.train.load(next(plan.orders(Progress(), 0, 1)))
+    data.train.load(next(plan.requests(Progress(), 0, 1)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     found = {"seconds": time.perf_counter() - began, "peak": (peak - before) / 1e6, "imports": before / 1e6}
     if with_epoch:
         loader, sizes = Loader([data.train], 2), []
-        for number, _ in enumerate(loader.stream(data.train, plan.orders(Progress(), 0, 1))):
+        for number, _ in enumerate(loader.stream(data.train, plan.requests(Progress(), 0, 1))):
             if number % 50 == 10:
                 sizes.append(max(process.memory_info().rss for process in me.children()[0].children()) / 1e6)
         loader.close()

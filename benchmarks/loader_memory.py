@@ -14,17 +14,17 @@ import psutil
 from benchmarks.training import link_data_set
 from hvdtrain import TrainConfig
 from hvdtrain.data.loading.loader import Loader
-from hvdtrain.data.opening import open_data
 from hvdtrain.plan import Plan, Progress
+from hvdtrain.run.data import open_images
 
 BATCH, BATCHES = 256, 500
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         link_data_set(Path(sys.argv[1]), Path(folder), {"train": 10 * BATCH, "val": 10})
-        split = open_data(TrainConfig(data=folder, image_size=224, resize_size=256), training=True).train
-        orders = Plan(len(split), BATCH, BATCH, epochs=BATCHES).orders(Progress(), 0, 1)
+        split = open_images(TrainConfig(data=folder, image_size=224, resize_size=256), training=True).train
+        requests = Plan(len(split), BATCH, BATCH, epochs=BATCHES).requests(Progress(), 0, 1)
         with contextlib.closing(Loader([split], 1)) as loader:
-            batches = loader.stream(split, itertools.islice(orders, BATCHES))
+            batches = loader.stream(split, itertools.islice(requests, BATCHES))
             sizes = [psutil.Process().children(recursive=True)[-1].memory_info().rss / 1e6 for _ in batches]
     print(f"{sizes[0]:.0f} MB after the first batch, {max(sizes):.0f} MB at most, {sizes[-1]:.0f} MB after the last")

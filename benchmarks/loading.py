@@ -25,8 +25,8 @@ from torchvision.transforms import v2
 
 from hvdtrain import TrainConfig
 from hvdtrain.cli import main as hvdtrain
-from hvdtrain.data.opening import open_data
 from hvdtrain.plan import Plan, Progress
+from hvdtrain.run.data import open_images
 
 SIZE, BATCH = 224, 50
 
@@ -71,9 +71,9 @@ def dali(folder):
 
 
 def ours(**source):
-    split = open_data(TrainConfig(**source, image_size=SIZE, resize_size=256, hold_out=0), training=True).train
+    split = open_images(TrainConfig(**source, image_size=SIZE, resize_size=256, hold_out=0), training=True).train
     seeds = iter(range(10**9))
-    return lambda: map(split.load, Plan(len(split), BATCH, BATCH, 1, next(seeds)).orders(Progress(), 0, 1))
+    return lambda: map(split.load, Plan(len(split), BATCH, BATCH, 1, next(seeds)).requests(Progress(), 0, 1))
 
 
 def rate(epoch, seconds=1.0):

@@ -14,46 +14,26 @@ if TYPE_CHECKING:
     from hvdtrain.trainer import Trainer
     from hvdtrain.tuning.search import tune
 
-__all__ = [
-    "Accumulator",
-    "Callback",
-    "FitResult",
-    "HvdtrainError",
-    "InputError",
-    "Loop",
-    "Mean",
-    "Sum",
-    "TrainConfig",
-    "Trainer",
-    "ValidationResult",
-    "gather",
-    "rank_zero_first",
-    "tune",
-]
-
 # Imported on first use, so that `hvdtrain --help` does not wait for torch.
 _HOMES = {
-    "Accumulator": "own_loop.collectives",
-    "Callback": "callbacks",
-    "FitResult": "results",
-    "HvdtrainError": "errors",
-    "InputError": "errors",
-    "Loop": "own_loop.loop",
-    "Mean": "metrics",
-    "Sum": "metrics",
-    "TrainConfig": "config",
-    "Trainer": "trainer",
-    "ValidationResult": "results",
-    "gather": "own_loop.collectives",
-    "rank_zero_first": "own_loop.collectives",
-    "tune": "tuning.search",
+    "callbacks": ["Callback"],
+    "config": ["TrainConfig"],
+    "errors": ["HvdtrainError", "InputError"],
+    "metrics": ["Mean", "Sum"],
+    "own_loop.collectives": ["Accumulator", "gather", "rank_zero_first"],
+    "own_loop.loop": ["Loop"],
+    "results": ["FitResult", "ValidationResult"],
+    "trainer": ["Trainer"],
+    "tuning.search": ["tune"],
 }
+__all__ = ["Accumulator", "Callback", "FitResult", "HvdtrainError", "InputError", "Loop", "Mean", "Sum"]
+__all__ += ["TrainConfig", "Trainer", "ValidationResult", "gather", "rank_zero_first", "tune"]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if not (home := next((home for home, names in _HOMES.items() if name in names), None)):
         raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"hvdtrain.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"hvdtrain.{home}"), name)
 
 
 def __dir__() -> list[str]:

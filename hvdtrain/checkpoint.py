@@ -1,13 +1,18 @@
 """The checkpoint format, and how its files are replaced so that a kill at any moment loses nothing."""
 
 import contextlib
+import copy
+import io
 import os
+import pickle
 import shutil
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from hvdtrain.errors import InputError
 from hvdtrain.system import files
@@ -15,16 +20,81 @@ from hvdtrain.system import files
 FORMAT_VERSION = 1
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
 
-Checkpoint = dict[str, Any]
+StateDict = dict[str, Any]  # as some object's state_dict() has made it
 
 
-def last_epoch(checkpoint: Checkpoint) -> int:
-    """The epoch, from 0, of the checkpoint's last step."""
-    return max(0, checkpoint["epoch"] - (checkpoint["consumed"] == 0))
+class ParametersState(TypedDict):
+    groups: list[list[str]]
+    outside: dict[str, Tensor]
+    requires_grad: dict[str, bool]
+    training: dict[str, bool]
 
 
-def require_readable_version(checkpoint: Checkpoint, path: Path) -> None:
-    if (version := checkpoint["format_version"]) not in range(1, FORMAT_VERSION + 1):
+class Checkpoint(TypedDict, total=False):
+    """Also what is broadcast, and rolled back to. docs/formats.md describes each key."""
+
+    format_version: int
+    epoch: int
+    consumed: int
+    step: int
+    stream_positions: list[int]
+    adaptive: StateDict | None
+    settings: dict[str, Any]
+    fingerprints: dict[str, str | None]
+    # A Trainer's, with the fields of BestTracker.
+    arch: str
+    classes: list[str]
+    unreadable: list[str]
+    state_dict: StateDict
+    state_dict_ema: StateDict
+    optimizer: StateDict
+    parameters: ParametersState
+    scaler: StateDict
+    scheduler: StateDict | None
+    callbacks: dict[str, StateDict]
+    validated_step: int
+    tested_step: int
+    best_step: int
+    # A Loop's.
+    finished_epochs: int
+    models: list[StateDict]
+    optimizers: list[StateDict]
+    parameter_lists: list[ParametersState]
+    scalers: list[StateDict]
+    kept: dict[str, StateDict]
+
+
+def copied(value: Any) -> Any:
+    """A deep copy with plain numbers and contiguous CPU tensors, which training can no longer change."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, dict):
+        result = copy.copy(value)  # keeps the layers' versions, which are an attribute of a state dict
+        for key, item in value.items():
+            result[key] = copied(item)
+        return result
+    if type(value) in (list, tuple):
+        return type(value)(map(copied, value))
+    return value
+
+
+def plain_state(owner: Any) -> Any:
+    """A copy of its state. One that could not be read back would make the whole checkpoint unreadable."""
+    state, buffer = copied(owner.state_dict()), io.BytesIO()
+    try:
+        torch.save(state, buffer)
+        return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
+    except (pickle.PickleError, TypeError, AttributeError):
+        raise InputError(
+            f"{type(owner).__name__}.state_dict() holds an object that a checkpoint cannot. "
+            "Return only tensors, numbers, strings, lists and dicts."
+        ) from None
+
+
+def require_readable_version(version: object, path: Path) -> None:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(
             f"{path} has format_version {version}, and this hvdtrain reads up to {FORMAT_VERSION}. "
             "Upgrade hvdtrain to use it."
@@ -58,8 +128,8 @@ def _also_name(source: Path, target: Path) -> None:
     try:
         os.link(source, link)
     except OSError:  # object stores and FAT have no hard links
-        with files.replacing(target) as copy, source.open("rb") as original:
-            shutil.copyfileobj(original, copy)
+        with files.replacing(target) as twin, source.open("rb") as original:
+            shutil.copyfileobj(original, twin)
     else:
         link.replace(target)
         link.unlink(missing_ok=True)  # a rename does nothing if both names are of one file
@@ -95,5 +165,5 @@ def _read(path: Path) -> Checkpoint | None:
             checkpoint = None
     if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
         raise InputError(f"{path} is not an hvdtrain checkpoint. Use another --output, and --weights for its weights.")
-    require_readable_version(checkpoint, path)
-    return checkpoint
+    require_readable_version(checkpoint["format_version"], path)
+    return cast(Checkpoint, checkpoint)

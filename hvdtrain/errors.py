@@ -27,10 +27,18 @@ class Stopped(SystemExit):
         super().__init__(self.exit_code)
 
 
+class Left(Stopped):
+    """This worker leaves an elastic job, which goes on without it."""
+
+
 def did_you_mean(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
     """A sentence to append that names the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {spell(nearest[0])}?" if nearest else ""
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:200]
 
 
 def extra(module: str, name: str, purpose: str) -> Any:

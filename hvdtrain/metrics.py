@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -24,11 +23,6 @@ class Mean(Sum):
 
     def _finish(self, total: float, count: float) -> float:
         return float(self.then(total / count)) if count else float("nan")
-
-
-def total_and_count(values: Any, device: torch.device) -> tuple[Tensor, int]:
-    tensor = torch.as_tensor(values, dtype=torch.float64, device=device).detach()
-    return tensor.sum(), tensor.numel()
 
 
 def are_class_scores(outputs: Any, targets: Any) -> bool:

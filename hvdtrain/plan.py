@@ -1,4 +1,4 @@
-"""What each step trains on. The worker count enters only in `deal`, so it cannot change the training."""
+"""What each step trains on. The worker count enters only in `assign`, so it cannot change the training."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -40,8 +40,13 @@ class Progress(NamedTuple):
     consumed: int = 0  # images of this epoch
     step: int = 0  # completed updates
 
+    @property
+    def last_epoch(self) -> int:
+        """The epoch, from 0, of the last step."""
+        return max(0, self.epoch - (self.consumed == 0))
 
-class Order(NamedTuple):
+
+class BatchRequest(NamedTuple):
     """What to load for one batch: rows of the data set and, for training, each one's augmentation seed."""
 
     indices: NDArray[np.int64]
@@ -118,21 +123,20 @@ class Plan:
     def micro_batches(self, step: Step, rank: int, workers: int) -> list[MicroBatch]:
         """One worker's: several, one or none. The other workers' cost it nothing."""
         pieces = self.cut(range(step.before.consumed, step.before.consumed + step.images), self.batch_size)
-        mine = deal(range(len(pieces)), rank, workers)
+        mine = assign(range(len(pieces)), rank, workers)
         return [MicroBatch(pieces[index], self.seed_of(step.before.step, index)) for index in mine]
 
-    def orders(self, progress: Progress, rank: int, workers: int) -> Iterator[Order]:
+    def requests(self, progress: Progress, rank: int, workers: int) -> Iterator[BatchRequest]:
         """What one worker loads, from `progress` to the end of the run."""
         for step in self.steps(progress):
             epoch, first = step.before.epoch, step.before.consumed
             # With repeats, a step goes round its few images, so that copies land in different micro-batches.
             begin, end = (-(-position // self.repeats) for position in (first, first + step.images))
+            seed = randomness.derive("image", self.seed, epoch)
             images = _shuffled(self.seed, epoch, self.size)[min(begin, end - 1) : end]
             for positions, _ in self.micro_batches(step, rank, workers):
                 indices = images[(np.arange(positions.start, positions.stop) - first) % len(images)]
-                yield Order(
-                    indices, randomness.sequence(randomness.derive("image", self.seed, epoch), positions), epoch
-                )
+                yield BatchRequest(indices, randomness.sequence(seed, positions), epoch)
 
     def micro_batch_counts(self) -> tuple[int, int]:
         """In an epoch's first step and in its last."""
@@ -143,7 +147,7 @@ class Plan:
     def utilisation(self, workers: int) -> float:
         """The share of a full step that workers spend computing, not waiting for the busiest of them."""
         pieces = list(self.cut(range(min(self.global_batch, self.size)), self.batch_size))
-        busiest = max(sum(map(len, deal(pieces, rank, workers))) for rank in range(workers))
+        busiest = max(sum(map(len, assign(pieces, rank, workers))) for rank in range(workers))
         return pieces[-1].stop / (workers * busiest)
 
     def cut(self, positions: range, length: int) -> Pieces:
@@ -171,15 +175,15 @@ def _shuffled(seed: int, epoch: int, size: int) -> NDArray[np.int64]:
     return randomness.permutation(randomness.derive("order", seed, epoch), size)
 
 
-def deal(batches: Sequence[T], rank: int, workers: int) -> Sequence[T]:
-    """One worker's hand: several batches, one, or none."""
+def assign(batches: Sequence[T], rank: int, workers: int) -> Sequence[T]:
+    """One worker's batches: several, one, or none."""
     return batches[rank::workers]
 
 
-def validation_orders(size: int, batch_size: int, rank: int, workers: int) -> list[Order]:
-    """One worker's batches. They are cut before they are dealt, and never padded."""
-    starts = deal(range(0, size, batch_size), rank, workers)
-    return [Order(np.arange(start, min(start + batch_size, size))) for start in starts]
+def validation_requests(size: int, batch_size: int, rank: int, workers: int) -> list[BatchRequest]:
+    """One worker's batches. They are cut before they are assigned, and never padded."""
+    starts = assign(range(0, size, batch_size), rank, workers)
+    return [BatchRequest(np.arange(start, min(start + batch_size, size))) for start in starts]
 
 
 def even_batch_size(global_batch: int, workers: int, near: int) -> int:

@@ -1,12 +1,8 @@
 """Random numbers that are functions of the run's seed and a place in the run, never of the worker."""
 
-import contextlib
 import hashlib
-import random
-from collections.abc import Iterator
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 Seeds = NDArray[np.uint64]
@@ -26,7 +22,7 @@ def _split_mix(seeds: Seeds, counters: Seeds) -> Seeds:
 
 
 def sequence(seed: int, positions: range) -> Seeds:
-    """The draws at these positions of the seed's endless sequence."""
+    """The draws at these positions of the seed's infinite sequence."""
     counters = np.arange(positions.start, positions.stop, dtype=np.uint64)
     return _split_mix(np.array([seed], np.uint64), counters)
 
@@ -40,22 +36,3 @@ def uniforms(seeds: Seeds, count: int) -> NDArray[np.float64]:
     """For each seed, a row of `count` numbers in [0, 1)."""
     bits = _split_mix(seeds[:, None], np.arange(count, dtype=np.uint64))
     return (bits >> np.uint64(11)) * 2.0**-53
-
-
-def seed_generators(seed: int) -> None:
-    """Seeds the global CPU generators, which models and users' data sets draw from."""
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-
-
-@contextlib.contextmanager
-def preserved() -> Iterator[None]:
-    """Afterwards the CPU generators go on as if nothing had happened, not differently on each worker."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])

@@ -10,6 +10,11 @@ from tests.support import jobs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # tests run side by side, and threads that spin would only hold each other up
+
+# Tests that use one of these fixtures share its launches, and so must run in one of pytest's processes.
+SHARED_LAUNCHES = ("ended", "launched", "launches", "troubled", "job", "with_everything", "ranks_on_gpu")
+SLOWEST = ("test_tuning", "test_speed_options")  # they go first, so that no core is idle at the end
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,6 +23,8 @@ def environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or --compile tries each instruction set in a new Python
         patch.setenv("HVDTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("WANDB_MODE", "offline")
@@ -27,7 +34,8 @@ def environment(tmp_path_factory):
         patch.setenv("OMPI_MCA_oob_tcp_if_include", "lo")
         patch.setenv("OMPI_MCA_btl_tcp_if_include", "lo")
         patch.delenv("SLURM_JOB_ID", raising=False)
-        yield
+        with jobs.preloading():
+            yield
 
 
 @pytest.fixture(autouse=True)
@@ -48,12 +56,17 @@ def ended(tmp_path_factory, environment):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a launch must run in one of pytest's processes."""
     for item in items:
-        shares_equivalence = {"ended", "ranks"} & set(item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group("equivalence" if shares_equivalence else item.path.stem))
+        shared = next((name for name in SHARED_LAUNCHES if name in item.fixturenames), None)
+        if shared:
+            item.add_marker(pytest.mark.launch)
+        # Other tests of a file share smaller fixtures, and the launches among them nothing.
+        is_own = not shared and item.get_closest_marker("launch") and "run" not in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group(item.originalname if is_own else shared or item.path.stem))
+    items.sort(key=lambda item: (item.path.stem not in SLOWEST, not item.get_closest_marker("launch")))
 
 
 def pytest_runtest_setup(item):
+    jobs.may_launch = bool(item.get_closest_marker("launch"))
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")

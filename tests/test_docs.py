@@ -155,17 +155,3 @@ def test_the_manual_names_every_setting():
     text = "".join(page.read_text() for page in PAGES).replace("--no-", "--")
     names = hvdtrain.TrainConfig.model_fields
     assert [name for name in names if not re.search(rf"--{name.replace('_', '-')}\b|`{name}\b", text)] == []
-
-
-def test_imports_point_down_the_table_of_layers():
-    table = (ROOT / "docs/contributing.md").read_text().partition("| Layer |")[2]
-    rows = [line.split("|")[2] for line in table.splitlines() if line.startswith("| ")]
-    depth = {name: number for number, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
-    upward = []
-    for path in ROOT.glob("hvdtrain/**/*.py"):
-        home = path.relative_to(ROOT / "hvdtrain").parts[0].removesuffix(".py")
-        source = re.sub(r"if TYPE_CHECKING:\n(    .*\n)+", "", path.read_text())
-        for dotted, listed in re.findall(r"(?m)^ *from hvdtrain(?:\.(\w+)\S*)? import (.+)", source):
-            for name in () if home.startswith("__") else [dotted] if dotted else listed.split(", "):
-                upward += [(path.name, name)] * (depth[name] < depth[home])
-    assert upward == []

@@ -13,6 +13,7 @@ from tests.support import jobs, long_jobs, needs
 ENTRY = [sys.executable, needs.ROOT / "docker/entrypoint.py"]
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize(("workers", "how"), [(2, "mpi"), (2, "gloo"), (1, "any")])
 def test_docker_stop_leads_to_a_checkpoint_even_if_a_step_outlasts_the_launchers_patience(workers, how):
     namespace = ["unshare", "--pid", "--fork", "--mount-proc"]

@@ -21,6 +21,7 @@ from tests.support.needs import ROOT
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.launch
 def test_the_large_batch_study_trains_each_variant_and_plots_them():
     Path("idx").mkdir()
     for split, count in (("train", 1100), ("t10k", 20)):
@@ -29,7 +30,7 @@ def test_the_large_batch_study_trains_each_variant_and_plots_them():
             Path(f"idx/{split}-images-idx3-ubyte"), np.ones((count, 28, 28)) * 25 * labels[:, None, None]
         )
     flags = ["--data", "idx", "--epochs", 2, "--seeds", 1]
-    output = jobs.run([*jobs.launcher(2), sys.executable, EXAMPLES / "large_batch/study.py", *flags])
+    output = jobs.run([*jobs.launcher(2), *jobs.interpreter(), EXAMPLES / "large_batch/study.py", *flags])
     runs = {path.name: jobs.records(path, "step")[0]["lr"] for path in Path("runs/large-batch").glob("batch*")}
     assert runs == {"batch128-warmup0-seed0": 0.05, "batch1024-warmup0.25-seed0": 0.05, "batch1024-warmup0-seed0": 0.4}
     assert "| 1,024 without warmup |" in output
@@ -46,6 +47,7 @@ def test_the_launch_scripts_pass_on_paths_and_flags():
     assert several == f"-np|12|-H|a:8,b:4|{Path(sys.executable).with_name('python')}{rest}"
 
 
+@pytest.mark.launch
 def test_the_elastic_script_trains_on_the_hosts_in_a_file():
     Path("my hosts").write_text("localhost:1\n127.0.0.1:1\n")
     pictures.data_set(Path("my data"))
@@ -71,9 +73,10 @@ def test_the_slurm_script_requeues_only_a_job_that_was_stopped_and_not_cancelled
 
 
 def example(name, workers, *arguments, how="any"):
-    return [*jobs.launcher(workers, how), sys.executable, EXAMPLES / "own_task" / name, *arguments]
+    return [*jobs.launcher(workers, how), *jobs.interpreter(), EXAMPLES / "own_task" / name, *arguments]
 
 
+@pytest.mark.launch
 def test_roc_auc_on_three_workers_is_that_of_one_process():
     output = jobs.run(example("roc_auc.py", 3, needs.fashion_mnist()))
     net = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10)).requires_grad_(False)
@@ -85,6 +88,7 @@ def test_roc_auc_on_three_workers_is_that_of_one_process():
     assert 0.95 < jobs.records("runs/roc-auc", "validation")[0]["auc"] == expected
 
 
+@pytest.mark.launch
 def test_the_regression_finds_its_line():
     weight, bias = re.search(r"y = (\S+) x \+ (\S+)", jobs.run(example("regression.py", 2))).groups()
     assert (float(weight), float(bias)) == pytest.approx((3, 4), abs=0.1)
@@ -93,6 +97,7 @@ def test_the_regression_finds_its_line():
     )
 
 
+@pytest.mark.launch
 def test_the_language_models_perplexity_weighs_tokens_and_ignores_the_worker_count():
     jobs.run(example("language_model.py", 3))
     Path("runs/language-model").rename("on3")
@@ -108,6 +113,7 @@ def test_the_language_models_perplexity_weighs_tokens_and_ignores_the_worker_cou
     assert 2.5 > jobs.records("on3", "test")[0]["perplexity"] == pytest.approx(torch.cat(losses).mean().exp().item())
 
 
+@pytest.mark.launch
 def test_the_gan_is_killed_and_resumes_and_tensorboard_has_both_workers_losses():
     with jobs.Job(example("gan.py", 2)) as job:
         job.until(lambda: len(jobs.records("runs/gan", "log")) >= 2)
@@ -124,6 +130,7 @@ def test_the_gan_is_killed_and_resumes_and_tensorboard_has_both_workers_losses()
     assert (board.Scalars("x")[-1].value, board.Scalars("y")[-1].value) == pytest.approx((2, -1), abs=0.5)
 
 
+@pytest.mark.launch
 def test_the_sweep_trains_each_rate_on_its_own_pair_of_workers():
     assert "The best rate is 0.01," in jobs.run(example("sweep.py", 4, how="mpirun"))
     for rate in (0.001, 0.01):

@@ -3,7 +3,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from hvdtrain import randomness
-from hvdtrain.plan import Plan, Progress, even_batch_size, validation_orders
+from hvdtrain.plan import Plan, Progress, even_batch_size, validation_requests
 
 plans = st.builds(
     Plan,
@@ -18,14 +18,16 @@ workers = st.integers(1, 9)
 
 def loaded(plan, workers, progress=Progress()):  # noqa: B008
     """For each step, its micro-batches as (index, seed) pairs, collected from the workers that load them."""
-    streams = [plan.orders(progress, rank, workers) for rank in range(workers)]
+    streams = [plan.requests(progress, rank, workers) for rank in range(workers)]
     steps = []
     for step in plan.steps(progress):
         by_start = {}
         for rank, stream in enumerate(streams):
             for micro in plan.micro_batches(step, rank, workers):
-                order = next(stream)
-                by_start[micro.positions.start] = list(zip(order.indices.tolist(), order.seeds.tolist(), strict=True))
+                request = next(stream)
+                by_start[micro.positions.start] = list(
+                    zip(request.indices.tolist(), request.seeds.tolist(), strict=True)
+                )
         steps.append([by_start[start] for start in sorted(by_start)])
     assert all(next(stream, None) is None for stream in streams)
     return steps
@@ -40,7 +42,7 @@ def test_each_epoch_covers_each_image_exactly_once(plan, workers):
 
 
 @given(plans, workers)
-def test_the_worker_count_changes_nothing_but_the_hands(plan, workers):
+def test_the_worker_count_changes_nothing_but_who_gets_which(plan, workers):
     assert loaded(plan, workers) == loaded(plan, 1)
 
 
@@ -73,8 +75,8 @@ def test_drop_last_leaves_only_whole_steps(plan):
 
 @given(st.integers(0, 200), st.integers(1, 70), workers)
 def test_validation_covers_each_image_once_in_the_same_batches(size, batch, workers):
-    dealt = [o.indices.tolist() for rank in range(workers) for o in validation_orders(size, batch, rank, workers)]
-    assert sorted(dealt) == [list(range(size))[start : start + batch] for start in range(0, size, batch)]
+    assigned = [o.indices.tolist() for rank in range(workers) for o in validation_requests(size, batch, rank, workers)]
+    assert sorted(assigned) == [list(range(size))[start : start + batch] for start in range(0, size, batch)]
 
 
 def test_a_worker_works_out_only_its_own_micro_batches(monkeypatch):

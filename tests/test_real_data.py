@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import jobs, needs
 
+pytestmark = pytest.mark.launch
+
 
 def scored(workers, *flags, how="any"):
     jobs.hvdtrain(workers, "eval", *flags, "--output", f"on{workers}", how=how)

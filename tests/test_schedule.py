@@ -4,20 +4,21 @@ from hypothesis import strategies as st
 
 from hvdtrain import TrainConfig
 from hvdtrain.config.resolve import resolve
+from hvdtrain.config.schema import part
 from hvdtrain.plan import Plan, Progress
-from hvdtrain.schedule import Schedule, peak_rate
+from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 
 
 def schedule(workers, **settings):
-    config = resolve(TrainConfig(**settings), {}, workers, own_rates=False)
-    return Schedule.of(config, config.global_batch_size, peak_rate(config, config.global_batch_size)[0])
+    given = part(resolve(TrainConfig(**settings), {}, workers, own_lr=False), ScheduleSettings)
+    return Schedule.of(given, peak_lr(given)[0])
 
 
 def test_goyal_et_al_at_batch_8192():
     goyal, plan = schedule(256, warmup_start_lr=0.1), Plan(1_281_167, 8192, 8192, epochs=90)
     by_epoch = [[] for _ in range(90)]
     for step in plan.steps(Progress()):
-        by_epoch[step.before.epoch].append(goyal.rate(plan.epochs_done(step.before)))
+        by_epoch[step.before.epoch].append(goyal.lr(plan.epochs_done(step.before)))
     for epoch in range(5):
         assert by_epoch[epoch] == pytest.approx([0.1 + 0.62 * (epoch + i * 8192 / 1_281_167) for i in range(157)])
     for first, end, rate in ((5, 30, 3.2), (30, 60, 0.32), (60, 80, 0.032), (80, 90, 0.0032)):
@@ -34,22 +35,22 @@ def test_goyal_et_al_at_batch_8192():
         ({"lr": 0.3, "global_batch_size": 16}, 0.3, 0.3, 5),
     ],
 )
-def test_each_way_to_give_the_rate_on_four_workers(settings, peak, start, warmup):
+def test_each_way_to_give_the_learning_rate_on_four_workers(settings, peak, start, warmup):
     found = schedule(4, **settings)
     assert (found.peak, found.start, found.warmup) == pytest.approx((peak, start, warmup))
 
 
 def test_cosine_runs_from_the_peak_to_zero_and_constant_stays():
     cosine, constant = (schedule(1, lr=2, epochs=12, warmup_epochs=2, schedule=name) for name in ("cosine", "constant"))
-    assert [cosine.rate(t) for t in (2, 7, 12)] == pytest.approx([2, 1, 0])
-    assert constant.rate(11.9) == 2
+    assert [cosine.lr(t) for t in (2, 7, 12)] == pytest.approx([2, 1, 0])
+    assert constant.lr(11.9) == 2
 
 
 @given(st.sampled_from(["step", "cosine", "constant"]), st.floats(0, 100), st.floats(0, 89.99), st.floats(0, 89.99))
-def test_the_rate_rises_in_warmup_and_never_afterwards(decay, warmup, one, other):
+def test_the_learning_rate_rises_in_warmup_and_never_afterwards(decay, warmup, one, other):
     found, (early, late) = schedule(8, schedule=decay, warmup_epochs=warmup), sorted([one, other])
-    assert 0 <= found.rate(early) <= found.peak * (1 + 1e-12)
+    assert 0 <= found.lr(early) <= found.peak * (1 + 1e-12)
     if late < warmup:
-        assert found.rate(early) <= found.rate(late)
+        assert found.lr(early) <= found.lr(late)
     if early >= warmup:
-        assert found.rate(early) >= found.rate(late)
+        assert found.lr(early) >= found.lr(late)

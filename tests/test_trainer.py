@@ -12,6 +12,7 @@ from hvdtrain import Callback, InputError, TrainConfig, Trainer
 from tests.support import jobs, toy
 
 
+@pytest.mark.launch
 def test_importing_starts_and_changes_nothing():
     program = (
         "import os, signal, sys, threading, torch\n"

@@ -16,7 +16,7 @@ from torch import nn
 
 from hvdtrain import TrainConfig, Trainer
 
-# Global batch, and the share of the run that warms up. The rate is always 0.1 x batch / 256.
+# Global batch, and the share of the run that warms up. The learning rate is always 0.1 x batch / 256.
 VARIANTS = {
     "128": (128, 0),
     "1,024 with warmup": (1024, 0.25),

@@ -1,4 +1,4 @@
-"""Finds y = 3x + 4 in a stream, with a rate each for the weight and the bias, and a torch scheduler.
+"""Finds y = 3x + 4 in a stream, with a learning rate each for the weight and the bias, and a torch scheduler.
 
 horovodrun -np 2 python examples/own_task/regression.py
 """
@@ -12,7 +12,7 @@ from hvdtrain import TrainConfig, Trainer
 
 
 class Points(IterableDataset):
-    """It needs no sharding: all workers see the same points, and hvdtrain deals them out."""
+    """It needs no sharding: all workers see the same points, and hvdtrain shares them out."""
 
     def __iter__(self):
         for _ in range(500):

@@ -4,35 +4,35 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hvdtrain.adaptive.noise import gain
-from hvdtrain.adaptive.timing import Layout, StepTime
+from hvdtrain.adaptive.timing import BatchSizes, StepTime
 
 _WORTH_A_SWITCH = 1.05
 
 
 @dataclass(frozen=True)
 class Bounds:
-    start: Layout
+    start: BatchSizes
     most: int  # in a step
     smallest: int  # in a micro-batch
     largest: int
 
-    def fitted(self, layout: Layout) -> Layout:
+    def fitted(self, sizes: BatchSizes) -> BatchSizes:
         """The same global batch, in micro-batches that are allowed, and in two at least: noise needs parts."""
-        batch_size = min(max(layout.batch_size, self.smallest), self.largest, layout.global_batch // 2)
-        return layout._replace(batch_size=batch_size)
+        batch_size = min(max(sizes.batch_size, self.smallest), self.largest, sizes.global_batch // 2)
+        return sizes._replace(batch_size=batch_size)
 
-    def layouts(self, workers: int) -> Iterator[Layout]:
+    def candidates(self, workers: int) -> Iterator[BatchSizes]:
         """They keep all workers equally busy. Sizes double, since each new one has to be tuned or compiled for."""
         yield self.fitted(self.start)
         workers = min(workers, self.most // self.smallest)  # any more have to idle
-        hands = max(2, workers)
-        top = min(self.largest, self.most // hands)
+        micro_batches = max(2, workers)
+        top = min(self.largest, self.most // micro_batches)
         doubled = (self.start.batch_size * 2**power // 256 for power in range(40))
         for size in sorted(size for size in {*doubled, self.smallest, top} if self.smallest <= size <= top):
-            fewest = max(-(-self.start.global_batch // (size * workers)), hands // workers)
+            fewest = max(-(-self.start.global_batch // (size * workers)), micro_batches // workers)
             most = self.most // (size * workers)
             for passes in _rising(fewest, most if size == top else min(fewest, most)):
-                yield Layout(size, size * workers * passes)
+                yield BatchSizes(size, size * workers * passes)
 
 
 def _rising(first: int, last: int) -> Iterator[int]:
@@ -42,16 +42,16 @@ def _rising(first: int, last: int) -> Iterator[int]:
         first = max(first + 1, min(last, first * 3 // 2))
 
 
-def goodput(times: StepTime, workers: int, signal: float, variance: float, start: int) -> Callable[[Layout], float]:
+def goodput(times: StepTime, workers: int, signal: float, variance: float, start: int) -> Callable[[BatchSizes], float]:
     """Samples a second, each counted at what it is worth in the starting batch."""
 
-    def of(layout: Layout) -> float:
-        multiple = layout.global_batch / start
-        return times.throughput(layout, workers) * gain(signal, variance, multiple) / multiple
+    def of(sizes: BatchSizes) -> float:
+        multiple = sizes.global_batch / start
+        return times.throughput(sizes, workers) * gain(signal, variance, multiple) / multiple
 
     return of
 
 
-def choose(present: Layout, layouts: list[Layout], merit: Callable[[Layout], float]) -> Layout:
-    best = max(layouts, key=merit, default=present)
+def choose(present: BatchSizes, candidates: list[BatchSizes], merit: Callable[[BatchSizes], float]) -> BatchSizes:
+    best = max(candidates, key=merit, default=present)
     return best if merit(best) > _WORTH_A_SWITCH * merit(present) else present

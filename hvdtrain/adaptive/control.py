@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +15,9 @@ from hvdtrain.adaptive.choice import Bounds, choose, goodput
 from hvdtrain.adaptive.fixed import FixedBatch
 from hvdtrain.adaptive.noise import Noise, gain
 from hvdtrain.adaptive.norms import Norms, combined
-from hvdtrain.adaptive.timing import Clock, Layout, StepTime
+from hvdtrain.adaptive.timing import BatchSizes, Clock, StepTime
 from hvdtrain.cluster.gradients import BeforeSending, NamedParameters
 from hvdtrain.cluster.team import Team
-from hvdtrain.config.schema import TrainConfig, flag, is_default
 from hvdtrain.errors import InputError
 from hvdtrain.plan import Plan, Progress, Step
 from hvdtrain.system.device import room_to_grow
@@ -30,46 +29,34 @@ _SMALLEST = 16  # BatchNorm's statistics get poor in smaller micro-batches
 # A norm costs about as much as training on one sample, so one step is measured for so many samples of a micro-batch.
 _SAMPLES_A_MEASUREMENT, _RAREST = 128, 8
 _SECOND_MOMENTS = (torch.optim.RMSprop, torch.optim.Adagrad, torch.optim.Adafactor)  # beside Adam's family
-_CONFLICTS = {
-    "deterministic": "measured times decide the batch size",
-    "drop_last": "what it leaves out would change in the middle of an epoch",
-    "repeats": "copies of an image would pass for signal",
-    "sync_bn": "an epoch's last step could not be dealt evenly",
-    "use_adasum": "it needs the plain sum of the gradients",
-}
 
 
-def batch_control(config: TrainConfig, team: Team, device: torch.device, samples: int) -> FixedBatch:
+class BatchSettings(NamedTuple):
+    batch_size: int
+    global_batch_size: int
+    adaptive_batch: int | None
+    min_batch_size: int | None
+    max_batch_size: int | None
+
+
+def batch_control(given: BatchSettings, team: Team, device: torch.device, samples: int) -> FixedBatch:
     """`samples` is the size of the data set, or 0 if that is not known."""
-    assert config.global_batch_size
-    start = Layout(config.batch_size, config.global_batch_size)
-    if config.adaptive_batch:
-        most = min(config.adaptive_batch, max(start.global_batch, samples or config.adaptive_batch))
-        return AdaptiveBatch(_bounds(config, start, most), team, device)
-    for name in ("min_batch_size", "max_batch_size"):
-        if getattr(config, name):
-            raise InputError(f"{flag(name)} is a bound for --adaptive-batch. Add that, or use --batch-size.")
-    return FixedBatch(start)
-
-
-def _bounds(config: TrainConfig, start: Layout, most: int) -> Bounds:
-    for name, reason in _CONFLICTS.items():
-        if not is_default(config, name):
-            raise InputError(f"--adaptive-batch does not work with {flag(name)}: {reason}. Leave one of them out.")
-    if config.scheduler_interval == "step":
-        raise InputError("With adaptive_batch the number of steps is not known. Let the scheduler step each epoch.")
+    start = BatchSizes(given.batch_size, given.global_batch_size)
+    if not given.adaptive_batch:
+        return FixedBatch(start)
+    most = min(given.adaptive_batch, max(start.global_batch, samples or given.adaptive_batch))
     if not 4 <= start.global_batch <= most:
         raise InputError(
-            f"--adaptive-batch {config.adaptive_batch} is the largest global batch, and the run would start from "
+            f"--adaptive-batch {given.adaptive_batch} is the largest global batch, and the run would start from "
             f"{start.global_batch}. The start must be between 4 and the largest; set it with --global-batch-size."
         )
-    largest = config.max_batch_size or most
-    smallest = config.min_batch_size or min(start.batch_size, start.global_batch // 2, largest, _SMALLEST)
+    largest = given.max_batch_size or most
+    smallest = given.min_batch_size or min(start.batch_size, start.global_batch // 2, largest, _SMALLEST)
     if smallest > (limit := min(largest, start.global_batch // 2)):
         raise InputError(
             f"--min-batch-size {smallest} is above --max-batch-size, or half the starting batch. Lower it to {limit}."
         )
-    return Bounds(start, most, smallest, largest)
+    return AdaptiveBatch(Bounds(start, most, smallest, largest), team, device)
 
 
 class AdaptiveBatch(FixedBatch):
@@ -82,7 +69,7 @@ class AdaptiveBatch(FixedBatch):
         self._norms: Norms | None = None
         self._by_epoch: dict[int, tuple[float, float]] = {}  # signal and variance
         self._steps = 0
-        self._tried = self.layout.batch_size  # the largest micro-batch so far
+        self._tried = self.sizes.batch_size  # the largest micro-batch so far
         self._room = math.inf  # how many times that would fit in memory
         self._is_new_machine = True
 
@@ -91,7 +78,7 @@ class AdaptiveBatch(FixedBatch):
 
     @property
     def _interval(self) -> int:
-        return min(_RAREST, -(-_SAMPLES_A_MEASUREMENT // self.layout.batch_size))
+        return min(_RAREST, -(-_SAMPLES_A_MEASUREMENT // self.sizes.batch_size))
 
     @property
     def _measuring(self) -> Norms | None:
@@ -110,11 +97,11 @@ class AdaptiveBatch(FixedBatch):
 
     def summed(self, loss_scale: Tensor | float = 1.0) -> None:
         if norms := self._measuring:
-            norms.of_whole(loss_scale / self.layout.global_batch)
+            norms.of_whole(loss_scale / self.sizes.global_batch)
 
     @property
     def _gain(self) -> float:
-        return gain(self._noise.signal, self._noise.variance, self.layout.global_batch / self.start.global_batch)
+        return gain(self._noise.signal, self._noise.variance, self.sizes.global_batch / self.start.global_batch)
 
     @contextlib.contextmanager
     def updating(self, optimizer: torch.optim.Optimizer) -> Iterator[float]:
@@ -130,12 +117,12 @@ class AdaptiveBatch(FixedBatch):
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
 
-    def end_step(self, step: Step) -> Layout:
-        if step.images == self.layout.global_batch:
+    def end_step(self, step: Step) -> BatchSizes:
+        if step.images == self.sizes.global_batch:
             self._clock.end()
         self._steps += 1
         if self._steps % _REVIEW_STEPS:
-            return self.layout
+            return self.sizes
         self.settle()
         self._by_epoch[step.before.epoch] = self._noise.signal, self._noise.variance
         return self._best()
@@ -146,14 +133,14 @@ class AdaptiveBatch(FixedBatch):
         room = room_to_grow(self._device, self._team.cluster.local_size) if laps else 1.0
         all_shares, all_laps, rooms = zip(*self._team.gather((shares, laps, room)), strict=True)
         for of_step in zip(*all_shares, strict=True):
-            self._noise.add(combined(of_step), stands_for=self._interval * self.layout.global_batch)
+            self._noise.add(combined(of_step), stands_for=self._interval * self.sizes.global_batch)
         if laps:
-            self._times.add(self.layout, all_laps, is_new_machine=self._is_new_machine)
+            self._times.add(self.sizes, all_laps, is_new_machine=self._is_new_machine)
             self._is_new_machine = False
-            self._tried = max(self._tried, self.layout.batch_size)
+            self._tried = max(self._tried, self.sizes.batch_size)
             self._room = min(rooms)
 
-    def _goodput(self, workers: int, signal: float, variance: float) -> Callable[[Layout], float]:
+    def _goodput(self, workers: int, signal: float, variance: float) -> Callable[[BatchSizes], float]:
         return goodput(self._times, workers, signal, variance, self.start.global_batch)
 
     def _allowed(self) -> Bounds:
@@ -162,38 +149,38 @@ class AdaptiveBatch(FixedBatch):
             return self._bounds
         return dataclasses.replace(self._bounds, largest=min(self._bounds.largest, self._tried))
 
-    def _best(self) -> Layout:
+    def _best(self) -> BatchSizes:
         if not (self._noise.is_known and self._times.of_pass):
-            return self.layout
+            return self.sizes
         workers = self._team.cluster.size
         # The model of time is trusted one doubling beyond what it has seen.
-        layouts = [x for x in self._allowed().layouts(workers) if x.batch_size <= 2 * self._tried]
-        return choose(self.layout, layouts, self._goodput(workers, self._noise.signal, self._noise.variance))
+        candidates = [x for x in self._allowed().candidates(workers) if x.batch_size <= 2 * self._tried]
+        return choose(self.sizes, candidates, self._goodput(workers, self._noise.signal, self._noise.variance))
 
-    def adopt(self, layout: Layout) -> str:
-        self._clock.take()  # they are of the old layout
-        notice = super().adopt(layout)
+    def adopt(self, sizes: BatchSizes) -> str:
+        self._clock.take()  # they are of the old sizes
+        notice = super().adopt(sizes)
         return f"{notice[:-1]}, with a gain of {self._gain:.2f}."
 
     @property
     def can_back_off(self) -> bool:
-        return self.layout.batch_size > self._bounds.smallest
+        return self.sizes.batch_size > self._bounds.smallest
 
-    def back_off(self) -> Layout:
+    def back_off(self) -> BatchSizes:
         self.settle()
-        size = max(self._bounds.smallest, self.layout.batch_size // 2)
+        size = max(self._bounds.smallest, self.sizes.batch_size // 2)
         self._bounds = dataclasses.replace(self._bounds, largest=size)
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        return self._bounds.fitted(self.layout)
+        return self._bounds.fitted(self.sizes)
 
     def values(self) -> dict[str, float]:
-        values = {"batch_size": self.layout.batch_size, "gain": self._gain}
+        values = {"batch_size": self.sizes.batch_size, "gain": self._gain}
         if self._noise.count:
             values |= {"signal": self._noise.signal, "variance": self._noise.variance}
         if self._times.of_pass:
             merit = self._goodput(self._team.cluster.size, self._noise.signal, self._noise.variance)
-            values["goodput"] = merit(self.layout)
+            values["goodput"] = merit(self.sizes)
         return values
 
     def forecast(self, plan: Plan, progress: Progress) -> list[str]:
@@ -204,9 +191,11 @@ class AdaptiveBatch(FixedBatch):
         whole = [(1.0, self._by_epoch.get(epoch, latest)) for epoch in range(plan.epochs)]
 
         def seconds(workers: int) -> float:
-            layouts = list(self._allowed().layouts(workers))
+            candidates = list(self._allowed().candidates(workers))
             return sum(
-                epochs * plan.size / self._times.throughput(max(layouts, key=self._goodput(workers, *noise)), workers)
+                epochs
+                * plan.size
+                / self._times.throughput(max(candidates, key=self._goodput(workers, *noise)), workers)
                 for epochs, noise in ([(left, latest)] if left else whole)
             )
 
@@ -220,7 +209,7 @@ class AdaptiveBatch(FixedBatch):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "layout": tuple(self.layout),
+            "layout": tuple(self.sizes),
             "workers": self._team.cluster.size,
             "steps": self._steps,
             "noise": dataclasses.asdict(self._noise),
@@ -234,7 +223,7 @@ class AdaptiveBatch(FixedBatch):
         state = copy.deepcopy(state)
         self._noise, self._times = Noise(**state["noise"]), StepTime(**state["times"])
         self._steps, self._by_epoch = state["steps"], state["by_epoch"]
-        self.layout = self._bounds.fitted(Layout(*state["layout"]))
-        self._tried = self.layout.batch_size
+        self.sizes = self._bounds.fitted(BatchSizes(*state["layout"]))
+        self._tried = self.sizes.batch_size
         if state["workers"] != self._team.cluster.size:
-            self.layout = self._best()
+            self.sizes = self._best()

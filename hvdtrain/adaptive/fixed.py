@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdtrain.adaptive.timing import Layout
+from hvdtrain.adaptive.timing import BatchSizes
 from hvdtrain.cluster.gradients import BeforeSending, NamedParameters
 from hvdtrain.plan import Plan, Progress, Step
 
@@ -15,8 +15,8 @@ _NOTHING = contextlib.nullcontext()
 
 
 class FixedBatch:
-    def __init__(self, layout: Layout) -> None:
-        self.start = self.layout = layout
+    def __init__(self, sizes: BatchSizes) -> None:
+        self.start = self.sizes = sizes
 
     def watch(self, parameters: NamedParameters) -> None:
         """Names the parameters whose gradients count."""
@@ -35,25 +35,25 @@ class FixedBatch:
         """Before the summed gradients are unscaled or clipped."""
 
     def updating(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[float]:
-        """Around an update. It multiplies the optimizer's rates, and yields by what."""
+        """Around an update. It multiplies the optimizer's learning rates, and yields by what."""
         return contextlib.nullcontext(1.0)
 
-    def end_step(self, step: Step) -> Layout:
-        """The layout that the next step should have. All workers call it together, and get the same."""
-        return self.layout
+    def end_step(self, step: Step) -> BatchSizes:
+        """The sizes that the next step should have. All workers call it together, and get the same."""
+        return self.sizes
 
-    def adopt(self, layout: Layout) -> str:
+    def adopt(self, sizes: BatchSizes) -> str:
         """Returns a notice."""
-        self.layout = layout
-        return f"The batch is now {layout.global_batch:,} a step, in micro-batches of {layout.batch_size}."
+        self.sizes = sizes
+        return f"The batch is now {sizes.global_batch:,} a step, in micro-batches of {sizes.batch_size}."
 
     @property
     def can_back_off(self) -> bool:
         return False
 
-    def back_off(self) -> Layout:
+    def back_off(self) -> BatchSizes:
         """After a step that ran out of memory."""
-        return self.layout
+        return self.sizes
 
     def settle(self) -> None:
         """Brings the state up to date. All workers call it together."""

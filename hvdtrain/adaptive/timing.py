@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from hvdtrain.system.device import mark, seconds_between
+from hvdtrain.system.timing import mark, seconds_between
 
 Phase = Literal["waiting", "updating"]
 
 
-class Layout(NamedTuple):
+class BatchSizes(NamedTuple):
     batch_size: int
     global_batch: int
 
@@ -80,19 +80,19 @@ class StepTime:
     of_communication: dict[int, float] = field(default_factory=dict)  # by workers
     of_update: float | None = None
 
-    def add(self, layout: Layout, laps: Sequence[Sequence[Lap]], *, is_new_machine: bool) -> None:
+    def add(self, sizes: BatchSizes, laps: Sequence[Sequence[Lap]], *, is_new_machine: bool) -> None:
         """Takes each worker's laps. Medians keep out a new shape's compiling and tuning."""
         workers, steps = len(laps), list(zip(*laps, strict=True))
         # The slowest worker sets the pace, and waits for nothing but the network.
-        a_pass = statistics.median(max(lap.computing for lap in step) for step in steps) / layout.passes(workers)
+        a_pass = statistics.median(max(lap.computing for lap in step) for step in steps) / sizes.passes(workers)
         communication = statistics.median(min(lap.waiting for lap in step) for step in steps)
         update = statistics.median(lap.updating for step in steps for lap in step)
         if is_new_machine and self.of_pass:  # of the old times, only their proportions still hold
-            slower = a_pass / self.pass_seconds(layout.batch_size)
+            slower = a_pass / self.pass_seconds(sizes.batch_size)
             self.of_pass = {size: slower * seconds for size, seconds in self.of_pass.items()}
             self.of_communication.pop(workers, None)
             self.of_update = None
-        self.of_pass[layout.batch_size] = _blended(self.of_pass.get(layout.batch_size), a_pass)
+        self.of_pass[sizes.batch_size] = _blended(self.of_pass.get(sizes.batch_size), a_pass)
         self.of_communication[workers] = _blended(self.of_communication.get(workers), communication)
         self.of_update = _blended(self.of_update, update)
 
@@ -115,6 +115,6 @@ class StepTime:
         near = min(known, key=lambda count: abs(count - workers))
         return self.of_communication[near] * (1 - 1 / workers) / (1 - 1 / near)
 
-    def throughput(self, layout: Layout, workers: int) -> float:
-        computing = layout.passes(workers) * self.pass_seconds(layout.batch_size)
-        return layout.global_batch / (computing + self.communication_seconds(workers) + (self.of_update or 0))
+    def throughput(self, sizes: BatchSizes, workers: int) -> float:
+        computing = sizes.passes(workers) * self.pass_seconds(sizes.batch_size)
+        return sizes.global_batch / (computing + self.communication_seconds(workers) + (self.of_update or 0))

@@ -1,12 +1,13 @@
 """What `pack` and `check-data` share."""
 
 from hvdtrain.cli.parsing import require_alone
-from hvdtrain.config import TrainConfig
-from hvdtrain.config import resolve as settings
+from hvdtrain.config.resolve import resolve
+from hvdtrain.config.schema import TrainConfig, part
 from hvdtrain.data.images import ImageSplit
-from hvdtrain.data.opening import open_data
 from hvdtrain.data.sources.detect import detect
+from hvdtrain.data.sources.layout import DataSettings
 from hvdtrain.data.split import Data
+from hvdtrain.run.data import open_images
 from hvdtrain.system.resources import usable_cores
 from hvdtrain.system.terminal import note, say
 
@@ -16,9 +17,9 @@ _WORTH_A_PROCESS = 1000  # images
 def open_and_describe(config: TrainConfig) -> tuple[Data[ImageSplit], int]:
     """The data as training would open it, and how many processes should read it."""
     require_alone()
-    layout = detect(config)
-    config = settings.resolve(config, {"image_size": 224} | layout.defaults(config), 1, own_rates=False)
-    data = open_data(config, training=layout.train is not None)
+    layout = detect(part(config, DataSettings))
+    config = resolve(config, {"image_size": 224} | layout.defaults(config.image_size), 1, own_lr=False)
+    data = open_images(config, training=layout.train is not None)
     say(f"Found {data.description}")
     for notice in data.notices:
         note(notice)

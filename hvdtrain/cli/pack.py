@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain.cli.parsing import Parser, whole_number
-from hvdtrain.config.schema import given, layered
+from hvdtrain.config.schema import given, layered, part
 from hvdtrain.errors import InputError
 
 _SETTINGS = (
@@ -25,21 +25,15 @@ def main(words: Sequence[str]) -> int:
     config, options = parser.parse_settings(words, _SETTINGS)
     from hvdtrain.cli.data_tools import open_and_describe
     from hvdtrain.data.sources.detect import detect
+    from hvdtrain.data.sources.layout import DataSettings
     from hvdtrain.data.tools.pack import pack
 
     if options["destination"].resolve().is_relative_to(Path(options["source"]).resolve()):
         raise InputError(f"{options['destination']} is inside {options['source']}. Pack into a folder beside it.")
     config = layered([given(config), {"data": options["source"], "image_size": 1}])
-    if detect(config).small_side:
+    if detect(part(config, DataSettings)).small_side:
         raise InputError(f"{options['source']} is small and is read into memory, so a pack would gain nothing.")
     data, processes = open_and_describe(config)
-    quality = None if options["raw"] else options["quality"]
-    pack(
-        data,
-        options["destination"],
-        size=options["size"],
-        quality=quality,
-        processes=processes,
-        max_unreadable=config.max_unreadable,
-    )
+    size, quality = options["size"], None if options["raw"] else options["quality"]
+    pack(data, options["destination"], size, quality, processes=processes, max_unreadable=config.max_unreadable)
     return 0

@@ -7,7 +7,7 @@ from typing import Any, Literal, NoReturn
 
 from hvdtrain.cli import COMMANDS, old_flags
 from hvdtrain.cluster import launcher
-from hvdtrain.config import yaml_file as config_file
+from hvdtrain.config import yaml_file
 from hvdtrain.config.resolve import show
 from hvdtrain.config.schema import TrainConfig, about, flag, given, layered
 from hvdtrain.errors import InputError, did_you_mean
@@ -16,12 +16,6 @@ MODEL_SETTINGS = (
     *("weights", "ema", "arch", "pretrained", "classes", "num_classes", "exif_rotate"),
     *("image_size", "resize_size", "squash", "interpolation", "mean", "std"),
 )
-# What `train --help` shows. The others are under --help-all.
-_COMMON = {
-    *("recipe", "arch", "pretrained", "weights", "data", "train_dir", "val_dir", "classes", "loader_workers"),
-    *("image_size", "batch_size", "global_batch_size", "epochs", "max_steps", "lr_per_256", "lr", "warmup_epochs"),
-    *("schedule", "seed", "optimizer", "weight_decay", "precision", "compile", "output", "log_every", "wandb"),
-}
 
 
 class Parser(argparse.ArgumentParser):
@@ -57,11 +51,11 @@ class Parser(argparse.ArgumentParser):
         for name in names:
             title = about(name).group
             groups[title] = groups.get(title) or self.add_argument_group(title)
-            _add_setting(groups[title], name, is_hidden=is_brief and name not in _COMMON)
+            _add_setting(groups[title], name, is_hidden=is_brief and not about(name).common)
         old_flags.add(self, names)
         options = self.parse(words)
         flags = {name: options.pop(name) for name in TrainConfig.model_fields if name in options}
-        from_file = {} if options["config"] is None else config_file.load(options["config"])
+        from_file = {} if options["config"] is None else yaml_file.load(options["config"])
         return layered([from_file, given(TrainConfig(**flags))]), options
 
 
@@ -87,11 +81,13 @@ def _add_setting(group: Any, name: str, *, is_hidden: bool) -> None:
     default = "" if field.default is None or bool in kinds else f" ({show(field.default)})"
     text = argparse.SUPPRESS if is_hidden else (facts.help + default).replace("%", "%%")
     group.add_argument(flag(name), *facts.aliases, dest=name, default=argparse.SUPPRESS, help=text, **options)
+    if facts.old_flags:
+        group.add_argument(*facts.old_flags, dest=name, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def parse_config(command: str, words: Sequence[str], epilog: str | None = None) -> TrainConfig:
     flags = [name for name in TrainConfig.model_fields if about(name).group != "python"]
-    names = [name for name in flags if command == "train" or not about(name).training_only]
+    names = [name for name in flags if command == "train" or about(name).in_eval]
     return Parser(command, epilog).parse_settings(words, names)[0]
 
 

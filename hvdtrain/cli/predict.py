@@ -28,7 +28,7 @@ def main(words: Sequence[str]) -> int:
     with quick_imports():
         from hvdtrain.cluster.start import connect
         from hvdtrain.cluster.team import Team
-        from hvdtrain.inference.predict import label
+        from hvdtrain.inference.predict import predict
 
-    label(config, images, options["file"], options["top_k"], Team(connect(device=config.device)))
+    predict(config, images, options["file"], options["top_k"], Team(connect(device=config.device)))
     return 0

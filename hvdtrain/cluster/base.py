@@ -90,11 +90,13 @@ class Cluster:
         if self.size == 1:
             return tree
         leaves, structure = pytree.tree_flatten(tree if self.rank == root else None)
-        outline = pytree.tree_unflatten([_Blank(x) if isinstance(x, Tensor) else x for x in leaves], structure)
+        outline = pytree.tree_unflatten(
+            [x.detach().to("meta") if isinstance(x, Tensor) else x for x in leaves], structure
+        )
         outline = self._broadcast_value(outline, root)
         if self.rank != root:
             leaves, structure = pytree.tree_flatten(outline)
-            leaves = [x.allocate() if isinstance(x, _Blank) else x for x in leaves]
+            leaves = [torch.empty(x.shape, dtype=x.dtype) if isinstance(x, Tensor) else x for x in leaves]
         tensors = [x.detach().cpu().contiguous() for x in leaves if isinstance(x, Tensor) and x.numel()]
         # As bytes, because Horovod refuses bfloat16 and bool.
         self._broadcast_tensors([x.view(-1).view(torch.uint8) for x in tensors], root)
@@ -105,11 +107,3 @@ class Cluster:
 
     def _broadcast_tensors(self, tensors: list[Tensor], root: int) -> None:
         """Overwrites the tensors with the root's."""
-
-
-class _Blank:
-    def __init__(self, tensor: Tensor) -> None:
-        self._shape, self._dtype = tuple(tensor.shape), tensor.dtype
-
-    def allocate(self) -> Tensor:
-        return torch.empty(self._shape, dtype=self._dtype)

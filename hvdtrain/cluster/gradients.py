@@ -20,7 +20,6 @@ from hvdtrain.cluster.base import Channel
 from hvdtrain.cluster.buckets import Bucket, cut
 from hvdtrain.cluster.reduction import Reduction
 from hvdtrain.cluster.team import Team, Votes
-from hvdtrain.errors import InputError
 
 # Returns the same object for as long as the parameters are the same.
 NamedParameters = Callable[[], Mapping[str, nn.Parameter]]
@@ -202,7 +201,7 @@ class BucketedGradients(Gradients):
         outlines, *answers = zip(*self._team.gather((outline, used, irregular, arrivals)), strict=True)
         if len(set(outlines)) > 1:
             self._team.fail_together(
-                InputError("The workers' optimizers hold different parameters. Add a parameter on every worker alike.")
+                "The workers' optimizers hold different parameters. Add a parameter on every worker alike."
             )
         # With no gradient anywhere, one parameter's bucket carries the tally.
         sent = set().union(*answers[0], (places[name] for name in self._members if name in places)) or {0}

@@ -35,20 +35,7 @@ def _variable(column: int, default: int) -> int:
     return default
 
 
-def size() -> int:
-    return _variable(0, 1)
-
-
-def local_rank() -> int:
-    return _variable(1, 0)
-
-
-def local_size() -> int:
-    return _variable(2, 1)
-
-
-def rank() -> int:
-    return _variable(3, 0)
+size, local_rank, local_size, rank = (functools.partial(_variable, *place) for place in enumerate((1, 0, 1, 0)))
 
 
 def is_launched() -> bool:

@@ -1,72 +1,28 @@
 """One worker's share of its machine: a device, a precision, and cores."""
 
-import contextlib
 import os
 import socket
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from hvdtrain import randomness
 from hvdtrain.cluster import launcher
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.team import Team
-from hvdtrain.config import TrainConfig
 from hvdtrain.errors import InputError
-from hvdtrain.system.device import map_tensors
+from hvdtrain.system.device import Hardware, driver_problem
 from hvdtrain.system.resources import Placement, core_quota, cores_near, keep_freed_memory
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MOST_LOADERS = 16
 _LOADERS_NICENESS = 5  # beside a GPU, so that the thread that feeds it never waits for a core
 
 
-@dataclass
-class Hardware:
-    device: torch.device
+class HardwareSettings(NamedTuple):
+    device: str
     precision: str
-    validation_precision: str
-    threads: int
-    loaders: int
-    hosts: tuple[str, ...]  # by rank
-    autotunes: bool
-    tf32: tuple[bool, bool]  # in training and in validation
-    of_loaders: Placement
-    notices: list[str]
-    channels_last: bool = False
-
-    @property
-    def name(self) -> str:
-        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
-
-    def choose_kernels(self, *, training: bool, is_usual: bool) -> None:
-        """Before a forward pass. The switches stay set for its backward pass."""
-        if self.device.type == "cuda":
-            # A search for the fastest kernels costs seconds for each new shape, which an odd batch never repays.
-            torch.backends.cudnn.benchmark = self.autotunes and is_usual
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.tf32[not training]
-
-    def computing(self, *, training: bool, is_usual: bool) -> contextlib.AbstractContextManager[Any]:
-        """The context of a forward pass."""
-        self.choose_kernels(training=training, is_usual=is_usual)
-        dtype = _DTYPES.get(self.precision if training else self.validation_precision)
-        return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
-
-    def lay_out(self, tree: Any) -> Any:
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return map_tensors(lambda x: x.contiguous(memory_format=layout) if x.ndim == 4 else x, tree)
-
-    def lay_out_model(self, model: nn.Module) -> None:
-        # Module.to(memory_format=...) would refuse a model that also has 3-D convolutions.
-        for parameter in model.parameters():
-            parameter.data = self.lay_out(parameter.data)
-
-    def seed(self, seed: int) -> None:
-        randomness.seed_generators(seed)
-        if self.device.type == "cuda":
-            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+    tf32: bool | None
+    deterministic: bool
+    loader_workers: int | None
 
 
 def share_cores(cores: int, *, on_gpu: bool, loaders: int | None) -> tuple[int, int]:
@@ -83,31 +39,31 @@ def my_cores(mine: set[int], on_my_host: list[set[int]], quota: int | None) -> i
     return max(1, min(share, quota // len(on_my_host)) if quota else share)
 
 
-def claim(config: TrainConfig, team: Team) -> Hardware:
+def claim(asked: HardwareSettings, team: Team) -> Hardware:
     """Chooses this worker's hardware and sets torch up for it. All workers call it together."""
-    device = team.each(lambda: _device(config, team.cluster))
+    device = team.each(lambda: _device(asked, team.cluster))
     on_gpu = device.type == "cuda"
     has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     host, allowed = socket.gethostname(), os.sched_getaffinity(0)
     gpu, near = _identify(device) if on_gpu else (None, set())
-    problem = driver_problem() if config.device == "auto" and not on_gpu else None
+    problem = driver_problem() if asked.device == "auto" and not on_gpu else None
     everyones = team.gather((host, allowed, near & allowed, gpu, has_bf16, problem))
     hosts, affinities, nears, gpus, bf16, problems = zip(*everyones, strict=True)
     team.each(lambda: require_own_gpus(gpus))
     neighbours = [cores for name, cores in zip(hosts, affinities, strict=True) if name == host]
     neighbours += [allowed] * (team.cluster.local_size - len(neighbours)) * (team.cluster.comm is not None)
     cores = my_cores(allowed, neighbours, core_quota())
-    threads, loaders = share_cores(cores, on_gpu=on_gpu, loaders=config.loader_workers)
+    threads, loaders = share_cores(cores, on_gpu=on_gpu, loaders=asked.loader_workers)
     # torchrun sets it to 1 for any job with several workers on a host.
     if os.environ.get("OMP_NUM_THREADS") in ((None, "1") if launcher.is_torchrun() else (None,)):
         torch.set_num_threads(threads)
-    if config.deterministic:
+    if asked.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     if not on_gpu:
         keep_freed_memory()
-    precision, for_validation = precisions(config.precision, on_gpu=on_gpu, has_bf16=all(bf16))
-    tf32 = (config.precision != "fp32", False) if config.tf32 is None else (config.tf32, config.tf32)
+    precision, for_validation = precisions(asked.precision, on_gpu=on_gpu, has_bf16=all(bf16))
+    tf32 = (asked.precision != "fp32", False) if asked.tf32 is None else (asked.tf32, asked.tf32)
     threads = torch.get_num_threads()
     on_my_host = [theirs for name, theirs in zip(hosts, nears, strict=True) if name == host]
     placement = place_loaders(loaders, near & allowed, on_my_host) if on_gpu else Placement()
@@ -115,7 +71,7 @@ def claim(config: TrainConfig, team: Team) -> Hardware:
         f"This run is on the CPU, since {problem}. Install a torch for this driver, or a newer driver."
         for problem in set(problems) - {None}
     ]
-    autotunes = not config.deterministic
+    autotunes = not asked.deterministic
     return Hardware(device, precision, for_validation, threads, loaders, hosts, autotunes, tf32, placement, notices)
 
 
@@ -130,18 +86,6 @@ def place_loaders(loaders: int, near: set[int], on_my_host: list[set[int]]) -> P
     """On the cores of the GPU's NUMA node, unless those are too few for all the workers that share them."""
     has_room = bool(near) and my_cores(near, on_my_host, None) >= loaders
     return Placement(frozenset(near if has_room else ()), _LOADERS_NICENESS)
-
-
-def driver_problem() -> str | None:
-    """Why torch cannot use GPUs that are there. It counts them through NVML, which works with any driver."""
-    if torch.cuda.is_available() or not (count := torch.cuda.device_count()):
-        return None
-    try:
-        torch.cuda.init()
-    except RuntimeError as error:
-        reason = str(error).partition(". ")[0]
-        return f"torch with CUDA {torch.version.cuda} cannot use this host's {count} GPUs ({reason})"
-    return None
 
 
 def precisions(asked: str, *, on_gpu: bool, has_bf16: bool) -> tuple[str, str]:
@@ -162,13 +106,13 @@ def require_own_gpus(gpus: tuple[str | None, ...]) -> None:
             )
 
 
-def _device(config: TrainConfig, cluster: Cluster) -> torch.device:
-    if config.deterministic and not cluster.sums_in_fixed_order:
+def _device(asked: HardwareSettings, cluster: Cluster) -> torch.device:
+    if asked.deterministic and not cluster.sums_in_fixed_order:
         raise InputError(
             "--deterministic needs Horovod's tensor fusion off, but Horovod was started with it on. "
             "Set HOROVOD_FUSION_THRESHOLD=0."
         )
-    if config.device == "cpu" or (config.device == "auto" and not torch.cuda.is_available()):
+    if asked.device == "cpu" or (asked.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
         reason = driver_problem() or "torch finds no GPU"

@@ -1,43 +1,37 @@
 """The form in which gradients travel."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hvdtrain.config import TrainConfig
 
-
-@dataclass(frozen=True)
-class Reduction:
+class Reduction(NamedTuple):
     """How gradients are combined, where it is not a plain sum."""
 
-    fp16: bool = False
-    predivide: float = 1.0
-    adasum: bool = False
+    fp16_allreduce: bool = False
+    gradient_predivide_factor: float = 1.0
+    use_adasum: bool = False
     deterministic: bool = False
-
-    @classmethod
-    def of(cls, config: TrainConfig) -> "Reduction":
-        return cls(config.fp16_allreduce, config.gradient_predivide_factor, config.use_adasum, config.deterministic)
 
     @property
     def can_carry_tally(self) -> bool:
-        return not self.fp16 and self.predivide == 1 and not self.by_tensor
+        return not self.fp16_allreduce and self.gradient_predivide_factor == 1 and not self.by_tensor
 
     @property
     def by_tensor(self) -> bool:
         """Adasum weighs each tensor by its own norm, and a place in a bucket decides the order of additions."""
-        return self.adasum or self.deterministic
+        return self.use_adasum or self.deterministic
 
 
 class Compression:
     """Turns a bucket into what is sent, and back. The method names are those of Horovod's compressors."""
 
     def __init__(self, reduction: Reduction, workers: int, *, averaged_over: int = 1) -> None:
-        self._fp16 = reduction.fp16
+        self._fp16 = reduction.fp16_allreduce
         # A worker holds its part of the mean. What it sends is its own mean, so that fp16 does not underflow.
-        self._before = workers / reduction.predivide if reduction.fp16 or reduction.predivide != 1 else 1.0
+        divisor = reduction.gradient_predivide_factor
+        self._before = workers / divisor if self._fp16 or divisor != 1 else 1.0
         self._after = averaged_over / self._before
 
     def compress(self, flat: Tensor) -> tuple[Tensor, Tensor]:

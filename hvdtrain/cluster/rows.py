@@ -13,9 +13,9 @@ from hvdtrain.errors import InputError
 
 
 def in_order(mine: Sequence[Any], cluster: Cluster) -> list[Any]:
-    """All workers' batches, on every worker, in the order in which they were dealt."""
-    hands = [cluster.broadcast(list(mine), root) for root in range(cluster.size)]
-    return [hand[turn] for turn in range(max(map(len, hands))) for hand in hands if turn < len(hand)]
+    """All workers' batches, on every worker, in the order in which they were assigned."""
+    by_worker = [cluster.broadcast(list(mine), root) for root in range(cluster.size)]
+    return [batches[turn] for turn in range(max(map(len, by_worker))) for batches in by_worker if turn < len(batches)]
 
 
 def joined(batches: Sequence[Any]) -> Any:

@@ -11,6 +11,7 @@ import torch
 from hvdtrain.cluster import ending
 from hvdtrain.cluster.base import Cluster, PendingSum
 from hvdtrain.cluster.ending import Failure
+from hvdtrain.errors import HvdtrainError, InputError
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ class Votes(NamedTuple):
         return bool(self.out_of_memory or self.merge)
 
 
-class Ballot:
+class PendingVotes:
     def __init__(self, team: "Team", pending: PendingSum) -> None:
         self._team, self._pending = team, pending
 
@@ -77,10 +78,10 @@ class Team:
                     self._deadline.daemon = True
                     self._deadline.start()
 
-    def vote(self, votes: Votes, name: str = "votes") -> Ballot:
+    def vote(self, votes: Votes, name: str = "votes") -> PendingVotes:
         """Starts a count, which travels beside other traffic and never touches a GPU."""
         mine = torch.tensor(self.cast(votes), dtype=torch.float32, device="cpu")
-        return Ballot(self, self.cluster.start_sum(mine, name))
+        return PendingVotes(self, self.cluster.start_sum(mine, name))
 
     def cast(self, votes: Votes) -> Votes:
         """This worker's votes, as they are to be summed."""
@@ -116,10 +117,10 @@ class Team:
         error._hvdtrain_failure = failure  # type: ignore[attr-defined]
         raise error
 
-    def fail_together(self, error: Exception) -> None:
+    def fail_together(self, message: str, kind: type[HvdtrainError] = InputError) -> None:
         """Raises an error that all workers have found at once."""
         with self.guard():
-            raise error
+            raise kind(message)
         self.check()
 
     def each(self, work: Callable[[], T]) -> T:

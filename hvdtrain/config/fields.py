@@ -7,23 +7,29 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-# How a setting may change when a run is resumed.
-#   fixed   it defines the run, so a change is refused
-#   notice  it may change, and the effect is announced
-#   kept    it may change; when it is not given, the run's value is used
-#   free    it belongs to one launch, and is not carried over
-Resume = Literal["fixed", "notice", "kept", "free"]
-
 
 @dataclass(frozen=True)
 class About:
     group: str
     help: str
-    metavar: str = "N"
-    resume: Resume = "fixed"
+    metavar: str
+    # On a resume: "fixed" defines the run, so a change is refused. "kept" may change, and is the run's value when it
+    # is not given. "free" belongs to one launch, and is not carried over.
+    resume: Literal["fixed", "kept", "free"] = "fixed"
+    on_change: str = ""  # makes it "kept", and is the notice when a resume changes it
     aliases: tuple[str, ...] = ()
+    old_flags: tuple[str, ...] = ()  # other scripts' spellings, which stay out of --help
+    common: bool = False  # in --help, not only in --help-all
+    in_eval: bool = False  # `hvdtrain eval` takes it too
     per_host: bool = False  # the workers of one job may differ in it
-    training_only: bool = True
+    is_input: bool = False  # a path to read, which is stored absolute
+    replaced_by: tuple[str, ...] = ()  # Trainer's arguments beside which it has no effect, or "loop"
+
+
+def setting(group: str, default: Any, help: str, metavar: str = "N", **about: Any) -> Any:
+    field, about = Field(default), about | ({"resume": "kept"} if "on_change" in about else {})
+    field.metadata.append(About(group, help, metavar, **about))
+    return field
 
 
 def _path_text(value: Any) -> Any:

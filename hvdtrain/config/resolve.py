@@ -1,27 +1,30 @@
 """Turns the settings that were given into those of a run, new or resumed."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from hvdtrain.config.schema import ALTERNATIVES, RATES, TrainConfig, about, flag, given, layered
+from hvdtrain.config.schema import ALTERNATIVES, LR_SETTINGS, TrainConfig, about, flag, given, is_default, layered
 from hvdtrain.errors import InputError
-from hvdtrain.schedule import RATES_PER_256, default_warmup
+from hvdtrain.schedule import LR_PER_256
 
 _SOURCES = ("data", "train_dir", "val_dir", "test_dir")
-_EFFECTS = {
-    "epochs": "the run ends elsewhere, and a cosine schedule is stretched to fit from here on",
-    "precision": "results will differ by rounding",
-    "batch_size": "the global batch stays, but BatchNorm and dropout see other micro-batches",
+_NOT_ADAPTIVE = {
+    "deterministic": "measured times decide the batch size",
+    "drop_last": "what it leaves out would change in the middle of an epoch",
+    "repeats": "copies of an image would pass for signal",
+    "sync_bn": "an epoch's last step could not be shared evenly",
+    "use_adasum": "it needs the plain sum of the gradients",
 }
 
 
-def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, own_rates: bool) -> TrainConfig:
+def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, own_lr: bool) -> TrainConfig:
     """Fills in what depends on the data, the model and the worker count, so that a resume keeps it."""
     config = layered([defaults, given(config)])
     derived: dict[str, Any] = {
         "global_batch_size": config.batch_size * workers * config.batches_per_allreduce,
-        "warmup_epochs": default_warmup(config.epochs),
-        "lr_per_256": None if own_rates else RATES_PER_256[config.optimizer],
+        "warmup_epochs": min(5, config.epochs / 10),
+        "lr_per_256": None if own_lr else LR_PER_256[config.optimizer],
         "resize_size": config.image_size and round(config.image_size / 0.875),
     }
     config = layered([derived, config.model_dump()])
@@ -35,7 +38,19 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
     return config
 
 
-def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: str) -> tuple[TrainConfig, list[str]]:
+def require_adaptable(config: TrainConfig) -> None:
+    """Refuses what rules out --adaptive-batch, or is in vain without it."""
+    for name in () if config.adaptive_batch else ("min_batch_size", "max_batch_size"):
+        if getattr(config, name):
+            raise InputError(f"{flag(name)} is a bound for --adaptive-batch. Add that, or use --batch-size.")
+    for name, reason in _NOT_ADAPTIVE.items() if config.adaptive_batch else ():
+        if not is_default(config, name):
+            raise InputError(f"--adaptive-batch does not work with {flag(name)}: {reason}. Leave one of them out.")
+    if config.adaptive_batch and config.scheduler_interval == "step":
+        raise InputError("With adaptive_batch the number of steps is not known. Let the scheduler step each epoch.")
+
+
+def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: Path) -> tuple[TrainConfig, list[str]]:
     """The settings with which a saved run goes on, and a notice for each change. Refuses other changes."""
     before, asked = TrainConfig(**saved), given(config)
     carried = {name: value for name, value in saved.items() if about(name).resume != "free"}
@@ -52,12 +67,11 @@ def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: str) -> tuple
         )
     notices = []
     for name in changed:
-        if about(name).resume == "notice":
-            effect = _EFFECTS[name]
+        if effect := about(name).on_change:
             if name == "batch_size" and after.adaptive_batch:
                 effect = "the run keeps the micro-batch that it has chosen, unless --max-batch-size is below that"
             if name == "batch_size":
-                effect += "; rates derived from the batch size follow it"
+                effect += "; learning rates derived from the batch size follow it"
             notices.append(f"{flag(name)} was {getattr(before, name)} and is now {getattr(after, name)}: {effect}.")
     if "batches_per_allreduce" in changed:
         notices.append(f"--batches-per-allreduce has no effect: the global batch stays {after.global_batch_size}.")
@@ -70,7 +84,7 @@ def _shown(name: str, config: TrainConfig) -> str:
     for spelling in spellings:
         if (value := getattr(config, spelling)) is not None:
             return f"{flag(spelling)} {show(value)}"
-    return "its optimizer's own rates" if name in RATES else f"no {flag(name)}"
+    return "its optimizer's own learning rates" if name in LR_SETTINGS else f"no {flag(name)}"
 
 
 def show(value: Any) -> str:

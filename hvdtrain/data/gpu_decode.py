@@ -13,13 +13,14 @@ from hvdtrain import randomness
 from hvdtrain.data.decoding.decode import Box, Pixels, Unreadable
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.split import Batch, Split
-from hvdtrain.plan import Order
+from hvdtrain.errors import one_line
+from hvdtrain.plan import BatchRequest
 from hvdtrain.system.terminal import note
 
 
 @dataclass(frozen=True)
 class _Undecoded:
-    order: Order
+    request: BatchRequest
     files: dict[int, tuple[bytes, Box, bool]]  # by place in the batch: the JPEG, its crop, and whether to flip it
     ready: dict[int, Pixels]  # images in other formats, which the loader has cropped
 
@@ -34,17 +35,13 @@ def _decoded(files: list[bytes], device: torch.device) -> list[Tensor]:
     return list(decode_jpeg([torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files], device=device))
 
 
-def _reason(error: Exception) -> str:
-    return " ".join(str(error).split())[:200]
-
-
 def decoder_problem(device: torch.device) -> str | None:
     """torchcodec's wheels are each for one version of CUDA, which may not be torch's."""
     Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "JPEG")
     try:
         _decoded([file.getvalue()], device)
     except (ImportError, OSError, RuntimeError) as error:
-        return _reason(error)
+        return one_line(error)
     return None
 
 
@@ -63,13 +60,13 @@ class DecodedOnDevice(Split):
     def fingerprint(self) -> str:
         return self._split.fingerprint()
 
-    def load(self, order: Order) -> Batch:
-        if order.seeds is None:
-            return self._split.load(order)
-        images, targets, crop = _Undecoded(order, {}, {}), [], self._split.transform_for(order)
-        all_draws = randomness.uniforms(order.seeds, crop.draws).tolist()
+    def load(self, request: BatchRequest) -> Batch:
+        if request.seeds is None:
+            return self._split.load(request)
+        images, targets, crop = _Undecoded(request, {}, {}), [], self._split.transform_for(request)
+        all_draws = randomness.uniforms(request.seeds, crop.draws).tolist()
         try:
-            for place, (read, draws) in enumerate(zip(self._split.readers(order), all_draws, strict=True)):
+            for place, (read, draws) in enumerate(zip(self._split.readers(request), all_draws, strict=True)):
                 picture, target = read()
                 targets.append(target)
                 if picture.jpeg:
@@ -79,7 +76,7 @@ class DecodedOnDevice(Split):
                     images.ready[place] = np.empty((crop.size, crop.size, 3), np.uint8)
                     crop(picture, draws, images.ready[place])
         except Unreadable:
-            return self._split.load(order)
+            return self._split.load(request)
         return Batch(images, torch.tensor(targets), len(targets))
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
@@ -90,7 +87,7 @@ class DecodedOnDevice(Split):
                 raise
             except RuntimeError as error:
                 self._note_fallback(error)
-                batch = self._split.load(images.order)
+                batch = self._split.load(images.request)
         return self._split.to_device(batch, device)
 
     def _note_fallback(self, error: Exception) -> None:
@@ -98,11 +95,11 @@ class DecodedOnDevice(Split):
         if str(self._fallbacks).rstrip("0") == "1":  # the 1st, the 10th, the 100th
             note(
                 f"--gpu-decode has left {self._fallbacks:,} of this worker's batches to one CPU thread, which is slow "
-                f"({_reason(error)}). `hvdtrain pack` rewrites all images as plain JPEG files."
+                f"({one_line(error)}). `hvdtrain pack` rewrites all images as plain JPEG files."
             )
 
     def _decode(self, images: _Undecoded, device: torch.device) -> Tensor:
-        transform = self._split.transform_for(images.order)
+        transform = self._split.transform_for(images.request)
         side, mode = transform.size, transform.interpolation
         crops = {
             place: torch.from_numpy(x).permute(2, 0, 1)[None].to(device).float() for place, x in images.ready.items()

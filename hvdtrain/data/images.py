@@ -18,7 +18,7 @@ from hvdtrain.data.decoding.transforms import Distortion, Transform
 from hvdtrain.data.sources.base import Reader, Source
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.errors import InputError
-from hvdtrain.plan import Order
+from hvdtrain.plan import BatchRequest
 
 _SAMPLED_FOR_FINGERPRINT = 8
 
@@ -46,17 +46,16 @@ class ImageSplit(Split):
         return self.source.name(self.row(index))
 
     def read(self, index: int) -> tuple[Picture, int]:
-        picture, label = self.source.read(self.row(index), rotate=self.rotate)
-        return picture, int(self.class_of_label[label])
+        return next(self.readers(BatchRequest(np.array([index]))))()
 
-    def readers(self, order: Order) -> Iterator[Reader]:
+    def readers(self, request: BatchRequest) -> Iterator[Reader]:
         """For each of the order's images, a function that does what `read` does."""
 
         def with_class(read: Reader) -> tuple[Picture, int]:
             picture, label = read()
             return picture, int(self.class_of_label[label])
 
-        rows = [self.row(index) for index in order.indices.tolist()]
+        rows = [self.row(index) for index in request.indices.tolist()]
         return (functools.partial(with_class, read) for read in self.source.readers(rows, rotate=self.rotate))
 
     def targets(self) -> NDArray[np.int64]:
@@ -71,18 +70,18 @@ class ImageSplit(Split):
             ) from None
         return f"{self.name(index)}: {reason}"
 
-    def transform_for(self, order: Order) -> Any:
+    def transform_for(self, request: BatchRequest) -> Any:
         transform: Any = self.transform
-        return dataclasses.replace(transform, size=self.sides[order.epoch]) if self.sides else transform
+        return dataclasses.replace(transform, size=self.sides[request.epoch]) if self.sides else transform
 
-    def load(self, order: Order) -> Batch:
-        count, transform = len(order.indices), self.transform_for(order)
-        seeds = np.zeros(count, np.uint64) if order.seeds is None else order.seeds
+    def load(self, request: BatchRequest) -> Batch:
+        count, transform = len(request.indices), self.transform_for(request)
+        seeds = np.zeros(count, np.uint64) if request.seeds is None else request.seeds
         pixels = np.empty((count, transform.size, transform.size, 3), np.uint8)
         targets: list[int] = []
         skipped = []
         all_draws = randomness.uniforms(seeds, transform.draws).tolist()
-        images = zip(self.readers(order), order.indices.tolist(), seeds.tolist(), all_draws, strict=True)
+        images = zip(self.readers(request), request.indices.tolist(), seeds.tolist(), all_draws, strict=True)
         for read, index, seed, draws in images:
             try:
                 picture, target = read()

@@ -7,17 +7,17 @@ import torch
 from numpy.typing import NDArray
 
 from hvdtrain import randomness
-from hvdtrain.config import TrainConfig
 from hvdtrain.data.classes import class_indices, read_class_file
-from hvdtrain.data.decoding.transforms import CentreCrop, Distortion, RandomCropAndFlip, RandomShift, Transform
+from hvdtrain.data.decoding import transforms
+from hvdtrain.data.decoding.transforms import Augmentation, CentreCrop, Preprocessing, RandomCropAndFlip, Transform
 from hvdtrain.data.gpu_decode import DecodedOnDevice, decoder_problem
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.indexing.listing import some
 from hvdtrain.data.sources.base import Source
-from hvdtrain.data.sources.detect import Layout, detect, is_demo
+from hvdtrain.data.sources.detect import detect
+from hvdtrain.data.sources.layout import DataSettings, Layout
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
-from hvdtrain.schedule import crop_sides
 
 
 def hold_out(labels: NDArray[np.integer], share: float) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -34,42 +34,41 @@ def hold_out(labels: NDArray[np.integer], share: float) -> tuple[NDArray[np.int3
     return np.flatnonzero(~is_held).astype(np.int32), np.flatnonzero(is_held).astype(np.int32)
 
 
-def _augmented(split: ImageSplit, layout: Layout, config: TrainConfig) -> ImageSplit:
-    size = config.train_size or config.image_size
-    assert size
-    transform: Transform = RandomCropAndFlip(size, config.min_crop_area, config.interpolation)
+def _augmented(split: ImageSplit, layout: Layout, of_model: Preprocessing, asked: Augmentation) -> ImageSplit:
+    size = asked.train_size or of_model.image_size
+    transform: Transform = RandomCropAndFlip(size, asked.min_crop_area, of_model.interpolation)
     if layout.small_side:
-        transform = RandomShift(size, max(1, size // (8 if layout.mirrors else 28)), layout.mirrors)
+        transform = transforms.RandomShift(size, max(1, size // (8 if layout.mirrors else 28)), layout.mirrors)
     split = dataclasses.replace(split, transform=transform, is_training=True, skips=True)
-    split.sides = crop_sides(config) if config.start_size else ()
-    if config.auto_augment != "none" or config.random_erase:
-        strengths = config.auto_augment, config.rand_magnitude, config.random_erase
-        split.distortion = Distortion(*strengths, config.interpolation, config.mean)
+    split.sides = [asked.crop_side(epoch, size) for epoch in range(asked.epochs)] if asked.start_size else ()
+    if asked.auto_augment != "none" or asked.random_erase:
+        strengths = asked.auto_augment, asked.rand_magnitude, asked.random_erase
+        split.distortion = transforms.Distortion(*strengths, of_model.interpolation, of_model.mean)
     return split
 
 
-def as_validated(source: Source, class_of_label: NDArray[np.int64], config: TrainConfig) -> ImageSplit:
-    assert config.image_size and config.resize_size
-    centre = CentreCrop(config.image_size, config.resize_size, config.interpolation, config.squash)
-    statistics = config.mean, config.std
-    return ImageSplit(source, class_of_label, centre, statistics, False, config.skip_unreadable, config.exif_rotate)
+def as_validated(source: Source, class_of_label: NDArray[np.int64], of_model: Preprocessing, skips: bool) -> ImageSplit:
+    centre = CentreCrop(of_model.image_size, of_model.resize_size, of_model.interpolation, of_model.squash)
+    return ImageSplit(source, class_of_label, centre, (of_model.mean, of_model.std), False, skips, of_model.exif_rotate)
 
 
-def open_data(config: TrainConfig, *, training: bool, known_classes: list[str] | None = None) -> Data[ImageSplit]:
-    """Without `training`, the training images are opened only if validation needs their classes or a hold-out."""
-    assert config.image_size and config.resize_size
-    layout = detect(config)
+def open_data(
+    given: DataSettings, of_model: Preprocessing, augmentation: Augmentation | None, known_classes: list[str] | None
+) -> Data[ImageSplit]:
+    """Without `augmentation`, the training images are opened only if validation needs their classes or a hold-out."""
+    training = augmentation is not None
+    layout = detect(given)
     if training and not layout.train:
         raise InputError(
             f"There is nothing to train on in {layout.description}. Give --train-dir, or --data with train/."
         )
-    needs_train = training or not layout.val or not (config.classes or known_classes or layout.classes)
+    needs_train = training or not layout.val or not (given.classes or known_classes or layout.classes)
     of_train = layout.train() if layout.train and needs_train else None
     of_val = layout.val() if layout.val else None
     first = of_train or of_val
     assert first
-    if config.classes:
-        classes, origin = read_class_file(config.classes, first.label_names), config.classes
+    if given.classes:
+        classes, origin = read_class_file(given.classes, first.label_names), given.classes
     elif known_classes:
         classes, origin = known_classes, "the checkpoint"
     else:
@@ -79,35 +78,35 @@ def open_data(config: TrainConfig, *, training: bool, known_classes: list[str] |
     def validation_split(source: Source, name: str) -> ImageSplit:
         indices, remarks = class_indices(source, classes, name, origin)
         notices.extend(remarks)
-        return as_validated(source, indices, config)
+        return as_validated(source, indices, of_model, given.skip_unreadable)
 
     train = of_train and validation_split(of_train, "training")
     val = of_val and validation_split(of_val, "validation")
-    if train and not val and config.hold_out:
-        train.rows, held = hold_out(train.source.labels(), config.hold_out)
+    if train and not val and given.hold_out:
+        train.rows, held = hold_out(train.source.labels(), given.hold_out)
         val = dataclasses.replace(train, rows=held) if len(held) else None
         notices.append(
-            f"There is no validation split, so {len(held):,} images ({config.hold_out:.0%} of each class) are held out"
+            f"There is no validation split, so {len(held):,} images ({given.hold_out:.0%} of each class) are held out"
             + (". Give --val-dir, or change --hold-out." if training else " and scored. To score all, use --val-dir.")
         )
-    if train and training:
-        train = _augmented(train, layout, config)
+    if train and augmentation:
+        train = _augmented(train, layout, of_model, augmentation)
         notices += _check_classes(train, classes, layout.description)
     test = None
     try:
         test = validation_split(layout.test(), "test") if training and layout.test else None
     except InputError as error:
-        if config.test_dir:
+        if given.test_dir:
             raise
         # A competition's test images have no labels.
         notices.append(f"The test split will not be scored: {str(error).partition('. ')[0]}.")
-    if layout.packed_side and config.resize_size > layout.packed_side:
+    if layout.packed_side and of_model.resize_size > layout.packed_side:
         notices.append(
-            f"The pack's {layout.packed_side} px images will be enlarged. Pack with --size {config.resize_size}."
+            f"The pack's {layout.packed_side} px images will be enlarged. Pack with --size {of_model.resize_size}."
         )
     stored_as = "other" if layout.small_side else layout.stored_as
     train = train if training else None
-    return Data(train or None, val or None, classes, layout.description, is_demo(config), notices, stored_as, test)
+    return Data(train or None, val or None, classes, layout.description, given.is_demo, notices, stored_as, test)
 
 
 def decoded_on_device(data: Data[ImageSplit], device: torch.device) -> Data:

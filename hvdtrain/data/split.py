@@ -13,10 +13,10 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils.data import IterableDataset, default_collate
 
-from hvdtrain import randomness
 from hvdtrain.errors import InputError
-from hvdtrain.plan import Order
+from hvdtrain.plan import BatchRequest
 from hvdtrain.system.device import moved
+from hvdtrain.system.seeding import seed_generators
 
 Collate = Callable[[list[Any]], Any]
 _TARGET_KEYS = ("target", "targets", "label", "labels")
@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 class Loadable(Protocol):
     """What a loader can work on."""
 
-    def load(self, order: Order) -> Any: ...
+    def load(self, request: BatchRequest) -> Any: ...
 
 
 class Split(ABC):
@@ -44,7 +44,7 @@ class Split(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def load(self, order: Order) -> Batch: ...
+    def load(self, request: BatchRequest) -> Batch: ...
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -75,9 +75,14 @@ class Data(Generic[SplitT]):
     stored_as: Storage = "other"
     test: SplitT | None = None
 
+    @property
+    def splits(self) -> dict[str, SplitT]:
+        """Those that there are."""
+        named = {"training": self.train, "validation": self.val, "test": self.test}
+        return {name: split for name, split in named.items() if split}
+
     def fingerprints(self) -> dict[str, str | None]:
-        splits = {"training": self.train, "validation": self.val, "test": self.test}
-        return {name: split.fingerprint() if split else None for name, split in splits.items()}
+        return dict.fromkeys(("training", "validation", "test")) | {n: x.fingerprint() for n, x in self.splits.items()}
 
 
 class Collated(NamedTuple):
@@ -126,11 +131,11 @@ class UserSplit(Split):
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def load(self, order: Order) -> Batch:
+    def load(self, request: BatchRequest) -> Batch:
         samples = []
-        for place, index in enumerate(order.indices.tolist()):
+        for place, index in enumerate(request.indices.tolist()):
             # Validation is seeded too, in case its transforms are random.
-            randomness.seed_generators(index if order.seeds is None else int(order.seeds[place]))
+            seed_generators(index if request.seeds is None else int(request.seeds[place]))
             samples.append(self._dataset[index])
         return collated(samples, self._collate)
 
@@ -139,7 +144,7 @@ class UserSplit(Split):
         rows = sorted(random.Random(0).sample(range(len(self)), min(len(self), 16)))
         digest = hashlib.sha256()
         for row in rows:
-            for target in pytree.tree_leaves(self.load(Order(np.array([row]))).inputs.targets()):
+            for target in pytree.tree_leaves(self.load(BatchRequest(np.array([row]))).inputs.targets()):
                 if isinstance(target, torch.Tensor) and not target.is_floating_point():
                     digest.update(target.cpu().numpy().tobytes())
         return f"{len(self)} samples, {digest.hexdigest()[:12]}"

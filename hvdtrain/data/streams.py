@@ -12,15 +12,15 @@ from torch.utils.data import IterableDataset
 from hvdtrain import randomness
 from hvdtrain.cluster.team import Team
 from hvdtrain.data.split import Batch, Collate, Split, UserSplit, collated
-from hvdtrain.errors import InputError
-from hvdtrain.plan import Order, deal
+from hvdtrain.plan import BatchRequest, assign
+from hvdtrain.system.seeding import seed_generators
 
 _COMPARED = 32  # samples
 _END = object()
 
 
 class Stream(Split):
-    """If all workers see the same samples it is shared, and they deal it out. If not, each has a stream of its own."""
+    """If all workers see the same samples it is shared out among them. If not, each has a stream of its own."""
 
     def __init__(self, dataset: IterableDataset, name: str, collate: Collate | None, seed: int) -> None:
         self._dataset, self.name, self._collate, self._seed = dataset, name, collate, seed
@@ -54,10 +54,10 @@ class Stream(Split):
         """The global generators are seeded alike on all workers, so a stream may shuffle first and shard then."""
         if set_epoch := getattr(self._dataset, "set_epoch", None):
             set_epoch(epoch)
-        randomness.seed_generators(randomness.derive("stream", self._seed, epoch))
+        seed_generators(randomness.derive("stream", self._seed, epoch))
         source = iter(self._dataset)
         for position in itertools.count():
-            randomness.seed_generators(randomness.derive("stream", self._seed, epoch, position))
+            seed_generators(randomness.derive("stream", self._seed, epoch, position))
             if (sample := next(source, _END)) is _END:
                 return
             yield sample
@@ -65,31 +65,28 @@ class Stream(Split):
     def batch(self, samples: list[Any]) -> Batch:
         return collated(samples, self._collate)
 
-    def load(self, order: Order) -> Batch:
+    def load(self, request: BatchRequest) -> Batch:
         """As many of the first samples, to try the model on."""
-        samples = list(itertools.islice(self.samples(0), len(order.indices)))
+        samples = list(itertools.islice(self.samples(0), len(request.indices)))
         return self.batch(samples) if samples else Batch(None, None, 0)
 
     def shard(self, batch_size: int, rank: int, workers: int) -> Iterator[Batch]:
         samples = self.samples(0)
         while turn := list(itertools.islice(samples, batch_size * (workers if self.is_shared else 1))):
             starts = range(0, len(turn), batch_size)
-            for start in deal(starts, rank, workers) if self.is_shared else starts:
+            for start in assign(starts, rank, workers) if self.is_shared else starts:
                 yield self.batch(turn[start : start + batch_size])
 
 
 def of_user(dataset: Any, name: str, collate: Collate | None, seed: int) -> Split:
-    return (
-        Stream(dataset, name, collate, seed)
-        if isinstance(dataset, IterableDataset)
-        else UserSplit(dataset, name, collate)
-    )
+    is_stream = isinstance(dataset, IterableDataset)
+    return Stream(dataset, name, collate, seed) if is_stream else UserSplit(dataset, name, collate)
 
 
 def examine(splits: list[Split | None], asked: str, team: Team) -> None:
     kinds = team.gather([isinstance(split, Stream) for split in splits])
     if any(theirs != kinds[0] for theirs in kinds):
-        team.fail_together(InputError("Only some workers' data is an IterableDataset. Give all the same kind."))
+        team.fail_together("Only some workers' data is an IterableDataset. Give all the same kind.")
     for split in splits:
         if isinstance(split, Stream):
             split.examine(asked, team)

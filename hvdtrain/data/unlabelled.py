@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from hvdtrain.config import TrainConfig
+from hvdtrain.data.decoding.transforms import Preprocessing
 from hvdtrain.data.indexing import index, tars
 from hvdtrain.data.indexing.listing import Listing, is_image
 from hvdtrain.data.opening import as_validated
@@ -14,7 +14,7 @@ from hvdtrain.data.sources.base import IndexedImages
 from hvdtrain.data.sources.places import Place
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.errors import InputError
-from hvdtrain.plan import Order
+from hvdtrain.plan import BatchRequest
 from hvdtrain.system import files
 
 
@@ -33,14 +33,13 @@ def _scan(path: Path) -> Listing:
 class Unlabelled(Split):
     """A batch's targets are its rows, and for each the reason why it could not be read, or None."""
 
-    def __init__(self, path: str, config: TrainConfig) -> None:
+    def __init__(self, path: str, of_model: Preprocessing) -> None:
         if not os.path.exists(path):
             raise files.missing(path, "The path")
         where = Path(path).absolute()
         self._root = os.path.join(where if where.is_dir() else where.parent, "")
         source = IndexedImages(self._root, index.cached(("unlabelled", str(where)), lambda: _scan(where)))
-        self._images = as_validated(source, np.zeros(1, np.int64), config)
-        self._images.skips = True
+        self._images = as_validated(source, np.zeros(1, np.int64), of_model, skips=True)
 
     def __len__(self) -> int:
         return len(self._images)
@@ -51,9 +50,9 @@ class Unlabelled(Split):
     def fingerprint(self) -> str:
         return self._images.fingerprint()
 
-    def load(self, order: Order) -> Batch:
-        rows = order.indices.tolist()
-        singles = [self._images.load(Order(np.array([row]))) for row in rows]
+    def load(self, request: BatchRequest) -> Batch:
+        rows = request.indices.tolist()
+        singles = [self._images.load(BatchRequest(np.array([row]))) for row in rows]
         problems = [
             single.skipped[0].removeprefix(f"{self._images.name(row)}: ") if single.skipped else None
             for row, single in zip(rows, singles, strict=True)

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hvdtrain import validator
+from hvdtrain.checkpoint import copied
 from hvdtrain.cluster import rows
 from hvdtrain.cluster.team import Team
-from hvdtrain.config import TrainConfig
-from hvdtrain.config import resolve as settings
+from hvdtrain.config import TrainConfig, resolve
 from hvdtrain.data import streams
 from hvdtrain.data.split import Collate, Split
 from hvdtrain.errors import InputError
@@ -19,32 +18,33 @@ from hvdtrain.reporting.console import scores
 from hvdtrain.reporting.events import Validated
 from hvdtrain.reporting.records import METRICS, Records
 from hvdtrain.results import ValidationResult
-from hvdtrain.run import consistency as snapshots
-from hvdtrain.run import summary as describe
+from hvdtrain.run import summary
 from hvdtrain.run.assembly import Job, assemble
 from hvdtrain.run.folder import RunFolder, default_path
-from hvdtrain.step.overrides import Parts
+from hvdtrain.step.overrides import Overrides
 from hvdtrain.system.device import on_host
 from hvdtrain.system.terminal import note, say
 
 
-def assemble_for_scoring(config: TrainConfig, parts: Parts, team: Team) -> Job:
+def assemble_for_scoring(config: TrainConfig, overrides: Overrides, team: Team) -> Job:
     configs = team.gather(config)
-    team.each(lambda: settings.require_same(configs))
-    return assemble(config, parts, team, training=False, load_weights=True)
+    team.each(lambda: resolve.require_same(configs))
+    return assemble(config, overrides, team, training=False, load_weights=True)
 
 
-def share_model(job: Job, team: Team) -> None:
+def share_model(job: Job) -> None:
     """Every shard is to be scored by rank 0's model."""
-    if team.cluster.size > 1:
-        state = team.lead(lambda: snapshots.copied(job.model.state_dict()))
+    if (team := job.validator.team).cluster.size > 1:
+        state = team.lead(lambda: copied(job.model.state_dict()))
         team.each(lambda: load_state(job.model, state))
 
 
 @contextlib.contextmanager
-def loading(job: Job, split: Split, team: Team) -> Iterator[None]:
-    with contextlib.closing(job.supply):
-        team.each(lambda: job.start_loaders([split]))
+def loading(job: Job, split: Split) -> Iterator[None]:
+    with contextlib.closing(job.prefetcher):
+        job.notices += job.validator.team.each(
+            lambda: job.prefetcher.start([split], must=bool(job.config.loader_workers))
+        )
         yield
 
 
@@ -54,33 +54,33 @@ def _validation_split(job: Job) -> Split:
     return job.data.val
 
 
-def validate(job: Job, team: Team) -> ValidationResult:
-    split = team.each(lambda: _validation_split(job))
-    with loading(job, split, team):
-        return validator.validate(job, split, team).result
+def validate(job: Job) -> ValidationResult:
+    with loading(job, split := job.validator.team.each(lambda: _validation_split(job))):
+        return job.validator.validate(split).result
 
 
-def predict(job: Job, dataset: Any, collate: Collate | None, team: Team) -> Any:
+def predict(job: Job, dataset: Any, collate: Collate | None) -> Any:
+    team = job.validator.team
     split = team.each(lambda: streams.of_user(dataset, "The data set to predict", collate, job.config.seed))
     streams.examine([split], job.config.streams, team)
     mine: list[Any] = []
-    with loading(job, split, team):
-        validator.each_batch(job, split, team, lambda batch: mine.append(on_host(job.task.outputs(job.model, batch))))
+    with loading(job, split):
+        job.validator.each_batch(split, lambda batch: mine.append(on_host(job.task.outputs(job.model, batch))))
     batches = rows.in_order(mine, team.cluster)
     return team.each(lambda: rows.joined(batches))
 
 
 def evaluate(config: TrainConfig, team: Team) -> None:
     """Scores --weights, prints the result and adds it to the folder's metrics."""
-    job = assemble_for_scoring(config, Parts(), team)
-    share_model(job, team)
+    job = assemble_for_scoring(config, Overrides(), team)
+    share_model(job)
     split = team.each(lambda: _validation_split(job))
     folder = RunFolder(Path(config.output or default_path(job.config.arch, team.cluster.group, resumable=False)))
 
     def announce() -> None:
         if config.output:  # a folder that cannot be had should not cost a whole pass
             folder.create()
-        say("\n".join(describe.data_and_workers(job, team.cluster)))
+        say("\n".join(summary.data_and_workers(job, team.cluster)))
         for notice in job.notices:
             note(notice)
 
@@ -97,7 +97,7 @@ def evaluate(config: TrainConfig, team: Team) -> None:
             Records(folder.path).validated(event)
         say(f"Recorded in {folder.path / METRICS}, and each class in {classes.TABLE}")
 
-    with contextlib.closing(folder), loading(job, split, team):
+    with contextlib.closing(folder), loading(job, split):
         team.lead(announce)
-        result, confusion = validator.validate(job, split, team)
+        result, confusion = job.validator.validate(split)
         team.lead(record)

@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
+from hvdtrain.data.decoding.transforms import Preprocessing
 from hvdtrain.data.split import Data
 from hvdtrain.errors import HvdtrainError, extra
-from hvdtrain.inference import evaluate as scoring
+from hvdtrain.inference import evaluate
 from hvdtrain.models import weights
-from hvdtrain.step.overrides import Parts
+from hvdtrain.step.overrides import Overrides
 from hvdtrain.system import files
 from hvdtrain.system.terminal import note, say
 
@@ -37,15 +38,15 @@ def export(config: TrainConfig, output: Path) -> None:
     if output.suffix == ".onnx":
         for module in ("onnxscript", "onnxruntime"):
             extra(module, "onnx", "ONNX")
-    parts = Parts(open_data=lambda _, classes: Data(None, None, classes, ""))
-    job = scoring.assemble_for_scoring(config, parts, Team(Cluster()))
+    overrides = Overrides(open_data=lambda _, classes: Data(None, None, classes, ""))
+    job = evaluate.assemble_for_scoring(config, overrides, Team(Cluster()))
     model, side = job.model.eval(), job.config.image_size
     assert side
     about = {
         "format_version": weights.EXPORT_VERSION,
         "arch": job.config.arch,
         "classes": job.data.classes,
-        "preprocessing": job.config.model_dump(include=set(weights.PREPROCESSING)),
+        "preprocessing": job.config.model_dump(include=set(Preprocessing._fields)),
     }
     images = torch.randn(5, 3, side, side, generator=torch.Generator().manual_seed(0))
     write = {".safetensors": _safetensors, ".pt2": _program, ".onnx": _onnx}[output.suffix]

@@ -5,29 +5,28 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hvdtrain import validator
 from hvdtrain.cluster import rows
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
 from hvdtrain.data.split import Batch, Data
 from hvdtrain.data.unlabelled import Unlabelled
-from hvdtrain.inference import evaluate as scoring
+from hvdtrain.inference import evaluate
 from hvdtrain.reporting.tables import write_csv
-from hvdtrain.run import summary as describe
-from hvdtrain.step.overrides import Parts
+from hvdtrain.run import summary
+from hvdtrain.step.overrides import Overrides
 from hvdtrain.system import files
 from hvdtrain.system.terminal import note, say
 
 
-def label(config: TrainConfig, images: str, output: Path, top_k: int, team: Team) -> None:
+def predict(config: TrainConfig, images: str, output: Path, top_k: int, team: Team) -> None:
     team.lead(lambda: files.require_writable(output))
-    parts = Parts(open_data=lambda resolved, classes: Data(None, Unlabelled(images, resolved), classes, images))
-    job = scoring.assemble_for_scoring(config, parts, team)
-    scoring.share_model(job, team)
+    overrides = Overrides(open_data=lambda of_model, classes: Data(None, Unlabelled(images, of_model), classes, images))
+    job = evaluate.assemble_for_scoring(config, overrides, team)
+    evaluate.share_model(job)
     split, classes = job.data.val, job.data.classes
     assert isinstance(split, Unlabelled)
     top_k = min(top_k, len(classes))
-    team.lead(lambda: say("\n".join(describe.data_and_workers(job, team.cluster)[1:])))
+    team.lead(lambda: say("\n".join(summary.data_and_workers(job, team.cluster)[1:])))
     mine: list[Any] = []
 
     def answer(batch: Batch) -> None:
@@ -35,8 +34,8 @@ def label(config: TrainConfig, images: str, output: Path, top_k: int, team: Team
         best = job.model(batch.inputs).float().softmax(1).topk(top_k) if batch.size else None
         mine.append((indices, best.indices.tolist() if best else [], best.values.tolist() if best else [], problems))
 
-    with scoring.loading(job, split, team):
-        validator.each_batch(job, split, team, answer)
+    with evaluate.loading(job, split):
+        job.validator.each_batch(split, answer)
     batches = rows.in_order(mine, team.cluster)
 
     def table() -> Iterator[dict[str, Any]]:
@@ -63,5 +62,5 @@ def _write(table: list[dict[str, Any]], output: Path, notices: list[str]) -> Non
     for notice in notices:
         note(notice)
     if unreadable := sum(1 for row in table if row["error"]):
-        note(f"{describe.count(unreadable, 'image')} could not be read. The error column says why.")
-    say(f"Wrote {describe.count(len(table), 'row')} to {output}")
+        note(f"{summary.count(unreadable, 'image')} could not be read. The error column says why.")
+    say(f"Wrote {summary.count(len(table), 'row')} to {output}")

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from hvdtrain.cluster.placement import driver_problem
 from hvdtrain.install import probe, toolchain
 from hvdtrain.install.process import run
+from hvdtrain.system.device import driver_problem
 from hvdtrain.system.resources import usable_cores
 
 # A decoding core feeds a few hundred images a second, and one GPU takes a few thousand.

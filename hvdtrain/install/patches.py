@@ -1,6 +1,7 @@
 """The changes that Horovod 0.28.1 needs, as edits to its unpacked source."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,13 @@ class Edit(NamedTuple):
     old: str
     new: str
 
+
+_in_gloo = partial(Edit, "horovod/common/gloo/gloo_context.cc")
+_in_operations = partial(Edit, "horovod/common/operations.cc")
+_in_nccl = partial(Edit, "horovod/common/ops/nccl_operations.cc")
+_in_network = partial(Edit, "horovod/runner/common/util/network.py")
+_in_rendezvous = partial(Edit, "horovod/runner/elastic/rendezvous.py")
+_in_torch_ops = partial(Edit, "horovod/torch/mpi_ops_v2.cc")
 
 _COMPILE = [
     # torch's headers need C++20. The rest must be at least 17, or kDefaultTimeout is defined twice.
@@ -78,32 +86,19 @@ _RUN = [
         "        exit_code = 143\n",
     ),
     # A worker that waits for a collective would spin on a core that its loaders or neighbours need.
-    Edit(
-        "horovod/torch/mpi_ops_v2.cc",
-        "std::this_thread::yield();",
-        "std::this_thread::sleep_for(std::chrono::microseconds(50));",
-    ),
+    _in_torch_ops("std::this_thread::yield();", "std::this_thread::sleep_for(std::chrono::microseconds(50));"),
     # Gloo has one timeout for a peer that is starting and for one that has died. Give starting its own,
     # so that the other can be short.
-    Edit(
-        "horovod/common/gloo/gloo_context.cc",
+    _in_gloo(
         "  std::unique_ptr<GlooStore> store;",
         "  const auto running_timeout = timeout;\n"
         "  timeout = std::max<std::chrono::milliseconds>(\n"
         '      timeout, std::chrono::seconds(GetIntEnvOrDefault("HOROVOD_GLOO_START_SECONDS", 120)));\n{}',
     ),
-    Edit(
-        "horovod/common/gloo/gloo_context.cc",
-        "  store->Finalize();",
-        "  context->setTimeout(running_timeout);\n{}",
-    ),
+    _in_gloo("  store->Finalize();", "  context->setTimeout(running_timeout);\n{}"),
     # Gloo would ignore --network-interface for the connections that carry gradients, and use whatever the host's name
     # resolves to: often nothing, or 127.0.1.1.
-    Edit(
-        "horovod/common/gloo/gloo_context.cc",
-        "  assert(global_context.IsEnabled());\n",
-        "{}  gloo_iface_ = global_context.gloo_iface_;\n",
-    ),
+    _in_gloo("  assert(global_context.IsEnabled());\n", "{}  gloo_iface_ = global_context.gloo_iface_;\n"),
     # The elastic launcher learns of a death when ssh ends, which it never does if the host falls silent.
     Edit(
         "horovod/runner/gloo_run.py",
@@ -112,8 +107,7 @@ _RUN = [
         "                command = 'ssh -o ServerAliveInterval=1 -o ServerAliveCountMax=4' + command[3:]\n",
     ),
     # A worker whose host was withdrawn from an elastic job would end in an uncaught exception and a core dump.
-    Edit(
-        "horovod/common/gloo/gloo_context.cc",
+    _in_gloo(
         "throw std::runtime_error(out.str());",
         'std::fprintf(stderr, "%s\\n", out.str().c_str());\n      std::_Exit(0);',
     ),
@@ -126,8 +120,7 @@ _RUN = [
     ),
     # When an elastic job loses a worker, one thread aborts and frees NCCL's communicators while another still polls
     # them for errors, which can crash the survivors.
-    Edit(
-        "horovod/common/ops/nccl_operations.cc",
+    _in_nccl(
         "void NCCLContext::ShutDown() {\n",
         "static std::mutex abort_mutex;\nstatic bool comms_aborted = false;\n\n"
         "static void SetCommsAborted(bool aborted) {\n"
@@ -136,11 +129,8 @@ _RUN = [
         "}\n\n"
         "{}  if (elastic) SetCommsAborted(true);\n",
     ),
-    Edit(
-        "horovod/common/ops/nccl_operations.cc", "    nccl_comm = new_nccl_comm;\n", "{}    SetCommsAborted(false);\n"
-    ),
-    Edit(
-        "horovod/common/ops/nccl_operations.cc",
+    _in_nccl("    nccl_comm = new_nccl_comm;\n", "{}    SetCommsAborted(false);\n"),
+    _in_nccl(
         "void NCCLOpContext::AsyncErrorCheck() {\n",
         "{}  std::lock_guard<std::mutex> lock(abort_mutex);\n"
         '  if (comms_aborted) throw std::logic_error("NCCL was aborted, since a worker has gone.");\n',
@@ -162,9 +152,8 @@ _RUN = [
 # Horovod's thread wakes once a cycle. A short cycle takes time from a CPU's computing, and a long one makes the end of
 # each step wait. With HOROVOD_HURRY set, the cycle is cut short while a worker waits for a result.
 _HURRY = [
-    Edit("horovod/common/operations.cc", "#include <atomic>\n", "{}#include <condition_variable>\n"),
-    Edit(
-        "horovod/common/operations.cc",
+    _in_operations("#include <atomic>\n", "{}#include <condition_variable>\n"),
+    _in_operations(
         "bool RunLoopOnce(HorovodGlobalState& state);\n",
         """{}
 std::mutex hurry_mutex;
@@ -179,13 +168,8 @@ void SleepUnlessAwaited(std::chrono::steady_clock::duration cycle) {
 }
 """,
     ),
-    Edit(
-        "horovod/common/operations.cc",
-        "std::this_thread::sleep_for(sleep_duration)",
-        "SleepUnlessAwaited(sleep_duration)",
-    ),
-    Edit(
-        "horovod/common/operations.cc",
+    _in_operations("std::this_thread::sleep_for(sleep_duration)", "SleepUnlessAwaited(sleep_duration)"),
+    _in_operations(
         "void horovod_shutdown() {",
         """void horovod_count_waiting(int change) {
   static const bool enabled = GetBoolEnvOrDefault("HOROVOD_HURRY", false);
@@ -196,8 +180,7 @@ void SleepUnlessAwaited(std::chrono::steady_clock::duration cycle) {
 
 {}""",
     ),
-    Edit(
-        "horovod/torch/mpi_ops_v2.cc",
+    _in_torch_ops(
         "void WaitAndClear(int handle) {\n",
         """extern "C" void horovod_count_waiting(int change);
 
@@ -213,31 +196,21 @@ void SleepUnlessAwaited(std::chrono::steady_clock::duration cycle) {
 # The elastic launcher unpickles what anyone sends to its port. The sender also chooses the key that signs
 # the replies which the launcher then fetches, and anyone may read a worker's key back. All three are closed.
 _SECURE = [
-    Edit("horovod/runner/elastic/rendezvous.py", "import logging\n", "{}" + _IMPORT_PLAIN_DATA),
-    Edit("horovod/runner/elastic/rendezvous.py", "codec.loads_base64", "plain_data.load_registration"),
-    Edit(
-        "horovod/runner/elastic/rendezvous.py",
-        "int(local_rank), addresses, secret_key)\n",
-        "{}                return\n",
-    ),
-    Edit("horovod/runner/common/util/network.py", "import cloudpickle\n", "{}" + _IMPORT_PLAIN_DATA),
-    Edit(
-        "horovod/runner/common/util/network.py",
-        "cloudpickle.loads(message)",
-        "plain_data.load_message(message) if self.plain else {}",
-    ),
+    _in_rendezvous("import logging\n", "{}" + _IMPORT_PLAIN_DATA),
+    _in_rendezvous("codec.loads_base64", "plain_data.load_registration"),
+    _in_rendezvous("int(local_rank), addresses, secret_key)\n", "{}                return\n"),
+    _in_network("import cloudpickle\n", "{}" + _IMPORT_PLAIN_DATA),
+    _in_network("cloudpickle.loads(message)", "plain_data.load_message(message) if self.plain else {}"),
     # Python 3.11.2, which Debian 12 has, would pickle this flag as a call of getattr.
     Edit(
         "horovod/runner/elastic/worker.py",
         "    mixed = removed | added\n",
         "{}\n    def __reduce_ex__(self, protocol):\n        return type(self), (int(self),)\n",
     ),
-    Edit("horovod/runner/common/util/network.py", "    def write(self, obj", "    plain = False\n\n{}"),
+    _in_network("    def write(self, obj", "    plain = False\n\n{}"),
     *(
-        Edit(
-            "horovod/runner/common/util/network.py",
-            f"        self.{line}\n",
-            "{}        self._wire.plain = service_name == 'worker notification service'\n",
+        _in_network(
+            f"        self.{line}\n", "{}        self._wire.plain = service_name == 'worker notification service'\n"
         )
         for line in ("_nics = nics", "_match_intf = match_intf")
     ),

@@ -30,14 +30,5 @@ def _normalise(layer: Any, dimensions: tuple[int, ...], input: Tensor) -> Tensor
     is_plain = layer.training and layer.track_running_stats and "weight" in parameters and "bias" in parameters
     if not is_plain or momentum is None or input.ndim not in dimensions or input.numel() <= layer.num_features:
         return type(layer).forward(layer, input)  # which also has the messages for wrong input
-    return torch.batch_norm(
-        input,
-        parameters["weight"],
-        parameters["bias"],
-        buffers["running_mean"],
-        buffers["running_var"],
-        True,
-        momentum,
-        layer.eps,
-        torch._C._get_cudnn_enabled(),
-    )
+    tensors = parameters["weight"], parameters["bias"], buffers["running_mean"], buffers["running_var"]
+    return torch.batch_norm(input, *tensors, True, momentum, layer.eps, torch._C._get_cudnn_enabled())

@@ -17,13 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from hvdtrain import checkpoint
+from hvdtrain.data.decoding.transforms import Preprocessing
 from hvdtrain.errors import InputError
+from hvdtrain.plan import Progress
 from hvdtrain.system.files import missing
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 _WRAPPERS = re.compile(r"(?:module\.|_orig_mod\.|model\.)")
-PREPROCESSING = ("image_size", "resize_size", "squash", "interpolation", "mean", "std", "exif_rotate")
-_DESCRIBE_THE_MODEL = ("arch", "hold_out", *PREPROCESSING)
+_DESCRIBE_THE_MODEL = ("arch", "hold_out", *Preprocessing._fields)
 EXPORT_VERSION = 1
 _AUXILIARY_HEADS = ("aux1.", "aux2.", "AuxLogits.")
 
@@ -50,11 +51,17 @@ def read(path: str, ema: bool | None = None) -> tuple[dict[str, Tensor], Origin]
         raise InputError(f"--weights {path} has no averaged weights. Leave out --ema.")
     is_ours = isinstance(content, dict) and {"format_version", "settings"} <= content.keys()
     if is_ours:
-        checkpoint.require_readable_version(content, Path(path))
+        checkpoint.require_readable_version(content["format_version"], Path(path))
     if is_ours and "state_dict" in content:  # a Loop's has a list of models
         settings = {name: content["settings"].get(name) for name in _DESCRIBE_THE_MODEL}
         ema = bool(content.get("ema_is_better")) if ema is None else ema
-        origin = Origin(settings, content["classes"], content["step"], checkpoint.last_epoch(content), ema)
+        origin = Origin(
+            settings,
+            content["classes"],
+            content["step"],
+            Progress(content["epoch"], content["consumed"]).last_epoch,
+            ema,
+        )
         return content["state_dict_ema" if ema else "state_dict"], origin
     if isinstance(content, _Exported):
         return content.tensors, content.origin
@@ -124,11 +131,7 @@ def load_into(
     extra = [name for name in tensors if name not in wanted]
     other_shape = [name for name, x in tensors.items() if name in wanted and x.shape != wanted[name].shape]
     head = [n for n in other_shape if wanted[n].shape == (classes, *tensors[n].shape[1:])]
-    misfits = {
-        "lacks": lacking,
-        "has an extra": extra,
-        "has another shape for": sorted({*other_shape} - {*head}),
-    }
+    misfits = {"lacks": lacking, "has an extra": extra, "has another shape for": sorted({*other_shape} - {*head})}
     for problem, names in misfits.items():
         if names:
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""

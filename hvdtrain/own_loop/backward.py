@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-from hvdtrain.step.parameters import Parameters
+from hvdtrain.step.update import Update
 
 
 def _leaves_and_reentrance(loss: Tensor) -> tuple[set[Tensor], bool]:
@@ -25,8 +25,8 @@ def _leaves_and_reentrance(loss: Tensor) -> tuple[set[Tensor], bool]:
 
 
 class Backward:
-    def __init__(self, mine: Parameters, of_all_optimizers: Sequence[Parameters]) -> None:
-        self._mine, self._all = mine, of_all_optimizers
+    def __init__(self, mine: Update, of_all_optimizers: Sequence[Update]) -> None:
+        self._mine, self._all = mine.parameters, of_all_optimizers
         self._is_alone = False
 
     def __call__(self, loss: Tensor) -> None:
@@ -41,7 +41,7 @@ class Backward:
                 loss.backward(inputs=list(mine))
             return
         # torch refuses `inputs` here. But it adds nothing to a parameter that has been frozen since the forward pass.
-        others = {p for parameters in self._all for p in parameters.named().values() if p.requires_grad} - mine.keys()
+        others = {p for one in self._all for p in one.parameters.named().values() if p.requires_grad} - mine.keys()
         try:
             for parameter in others:
                 parameter.requires_grad = False

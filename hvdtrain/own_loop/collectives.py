@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+from torch.utils._pytree import tree_leaves as leaves
 
 from hvdtrain.cluster import rows
 from hvdtrain.cluster.start import connect
@@ -22,15 +22,11 @@ def gather(mine: Any) -> Any:
     A worker with no rows may pass None or an empty list.
     """
     cluster = connect()
-    has_arrays = any(isinstance(leaf, Tensor | np.ndarray) for leaf in pytree.tree_leaves(mine))
+    has_arrays = any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves(mine))
     batches = [] if mine is None else mine if isinstance(mine, list) and (has_arrays or not mine) else [mine]
     everyones = [batch for root in range(cluster.size) for batch in cluster.broadcast(on_host(batches), root)]
     # A shard with no rows may have any shape and type, as torch.tensor([]) has.
-    filled = [
-        batch
-        for batch in everyones
-        if not all(getattr(x, "shape", (1,))[:1] == (0,) for x in pytree.tree_leaves(batch))
-    ]
+    filled = [batch for batch in everyones if any(getattr(x, "shape", (1,))[:1] != (0,) for x in leaves(batch))]
     return Team(cluster).each(lambda: rows.joined(filled or everyones[:1]))
 
 

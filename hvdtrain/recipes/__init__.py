@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.config import yaml_file as config_file
+from hvdtrain.config import yaml_file
 from hvdtrain.errors import InputError, did_you_mean
 
 
@@ -14,4 +14,4 @@ def load(name: str | None) -> dict[str, Any]:
     if name not in files:
         hint = did_you_mean(name, files) or f" They are {', '.join(files)}; a file of your own goes after --config."
         raise InputError(f"There is no recipe called {name}.{hint}")
-    return config_file.load(str(files[name]))
+    return yaml_file.load(str(files[name]))

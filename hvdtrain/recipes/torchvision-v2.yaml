@@ -1,4 +1,4 @@
-# torchvision's recipe for ResNet-50's IMAGENET1K_V2. It ran on 8 workers, so its rate was 0.5.
+# torchvision's recipe for ResNet-50's IMAGENET1K_V2. It ran on 8 workers, so its learning rate was 0.5.
 arch: resnet50
 epochs: 600
 batch_size: 128

@@ -22,14 +22,15 @@ def scores(result: ValidationResult) -> str:
 
 
 class Console(Reporter):
-    def __init__(self) -> None:
+    def __init__(self, *, has_bar: bool) -> None:
+        self._has_bar = has_bar and is_live()
         self._bar: Progress | None = None
         self._first: tuple[int, float] | None = None  # a step and its time, once start-up is over
 
     def started(self, event: Started) -> None:
         self._start = event
         say("\n".join(event.header))
-        if is_live():
+        if self._has_bar:
             self._bar = Progress(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), transient=True)
             self._task = self._bar.add_task("", total=event.last_step, completed=event.step)
             self._bar.start()

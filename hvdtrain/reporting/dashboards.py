@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.config import TrainConfig
 from hvdtrain.errors import extra
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
 from hvdtrain.system import files
@@ -85,20 +84,20 @@ class TensorBoard(Dashboard):
 
 
 class Wandb(Dashboard):
-    def __init__(self, folder: Path, config: TrainConfig) -> None:
-        self._folder, self._config = folder, config
+    def __init__(self, folder: Path, project: str, settings: Mapping[str, Any]) -> None:
+        self._folder, self._project, self._settings = folder, project, settings
 
     def open(self, step: int) -> None:
         wandb, name = extra("wandb", "wandb", "--wandb"), self._folder / "wandb-id"
         if not name.exists():
             files.write_text(name, os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
         self._run = wandb.init(
-            project=self._config.wandb,
+            project=self._project,
             id=name.read_text().strip(),
             resume="allow",
             name=os.environ.get("WANDB_NAME") or self._folder.resolve().name,
             dir=self._folder,
-            config=self._config.model_dump(),
+            config=self._settings,
             allow_val_change=True,
             reinit="create_new",
             settings=wandb.Settings(console="off", quiet=True),
@@ -111,8 +110,3 @@ class Wandb(Dashboard):
 
     def close(self) -> None:
         self._run.finish()
-
-
-def dashboards(config: TrainConfig, folder: Path) -> list[Reporter]:
-    boards: list[Reporter] = [TensorBoard(Path(config.log_dir or folder / "tensorboard"))] if config.tensorboard else []
-    return [*boards, *([Wandb(folder, config)] if config.wandb else [])]

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,7 @@ from hvdtrain.system import files
 
 def _inert(cell: Any) -> Any:
     """A spreadsheet would run a cell that begins like a formula."""
-    is_risky = isinstance(cell, str) and (
-        cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    )
+    is_risky = isinstance(cell, str) and re.match(r"[\t\r]|\s*[=+\-@]", cell)
     return f"'{cell}" if is_risky else cell
 
 

@@ -1,64 +1,46 @@
-"""Puts together what the loops work with: settings, data, hardware, a model and a loader."""
+"""Puts together what the loops work with: settings, data, hardware, a model and a validator."""
 
-import dataclasses
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import nn
 
-from hvdtrain.cluster.placement import Hardware, claim
+from hvdtrain.cluster.placement import HardwareSettings, claim
 from hvdtrain.cluster.team import Team
-from hvdtrain.config import resolve as settings
-from hvdtrain.config.schema import TrainConfig, flag, is_default
+from hvdtrain.config import resolve
+from hvdtrain.config.schema import TrainConfig, about, part, without_effect
 from hvdtrain.data import opening, streams
-from hvdtrain.data.classes import for_head, read_class_file
-from hvdtrain.data.loading.prefetch import Supply
-from hvdtrain.data.split import Data, Split
+from hvdtrain.data.loading.prefetch import Prefetcher
+from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.models import catalogue, pretrained, surgery, weights
 from hvdtrain.models.modes import evaluating
-from hvdtrain.plan import Order
-from hvdtrain.run import best as standing
-from hvdtrain.run import consistency as snapshots
-from hvdtrain.run import defaults as presets
-from hvdtrain.step.overrides import Parts
-from hvdtrain.step.task import Task
-
-_PATHS = ("data", "train_dir", "val_dir", "test_dir", "train_labels", "val_labels", "classes", "weights")
-# Settings that a part of the user's own takes the place of.
-_REPLACED = {
-    "train_data": ("auto_augment", "random_erase", "train_size", "start_size", "gpu_decode"),
-    "loss": ("label_smoothing",),
-    "step": ("label_smoothing",),
-    "optimizer": ("optimizer", "nesterov", "norm_weight_decay", "bias_weight_decay"),
-    "scheduler": ("schedule", "milestones"),
-    "model": ("pretrained",),
-}
-_IMAGENET_CLASSES = 1000
+from hvdtrain.plan import BatchRequest
+from hvdtrain.run import best, consistency, defaults
+from hvdtrain.run.data import open_data
+from hvdtrain.step.overrides import Overrides
+from hvdtrain.step.task import LossSettings, Task
+from hvdtrain.system.device import Hardware
+from hvdtrain.validator import Validator
 
 
 @dataclass
 class Job:
     config: TrainConfig
     data: Data
-    fingerprints: dict[str, str | None]
+    fingerprints: consistency.Fingerprints
     model: nn.Module
     task: Task
-    metrics: Mapping[str, Any]
     hardware: Hardware
-    supply: Supply
-    origin: weights.Origin = field(default_factory=weights.Origin)
-    notices: list[str] = field(default_factory=list)
-
-    def start_loaders(self, splits: Iterable[Split | None]) -> None:
-        self.notices += self.supply.start(splits, must=bool(self.config.loader_workers))
+    prefetcher: Prefetcher
+    validator: Validator
+    origin: weights.Origin
+    notices: list[str]
 
 
-def assemble(config: TrainConfig, parts: Parts, team: Team, *, training: bool, load_weights: bool) -> Job:
+def assemble(config: TrainConfig, overrides: Overrides, team: Team, *, training: bool, load_weights: bool) -> Job:
     """All workers call it together. Only rank 0 reads or downloads weights; the caller broadcasts the model."""
     tensors: dict[str, torch.Tensor] = {}
     origin = weights.Origin()
@@ -67,41 +49,40 @@ def assemble(config: TrainConfig, parts: Parts, team: Team, *, training: bool, l
             tensors, origin = weights.read(config.weights, config.ema)
     origin = team.gather(origin)[0]
 
-    def resolve() -> TrainConfig:
+    def resolved() -> TrainConfig:
         if config.ema and not config.weights:
             raise InputError("--ema picks the averaged weights of --weights. To keep an average, give --ema-decay.")
-        brought = presets.brought(config, parts, origin)
-        if parts.scheduler:  # it is the whole schedule, unless a warmup is asked for
+        brought = defaults.brought(config, overrides, origin)
+        if overrides.scheduler:  # it is the whole schedule, unless a warmup is asked for
             brought = {"warmup_epochs": 0} | brought
-        resolved = settings.resolve(config, brought, team.cluster.size, own_rates=parts.optimizer is not None)
-        _require_known_metric(resolved, parts)
-        return resolved
+        whole = resolve.resolve(config, brought, team.cluster.size, own_lr=overrides.optimizer is not None)
+        _require_known_metric(whole, overrides)
+        return whole
 
-    config = _with_absolute_paths(team.each(resolve))
-    hardware = claim(config, team)
-    data = team.each(lambda: _open_data(config, parts, training, None if training else origin.classes))
-    if training and config.gpu_decode and not parts.has_data:
+    config = _with_absolute_paths(team.each(resolved))
+    hardware = claim(part(config, HardwareSettings), team)
+    data = team.each(lambda: open_data(config, overrides, training, None if training else origin.classes))
+    if training and config.gpu_decode and not overrides.has_data:
         data = team.each(lambda: opening.decoded_on_device(data, hardware.device))
-    if parts.has_data:
+    if overrides.has_data:
         streams.examine([data.train, data.val, data.test], config.streams, team)
-    fingerprints = team.gather(team.each(data.fingerprints))
-    team.each(lambda: snapshots.require_same_data(fingerprints))
+    fingerprints = consistency.agreed_data(data.fingerprints, team)
     with team.guard():
-        model = _model(config, parts, data).to(hardware.device)
-        loss = parts.loss.to(hardware.device) if isinstance(parts.loss, nn.Module) else parts.loss
-        task = Task(config, loss, parts.step, len(data.classes))
-        notices = [*hardware.notices, *data.notices, *_without_effect(config, parts)]
-        job = Job(
-            config, data, fingerprints[0], model, task, parts.metrics, hardware, Supply(hardware), origin, notices
-        )
-        _choose_layout(job, is_unknown=parts.model is not None or ":" in config.arch)
+        model, prefetcher = _model(config, overrides, data).to(hardware.device), Prefetcher(hardware)
+        loss = overrides.loss.to(hardware.device) if isinstance(overrides.loss, nn.Module) else overrides.loss
+        task = Task(part(config, LossSettings), loss, overrides.step, len(data.classes))
+        size = config.val_batch_size or config.batch_size
+        validator = Validator(model, task, overrides.metrics, prefetcher, size, team)
+        notices = [*hardware.notices, *data.notices, *_without_effect(config, overrides)]
+        job = Job(config, data, fingerprints, model, task, hardware, prefetcher, validator, origin, notices)
+        _choose_layout(job, is_unknown=overrides.model is not None or ":" in config.arch)
     # A worker with an empty stream has nothing to try the model on, and gradients must lie alike on all.
     hardware.channels_last = all(team.gather(hardware.channels_last))
     with team.guard():
         hardware.lay_out_model(model)
         if training:
-            job.notices += surgery.prepare(model, config, len(data.classes))
-        if team.is_leader and load_weights and config.pretrained and not config.weights and parts.model is None:
+            job.notices += surgery.prepare(model, part(config, surgery.StartSettings), len(data.classes))
+        if team.is_leader and load_weights and config.pretrained and not config.weights and overrides.model is None:
             tensors = pretrained.download(config.arch)
         if tensors:
             _load(job, tensors, training=training)
@@ -122,60 +103,28 @@ def _load(job: Job, tensors: dict[str, torch.Tensor], *, training: bool) -> None
         job.notices.append("The averaged weights scored better, and are used. --no-ema takes the others.")
 
 
-def _require_known_metric(config: TrainConfig, parts: Parts) -> None:
-    known = [*standing.STANDARD_METRICS, *parts.metrics]
+def _require_known_metric(config: TrainConfig, overrides: Overrides) -> None:
+    known = [*best.STANDARD_METRICS, *overrides.metrics]
     if config.best_metric not in (None, *known):
         hint = did_you_mean(str(config.best_metric), known) or f" There are {', '.join(known)}."
         raise InputError(f"--best-metric {config.best_metric} is not a metric.{hint}")
-    standing.criterion(config)
+    best.criterion(config)
 
 
-def _without_effect(config: TrainConfig, parts: Parts) -> list[str]:
-    return [
-        f"{flag(name)} has no effect beside your own {part}."
-        for part, names in _REPLACED.items()
-        for name in names
-        if getattr(parts, part) is not None and not is_default(config, name)
-    ]
+def _without_effect(config: TrainConfig, overrides: Overrides) -> list[str]:
+    own = (name for name, value in vars(overrides).items() if value is not None)
+    return [f"{flag} has no effect beside your own {name}." for name in own for flag in without_effect(config, name)]
 
 
 def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
     """So that config.yaml and a resume work from any folder."""
-    paths = {name: getattr(config, name) for name in _PATHS}
-    return config.model_copy(update={n: os.path.abspath(p) for n, p in paths.items() if p and os.path.exists(p)})
+    paths = {name: path for name, path in config if about(name).is_input and path and os.path.exists(path)}
+    return config.model_copy(update={name: os.path.abspath(path) for name, path in paths.items()})
 
 
-def _open_data(config: TrainConfig, parts: Parts, training: bool, known_classes: list[str] | None) -> Data:
-    if parts.open_data:
-        named = read_class_file(config.classes) if config.classes else known_classes or []
-        return parts.open_data(config, for_head(named, config.num_classes or len(named) or _IMAGENET_CLASSES))
-    data: Data
-    if parts.has_data:
-        data = _users_data(config, parts, training, known_classes)
-    else:
-        data = opening.open_data(config, training=training, known_classes=known_classes)
-    return dataclasses.replace(data, classes=for_head(data.classes, config.num_classes))
-
-
-def _users_data(config: TrainConfig, parts: Parts, training: bool, known_classes: list[str] | None) -> Data:
-    if training and parts.train_data is None:
-        raise InputError("There is nothing to train on. Pass train_data as well as val_data.")
-    datasets = {name: getattr(parts, name) for name in ("train_data", "val_data", "test_data")}
-    present = [dataset for dataset in datasets.values() if dataset is not None]
-    train, val, test = (
-        streams.of_user(dataset, name, parts.collate, config.seed)
-        if dataset is not None and (training or name == "val_data")
-        else None
-        for name, dataset in datasets.items()
-    )
-    named = next(filter(None, (list(getattr(dataset, "classes", None) or ()) for dataset in present)), known_classes)
-    classes = read_class_file(config.classes) if config.classes else list(map(str, named or ()))
-    return Data(train, val, classes, type(present[0]).__name__, test=test)
-
-
-def _model(config: TrainConfig, parts: Parts, data: Data) -> nn.Module:
-    if parts.model is not None:
-        return parts.model
+def _model(config: TrainConfig, overrides: Overrides, data: Data) -> nn.Module:
+    if overrides.model is not None:
+        return overrides.model
     if not data.classes:
         raise InputError(
             f"The head of {config.arch} cannot be sized: the data set has no .classes. "
@@ -205,7 +154,7 @@ def _choose_layout(job: Job, *, is_unknown: bool) -> None:
 
 def _try_forward(job: Job) -> None:
     if split := job.data.train or job.data.val:
-        batch = next(job.supply.batches(split, [Order(np.arange(min(2, len(split) or 2)))]))
+        batch = next(job.prefetcher.batches(split, [BatchRequest(np.arange(min(2, len(split) or 2)))]))
         with torch.no_grad(), evaluating(job.model):
             if batch.size:
                 job.task.try_out(job.model, batch)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
+from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.config import TrainConfig
 from hvdtrain.errors import InputError
 from hvdtrain.plan import Progress
@@ -27,15 +29,15 @@ def signed(value: float, mode: str) -> float:
     return value if mode == "max" else -value
 
 
-def merit(result: ValidationResult, config: TrainConfig) -> tuple[float, float]:
+def merit(result: ValidationResult, criterion: tuple[str, str]) -> tuple[float, float]:
     """Larger is better. The lower loss breaks a tie, and so decides where there are no classes to get right."""
-    name, mode = criterion(config)
+    name, mode = criterion
     value = signed(result.metrics[name], mode)
     return (value, -result.loss) if math.isfinite(value + result.loss) else (-math.inf, -math.inf)
 
 
 @dataclass
-class Standing:
+class BestTracker:
     """Its fields are keys of the checkpoint."""
 
     validated_step: int = 0
@@ -47,24 +49,24 @@ class Standing:
     tested_step: int = 0
     test: ValidationResult | None = None
 
-    def record(
-        self, plain: ValidationResult, averaged: ValidationResult | None, at: Progress, config: TrainConfig
-    ) -> None:
+    def record(self, plain: ValidationResult, ema: ValidationResult | None, at: Progress, by: tuple[str, str]) -> None:
         self.validation, self.validated_step = plain, at.step
-        better = max(filter(None, (plain, averaged)), key=lambda result: merit(result, config))
+        better = max(filter(None, (plain, ema)), key=lambda result: merit(result, by))
         self.ema_is_better = better is not plain
-        if merit(better, config) > (merit(self.best, config) if self.best else (-math.inf, -math.inf)):
+        if merit(better, by) > (merit(self.best, by) if self.best else (-math.inf, -math.inf)):
             self.best, self.best_step, self.best_epoch = better, at.step, at.epoch
 
     def has_given_up(self, at: Progress, patience: int | None) -> bool:
         is_judged = self.validated_step == at.step > 0 and not at.consumed
         return bool(patience and is_judged and at.epoch - self.best_epoch >= patience)
 
-    def state_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"best_acc1": self.best.metrics["acc1"] if self.best else 0.0}
+    def state_dict(self) -> Checkpoint:
+        return cast(
+            Checkpoint, dataclasses.asdict(self) | {"best_acc1": self.best.metrics["acc1"] if self.best else 0.0}
+        )
 
     @classmethod
-    def of(cls, saved: dict[str, Any]) -> Self:
+    def of(cls, saved: Mapping[str, Any]) -> Self:
         state = {field.name: saved[field.name] for field in dataclasses.fields(cls) if field.name in saved}
         state |= {name: ValidationResult(**saved[name]) for name in _RESULTS if saved.get(name)}
         return cls(**state)

@@ -66,7 +66,7 @@ class Bottleneck:
         elif data >= communication:
             limit, advice = "Data", _for_data(job)
         elif utilisation < 1 - _WORTH_MENTIONING:
-            limit, advice = "An uneven deal", "Make the global batch a multiple of batch size x workers."
+            limit, advice = "Uneven work", "Make the global batch a multiple of batch size x workers."
         else:
             limit, advice = "Communication", _for_communication(job)
         return [f"{limit} limits this run ({shares}). {advice}"]
@@ -92,7 +92,7 @@ def _for_data(job: Job) -> str:
         files == "files" and "`hvdtrain pack`",
         files == "jpeg pack" and "`hvdtrain pack --raw`",
         on_gpu and files in ("files", "jpeg pack") and not job.config.gpu_decode and "--gpu-decode",
-        f"more than {job.supply.processes} --loader-workers, if cores are free",
+        f"more than {job.prefetcher.processes} --loader-workers, if cores are free",
     )
 
 

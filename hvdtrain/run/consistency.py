@@ -1,107 +1,54 @@
-"""Copies of the training state on the CPU: what is broadcast, rolled back to, and saved."""
+"""What must hold before a run starts, resumes or saves: the same data and model everywhere, and finite weights."""
 
-import copy
-import io
-import pickle
+import contextlib
 import zlib
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from hvdtrain.callbacks import Callback
+from hvdtrain.checkpoint import StateDict
 from hvdtrain.cluster.team import Team
 from hvdtrain.errors import HvdtrainError, InputError
 
+Fingerprints = dict[str, str | None]
 
-def copied(value: Any) -> Any:
-    """A deep copy with plain numbers and contiguous CPU tensors, which training can no longer change."""
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, dict):
-        result = copy.copy(value)  # keeps the layers' versions, which are an attribute of a state dict
-        for key, item in value.items():
-            result[key] = copied(item)
-        return result
-    if type(value) in (list, tuple):
-        return type(value)(map(copied, value))
-    return value
+DIVERGED = (
+    "Nothing was saved over the last checkpoint. Lower the learning rate or lengthen --warmup-epochs in a new "
+    "run (--weights can start it from that checkpoint), use --precision bf16 or fp32, or check the data."
+)
 
 
-def _named(callbacks: Sequence[Callback]) -> Iterator[tuple[str, Callback]]:
-    seen: Counter[str] = Counter()
-    for callback in callbacks:
-        kind = type(callback).__name__
-        seen[kind] += 1
-        yield f"{kind}.{seen[kind]}", callback
-
-
-def plain_state(owner: Any) -> Any:
-    """A copy of its state. One that could not be read back would make the whole checkpoint unreadable."""
-    state, buffer = copied(owner.state_dict()), io.BytesIO()
-    try:
-        torch.save(state, buffer)
-        return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
-    except (pickle.PickleError, TypeError, AttributeError):
-        raise InputError(
-            f"{type(owner).__name__}.state_dict() holds an object that a checkpoint cannot. "
-            "Return only tensors, numbers, strings, lists and dicts."
-        ) from None
-
-
-def callback_states(callbacks: Sequence[Callback]) -> dict[str, Any]:
-    return {name: plain_state(callback) for name, callback in _named(callbacks)}
-
-
-def restore_callbacks(callbacks: Sequence[Callback], states: dict[str, Any]) -> None:
-    for name, callback in _named(callbacks):
-        if states.get(name):
-            callback.load_state_dict(copied(states[name]))
-
-
-def parameter_checksum(model: nn.Module, state_dict: dict[str, Any]) -> int:
+def require_sound(models: Sequence[tuple[nn.Module, StateDict]], step: int, team: Team) -> None:
+    """Buffers that training does not change, such as attention masks, may be infinite on purpose."""
     checksum = 0
-    for name, _ in model.named_parameters():
-        if name in state_dict and state_dict[name].numel():
-            checksum = zlib.crc32(state_dict[name].view(-1).view(torch.uint8).numpy(), checksum)
-    return checksum
-
-
-def first_not_finite(model: nn.Module, state_dict: dict[str, Any]) -> str | None:
-    """Among what training changes. Other buffers, such as attention masks, may be infinite on purpose."""
-    learnt = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    for name, tensor in state_dict.items():
-        if (name in learnt or name.endswith(("running_mean", "running_var"))) and not tensor.isfinite().all():
-            return name
-    return None
-
-
-def require_same_replicas(checksum: object, step: int, team: Team) -> None:
+    with team.guard():
+        for model, state in models:
+            learns = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
+            for name, x in state.items():
+                if (learns.get(name) or name.endswith(("running_mean", "running_var"))) and not x.isfinite().all():
+                    raise HvdtrainError(f"{name} is no longer finite at step {step}. {DIVERGED}")
+                if name in learns and x.numel():
+                    checksum = zlib.crc32(x.view(-1).view(torch.uint8).numpy().data, checksum)
     checksums = team.gather(checksum)
     if strays := [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]:
         team.fail_together(
-            HvdtrainError(
-                f"At step {step}, worker {strays[0]}'s parameters differ from worker 0's, so nothing "
-                "was saved. Code that changes parameters on some workers only, or faulty hardware, causes this. "
-                "Run the same command again to resume from the last checkpoint."
-            )
+            f"At step {step}, worker {strays[0]}'s parameters differ from worker 0's, so nothing "
+            "was saved. Code that changes parameters on some workers only, or faulty hardware, causes this. "
+            "Run the same command again to resume from the last checkpoint.",
+            HvdtrainError,
         )
 
 
-def require_same_data(fingerprints: list[dict[str, str | None]]) -> None:
-    for rank, theirs in enumerate(fingerprints):
-        for name, first in fingerprints[0].items():
+def agreed_data(fingerprints: Callable[[], Fingerprints], team: Team) -> Fingerprints:
+    everyones = team.gather(team.each(fingerprints))
+    for rank, theirs in enumerate(everyones):
+        for name, first in everyones[0].items():
             if theirs[name] != first:
-                raise InputError(
-                    f"Worker {rank} has other {name} data ({theirs[name]}) than worker 0 ({first}). "
-                    "Give every worker the same, whole data set: hvdtrain does the sharding."
-                )
+                problem = f"Worker {rank} has other {name} data ({theirs[name]}) than worker 0 ({first})."
+                team.fail_together(f"{problem} Give every worker the same, whole data set: hvdtrain does the sharding.")
+    return everyones[0]
 
 
 def require_same_run(saved: Mapping[str, str | None], present: Mapping[str, str | None], folder: Path) -> None:
@@ -113,8 +60,13 @@ def require_same_run(saved: Mapping[str, str | None], present: Mapping[str, str 
             )
 
 
-def misfit(run: object, error: Exception) -> InputError:
-    return InputError(
-        f"The state of {run} does not fit this model or optimizer: {' '.join(str(error).split()[:40])} "
-        "Build the same model on every worker and in every launch, or use another --output."
-    )
+@contextlib.contextmanager
+def fitting(run: object) -> Iterator[None]:
+    """Around the loading of a saved state."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"The state of {run} does not fit this model or optimizer: {' '.join(str(error).split()[:40])} "
+            "Build the same model on every worker and in every launch, or use another --output."
+        ) from None

@@ -1,26 +1,30 @@
 """The settings that the model, the data, the recipe and the weights bring along. What the user gave wins over all."""
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from hvdtrain import recipes
-from hvdtrain.config.schema import TrainConfig, given, layered
-from hvdtrain.data.sources import detect as layout
+from hvdtrain.config.schema import TrainConfig, given, layered, part
+from hvdtrain.data.sources.detect import detect
+from hvdtrain.data.sources.layout import DataSettings
 from hvdtrain.errors import InputError
-from hvdtrain.models import catalogue, pretrained
-from hvdtrain.models.weights import Origin
-from hvdtrain.step.overrides import Parts
+from hvdtrain.models import catalogue, pretrained, weights
+from hvdtrain.run import epoch_files
+from hvdtrain.run.folder import default_path
+from hvdtrain.step.overrides import Overrides
 
 _FOLLOW_IMAGE_SIZE = ("resize_size", "train_size", "start_size")
 
 
-def brought(config: TrainConfig, parts: Parts, origin: Origin) -> dict[str, Any]:
-    if parts.has_data and not (layout.is_demo(config) and config.test_dir is None):
+def brought(config: TrainConfig, overrides: Overrides, origin: weights.Origin) -> dict[str, Any]:
+    where = part(config, DataSettings)
+    if overrides.has_data and not (where.is_demo and config.test_dir is None):
         raise InputError("Data was given both in the config and as train_data or val_data. Give it once.")
-    of_data = {} if parts.has_data else layout.detect(config).defaults(config)
+    of_data = {} if overrides.has_data else detect(where).defaults(config.image_size)
     of_recipe, asked_size = recipes.load(config.recipe), {"image_size": config.image_size}
-    if parts.model is not None:
-        own = {"arch": type(parts.model).__name__, "pretrained": False}
+    if overrides.model is not None:
+        own = {"arch": type(overrides.model).__name__, "pretrained": False}
         return _stacked([{"image_size": 224}, of_data, of_recipe, own, asked_size])
     same_model = given(config).get("arch") in (None, origin.settings.get("arch"))
     of_weights = origin.settings if same_model else {}
@@ -30,6 +34,13 @@ def brought(config: TrainConfig, parts: Parts, origin: Origin) -> dict[str, Any]
     of_model = pretrained.preprocessing(chosen.arch, pretrained=downloads)
     # Small images keep their size, unless the weights have learnt another.
     return _stacked([*([of_data, of_model] if downloads else [of_model, of_data]), of_recipe, of_weights, asked_size])
+
+
+def output(config: TrainConfig, overrides: Overrides, group: str) -> Path:
+    if config.checkpoint_format:
+        return epoch_files.default_folder(config.checkpoint_format)
+    origin = weights.read(config.weights)[1] if config.weights else weights.Origin()
+    return default_path(layered([brought(config, overrides, origin), given(config)]).arch, group, resumable=True)
 
 
 def _stacked(levels: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

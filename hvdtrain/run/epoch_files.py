@@ -23,7 +23,7 @@ def write(pattern: str, snapshot: Checkpoint) -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with files.replacing(path) as file:
-        torch.save(snapshot | {"model": snapshot.get("state_dict")}, file)
+        torch.save({**snapshot, "model": snapshot.get("state_dict")}, file)
 
 
 def latest(pattern: str, epochs: int) -> tuple[int, Path] | None:

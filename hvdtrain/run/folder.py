@@ -16,8 +16,7 @@ from typing import Any
 from hvdtrain import checkpoint
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.cluster import launcher
-from hvdtrain.config import TrainConfig
-from hvdtrain.config import yaml_file as config_file
+from hvdtrain.config import TrainConfig, yaml_file
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.plan import Progress
 from hvdtrain.reporting.records import METRICS
@@ -102,7 +101,7 @@ class RunFolder:
             settings = self.path / "config.yaml"
             if settings.exists() and not self.status():
                 shutil.copy(settings, settings.with_suffix(".yaml.orig"))  # the user's own
-            files.write_text(settings, config_file.dump(config))
+            files.write_text(settings, yaml_file.dump(config))
 
     def _take_lock(self) -> None:
         """The kernel drops this lock with the process, so a killed job leaves none behind."""
@@ -131,13 +130,8 @@ class RunFolder:
         return {}
 
     def set_status(self, state: str, exit_code: int | None, progress: Progress, message: str = "") -> None:
-        status = {
-            "state": state,
-            "exit_code": exit_code,
-            "step": progress.step,
-            "epoch": progress.epoch,
-            "message": message,
-        }
+        step, epoch = progress.step, progress.epoch
+        status = {"state": state, "exit_code": exit_code, "step": step, "epoch": epoch, "message": message}
         with contextlib.suppress(OSError):  # a full disk is reported by the write that matters
             files.write_text(self.path / "status.json", json.dumps(status, indent=2) + "\n")
 

@@ -1,284 +1,292 @@
-"""How an attempt at a run begins and ends. A first start, a resume and an elastic regrouping are all one path."""
+"""What Trainer and Loop both stand on: the run's folder, resuming, votes, stop signals, checkpoints and records.
+
+A first start, a resume and an elastic regrouping are all one path: `Session()`, `load`, `broadcast`, `begin`.
+"""
 
 import contextlib
-import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NoReturn, Protocol
 
-from hvdtrain.callbacks import Callback
-from hvdtrain.checkpoint import Checkpoint
+import torch
+from torch import nn
+
+from hvdtrain import checkpoint
+from hvdtrain.adaptive.control import BatchSettings, batch_control
+from hvdtrain.adaptive.timing import BatchSizes
+from hvdtrain.checkpoint import Checkpoint, StateDict
+from hvdtrain.cluster import ending
 from hvdtrain.cluster.base import Regroup
-from hvdtrain.cluster.ending import Failure
-from hvdtrain.cluster.team import Team
-from hvdtrain.config import resolve as settings
-from hvdtrain.config.schema import TrainConfig, given, layered
-from hvdtrain.errors import HvdtrainError, InputError, Stopped
-from hvdtrain.models import weights
-from hvdtrain.models.modes import Switches
-from hvdtrain.plan import Progress
+from hvdtrain.cluster.gradients import summed_gradients
+from hvdtrain.cluster.reduction import Reduction
+from hvdtrain.cluster.team import Votes
+from hvdtrain.config.resolve import require_adaptable, resumed
+from hvdtrain.config.schema import TrainConfig, part
+from hvdtrain.data.loading.prefetch import Prefetcher
+from hvdtrain.data.loading.steps import step_loader
+from hvdtrain.data.split import Split
+from hvdtrain.data.streams import Stream
+from hvdtrain.errors import InputError, Left, Stopped
+from hvdtrain.plan import Plan, Progress, Step
 from hvdtrain.reporting.console import Console
-from hvdtrain.reporting.dashboards import dashboards
-from hvdtrain.reporting.events import Started
+from hvdtrain.reporting.dashboards import TensorBoard, Wandb
+from hvdtrain.reporting.events import Reporter, Started
 from hvdtrain.reporting.profile import Profile
 from hvdtrain.reporting.records import Records
-from hvdtrain.run import defaults as presets
-from hvdtrain.run import epoch_files
-from hvdtrain.run import summary as describe
-from hvdtrain.run.assembly import assemble
-from hvdtrain.run.folder import RunFolder, default_path
-from hvdtrain.run.training import Run
-from hvdtrain.step.overrides import Parts
-from hvdtrain.step.train_step import Learner
+from hvdtrain.run import consistency, startup, summary
+from hvdtrain.step.parameters import Parameters
+from hvdtrain.step.update import Update
 from hvdtrain.system.terminal import say
 
-# After a regrouping, the former rank 0 may be slow to notice, and a network file system slower to free
-# the lock of a host that has died.
-_HANDOVER_SECONDS = 120
-_MOST_LOSSES_WITHOUT_PROGRESS = 3
+# An elastic job commits as often as it can for a fiftieth of its time, within these seconds.
+_COMMIT_COST, _COMMIT_SECONDS = 50, (2.0, 60.0)
 
 
-class Left(Stopped):
-    """This worker leaves an elastic job, which goes on without it."""
+class State(Protocol):
+    """What is trained. Only `merge` communicates."""
+
+    def fingerprints(self) -> dict[str, str | None]:
+        """What must be the same for a resume, by name."""
+
+    def merge(self) -> None:
+        """Makes the state the same on all workers, buffers included."""
+
+    def snapshot(self) -> Checkpoint: ...
+
+    def restore(self, saved: Checkpoint) -> None: ...
+
+    def models(self, snapshot: Checkpoint) -> list[tuple[nn.Module, StateDict]]: ...
+
+    def outcome(self, seconds: float | None) -> list[str]:
+        """The closing summary. With None, the run had ended before this launch."""
 
 
-@dataclass
-class Memory:
-    """What a worker of an elastic job carries from one attempt to the next."""
+class Session:
+    """Every worker has one and calls its methods together. Only rank 0's has a folder and reporters."""
 
-    committed: Checkpoint | None = None
-    losses: int = 0  # of workers, since the last commit that got further
-    switches: Switches | None = None  # as the user's model came, which is how a worker that joins will have it
+    def __init__(self, launch: startup.Launch, cleanup: contextlib.ExitStack) -> None:
+        """Takes the run's folder, and gives all workers what there is to resume from."""
+        team, self.stop, self.cleanup, self._last_commit = launch.team, launch.stop, cleanup, launch.last_commit
+        committed = launch.last_commit.newest(team)
+        self.team, (self.path, self._folder) = team, launch.take_folder(cleanup, committed)
+        self._start = saved = committed or team.lead(lambda: self._folder.latest() if self._folder else None)
+        config, self.notices = launch.config, list[str]()
+        if saved:
+            config, self.notices = team.each(lambda: resumed(launch.config, saved["settings"], self.path))
+        self.config = config.replace(output=self.path)
+        self.is_resumed, self._is_regrouped, self.is_running = bool(saved), bool(committed), False
+        self.progress, self.saved_step = Progress(), 0
+        self._reporters: list[Reporter] = []
+        self._updates = 0
 
+    def load(self, config: TrainConfig, split: Split, prefetcher: Prefetcher) -> None:
+        """Takes the resolved settings, and plans the steps. No communication."""
+        assert config.global_batch_size
+        if isinstance(split, Stream) and (config.sync_bn or config.repeats > 1):
+            raise InputError("sync_bn and repeats need a data set with numbered samples, not a stream. Leave them out.")
+        require_adaptable(config)
+        self.config, self.prefetcher, self.hardware = config, prefetcher, prefetcher.hardware
+        self.batch = batch_control(part(config, BatchSettings), self.team, self.hardware.device, len(split))
+        sizes = len(split), config.batch_size, config.global_batch_size, config.epochs
+        plan = Plan(*sizes, config.seed, config.drop_last, config.max_steps, config.repeats)
+        self.step_loader = step_loader(split, plan, prefetcher, self.team)
 
-@contextlib.contextmanager
-def attempt(
-    config: TrainConfig, parts: Parts, callbacks: Sequence[Callback], team: Team, memory: Memory
-) -> Iterator[Run]:
-    """Yields the run, ready to train and the same on all workers, and reports how the block ends."""
-    with contextlib.ExitStack() as cleanup:
-        yield _begin(config, parts, callbacks, team, memory, cleanup)
+    @property
+    def plan(self) -> Plan:
+        return self.step_loader.plan
 
+    def distribute(self, model: nn.Module, optimizer: torch.optim.Optimizer, *, whole_model: bool) -> Update:
+        """Has the optimizer's gradients summed over the workers, until the session ends."""
+        parameters, name = Parameters(model, optimizer, whole_model=whole_model), f"gradients{self._updates or ''}"
+        gradients = summed_gradients(parameters.named, self.team, part(self.config, Reduction), name)
+        update = Update(parameters, gradients, self.batch, self.hardware, measured=not self._updates)
+        self._updates += 1
+        self.cleanup.callback(update.close)
+        return update
 
-def _begin(
-    config: TrainConfig,
-    parts: Parts,
-    callbacks: Sequence[Callback],
-    team: Team,
-    memory: Memory,
-    cleanup: contextlib.ExitStack,
-) -> Run:
-    if parts.model is not None:
-        memory.switches = memory.switches or Switches.of(parts.model)
-        memory.switches.apply(parts.model)
-    committed = _best_commit(team, memory)
-    found = find_run(config, team, cleanup, lambda: _default_output(config, parts, team.cluster.group), committed)
-    folder, saved = found.folder, found.saved
+    def broadcast(self, state: State) -> None:
+        """Gives every worker the checkpoint's parameters, buffers and optimizer state, or else rank 0's.
 
-    job = assemble(found.config, parts, team, training=True, load_weights=not saved)
-    with team.guard():
-        learner = Learner(job, team, parts.optimizer, parts.scheduler)
-        cleanup.callback(learner.close)
-        run = Run(job, learner, callbacks, team, folder)
-        if job.config.sync_bn:
-            _require_lockstep(run)
-    team.check()
-    # Parameters, buffers and optimizer state all come from rank 0. Horovod's broadcast_optimizer_state is no use
-    # here: it takes a real step on a fresh optimizer, and weight decay moves the weights.
-    start = saved or team.lead(lambda: _first_state(run))
-    team.each(lambda: run.restore(start))
-    if saved and not committed and run.is_over and not (run.owes_validation or run.owes_test):
-        _say_finished(run)
-        return run
+        Horovod's broadcast_optimizer_state would take a real step on a fresh optimizer, and weight decay would move
+        the weights.
+        """
+        self._state = state
+        start = self._start = self._start or self.team.lead(self._snapshot)
+        self.team.each(lambda: self._restore(start))
 
-    with team.guard():
-        cleanup.callback(job.supply.close)
-        job.start_loaders([job.data.train, job.data.val, job.data.test])
-        if folder:
-            folder.begin(job.config)
-    team.check()
-    if team.cluster.elastic:
-        _require_shared_folder(run)
-    cleanup.enter_context(_ending(run, memory))
-    _announce(run, found.notices)
-    run.keep(start | {"settings": job.config.model_dump()}, save=bool(committed))
-    team.check()
-    run.meter.restart()
-    return run
+    def _restore(self, saved: Checkpoint) -> None:
+        consistency.require_same_run(saved["fingerprints"], self._state.fingerprints(), self.path)
+        self._state.restore(saved)
+        self.batch.load_state_dict(saved.get("adaptive"))
+        self.step_loader.resize(*self.batch.sizes)
+        progress = Progress(saved["epoch"], saved["consumed"], saved["step"])
+        self.progress = self.step_loader.resume(progress, saved.get("stream_positions", []), self.notices.append)
 
+    def begin(
+        self, splits: Sequence[Split | None], header: Callable[[], list[str]], *, is_over: bool, has_bar: bool
+    ) -> None:
+        """Starts the loaders and the records, unless the run has nothing left to do."""
+        start, self._start = self._start, None
+        assert start
+        if is_over and not self._is_regrouped:
+            self._say_finished()
+            return
+        with self.team.guard():
+            self.cleanup.callback(self.prefetcher.close)
+            self.notices += self.prefetcher.start(splits, must=bool(self.config.loader_workers))
+            if self._folder:
+                self._folder.begin(self.config)
+        self.team.check()
+        if self.team.cluster.elastic:
+            startup.require_shared_folder(self.path, self.team)
+        self.cleanup.enter_context(self._ending())
+        if self._folder:
+            self._announce(header(), start, [*self._folder.notices, *self.notices], has_bar)
+        self.is_running, self.saved_step, self._saved_at = True, self.progress.step, time.monotonic()
+        self._commit_at = self._saved_at + _COMMIT_SECONDS[0]
+        self._keep(start | {"settings": self.config.model_dump()}, save=self._is_regrouped)
+        self.team.check()
 
-class Found(NamedTuple):
-    config: TrainConfig  # with a saved run's settings
-    output: str
-    folder: RunFolder | None  # on rank 0
-    saved: Checkpoint | None
-    notices: list[str]
+    def _say_finished(self) -> None:
+        if self._folder:
+            is_whole = self.progress.epoch >= self.plan.epochs or not self.plan.is_over(self.progress)
+            reason = "has finished" if is_whole else f"has reached --max-steps {self.plan.max_steps}"
+            say("\n".join([f"{self.path} {reason}, so there is nothing to do.", *self._state.outcome(None)]))
+            if self._folder.status().get("state") != "finished":  # killed just after its last checkpoint
+                self._set_status("finished", 0)
 
+    def _announce(self, header: list[str], start: Checkpoint, notices: list[str], has_bar: bool) -> None:
+        config, plan, progress = self.config, self.plan, self.progress
+        self._reporters = [Console(has_bar=has_bar), Records(self.path)]
+        self._reporters += [TensorBoard(Path(config.log_dir or self.path / "tensorboard"))] * config.tensorboard
+        self._reporters += [Wandb(self.path, config.wandb, config.model_dump())] if config.wandb else []
+        self._reporters += [Profile(self.path / "trace.json")] * config.profile
+        self._set_status("running", None)
+        header = [*header, summary.run(plan, progress, self.path)]
+        scored = start.get("validated_step", 0), start.get("tested_step", 0)
+        event = Started(header, progress.step, *scored, plan.last_step(progress), plan.epochs, self.team.cluster.size)
+        self.report(lambda reporter: reporter.started(event))
+        for notice in notices:
+            self.notice(notice)
 
-def find_run(
-    config: TrainConfig,
-    team: Team,
-    cleanup: contextlib.ExitStack,
-    default_output: Callable[[], str],
-    committed: Checkpoint | None = None,
-) -> Found:
-    """Takes the run's folder, and gives all workers what there is to resume from."""
-    configs = team.gather(config)
-    team.each(lambda: settings.require_same(configs))
-    output = team.lead(lambda: committed["settings"]["output"] if committed else config.output or default_output())
-    folder = None
-    if team.is_leader:
-        folder = RunFolder(Path(output), lock_patience=_HANDOVER_SECONDS if committed else 0)
-        cleanup.callback(folder.close)
-    saved = committed or team.lead(lambda: folder.latest() if folder else None)
-    notices: list[str] = []
-    if saved:
-        config, notices = team.each(lambda: settings.resumed(config, saved["settings"], output))
-    return Found(layered([given(config), {"output": output}]), output, folder, saved, notices)
+    def report(self, tell: Callable[[Reporter], None]) -> None:
+        if self._folder:
+            with self.team.guard(), self._folder.disk_errors():
+                for reporter in self._reporters:
+                    tell(reporter)
 
+    def notice(self, text: str) -> None:
+        self.report(lambda reporter: reporter.notice(text))
 
-def _default_output(config: TrainConfig, parts: Parts, group: str) -> str:
-    if config.checkpoint_format:
-        return str(epoch_files.default_folder(config.checkpoint_format))
-    origin = weights.read(config.weights)[1] if config.weights else weights.Origin()
-    return str(
-        default_path(layered([presets.brought(config, parts, origin), given(config)]).arch, group, resumable=True)
-    )
+    def resize(self, sizes: BatchSizes, *, again: bool = False) -> None:
+        """With `again`, the next step begins where the last one did."""
+        self.notice("Memory ran out. " * again + self.batch.adopt(sizes))
+        self.step_loader.resize(*sizes, again=again)
+        self.report(lambda reporter: reporter.replanned(self.plan.last_step(self.progress)))
 
+    def pending_requests(self) -> Votes:
+        """This worker's vote on what follows the step. Only rank 0's clock counts."""
+        cluster = self.team.cluster
+        own = Votes(stop=self.stop.is_requested, regroup=cluster.members_changed)
+        if not self._folder:
+            return own
+        with self.team.guard():
+            self._folder.finish_saving(wait=False)
+        now, limit = time.monotonic(), 60 * self.config.checkpoint_minutes
+        return own._replace(save=0 < limit <= now - self._saved_at, commit=cluster.elastic and now >= self._commit_at)
 
-def _first_state(run: Run) -> Checkpoint:
-    pattern, learner = run.job.config.checkpoint_format, run.learner
-    if pattern and (found := epoch_files.latest(pattern, run.plan.epochs)):
-        epoch, path = found
-        epoch_files.adopt(path, run.job.model, learner.optimizer)
-        learner.statistics.restart()
-        learner.update_average(1, is_warming_up=True)
-        run.progress = Progress(epoch, 0, epoch * run.plan.steps_per_epoch)
-        run.job.notices.append(f"Going on from {path}, after epoch {epoch}.")
-    return run.snapshot()
+    def is_save_due(self, step: Step, votes: Votes) -> bool:
+        every = self.config.checkpoint_every
+        return bool(votes.save or (every and step.after.step % every == 0))
 
+    def commit(self, *, save: bool) -> None:
+        """Takes a snapshot that all workers vouch for, and starts writing it if asked to."""
+        began = time.monotonic()
+        self._state.merge()
+        self.batch.settle()
+        self.finish_saving()
+        snapshot = self.team.each(self._snapshot)
+        consistency.require_sound(self._state.models(snapshot), self.progress.step, self.team)
+        self._keep(snapshot, save=save)
+        now = time.monotonic()
+        self._commit_at = now + min(max(_COMMIT_COST * (now - began), _COMMIT_SECONDS[0]), _COMMIT_SECONDS[1])
 
-def _best_commit(team: Team, memory: Memory) -> Checkpoint | None:
-    """The newest commit that any worker holds. A death during a commit can leave some with the one before."""
-    mine = memory.committed
-    held = team.gather((mine["step"], mine["validated_step"], memory.losses) if mine else (-1, -1, 0))
-    step, _, memory.losses = max(held)
-    if memory.losses >= _MOST_LOSSES_WITHOUT_PROGRESS:
-        team.fail_together(
-            HvdtrainError(
-                f"Workers died {memory.losses} times in a row without getting past step {step}, so the cause is not "
-                "chance. The launcher's output shows how they ended. Fix that, and run the same command again."
+    def _snapshot(self) -> Checkpoint:
+        return self._state.snapshot() | Checkpoint(
+            format_version=checkpoint.FORMAT_VERSION,
+            epoch=self.progress.epoch,
+            consumed=self.progress.consumed,
+            step=self.progress.step,
+            stream_positions=self.step_loader.positions,
+            adaptive=self.batch.state_dict(),
+            settings=self.config.model_dump(),
+            fingerprints=self._state.fingerprints(),
+        )
+
+    def _keep(self, snapshot: Checkpoint, *, save: bool) -> None:
+        if self.team.cluster.elastic:
+            self._last_commit.checkpoint = snapshot
+        if save:
+            self.saved_step, self._saved_at = snapshot["step"], time.monotonic()
+        if save and self._folder:
+            with self.team.guard():
+                self._folder.save(snapshot, is_best=snapshot.get("best_step") == snapshot["step"] > 0)
+
+    def finish_saving(self) -> None:
+        """Returns, on every worker, once the last checkpoint is durable."""
+        self.team.each(self._folder.finish_saving if self._folder else lambda: None)
+
+    def save_and_stop(self) -> NoReturn:
+        self.commit(save=True)
+        self.finish_saving()
+        if not self.team.cluster.elastic:
+            raise Stopped
+        # A signal to one worker of an elastic job is for that worker alone. One to the launcher reaches them
+        # all, though not in the same instant.
+        for pause in (0, 0.5):
+            time.sleep(pause)
+            leaves = self.stop.is_requested
+            if self.team.vote(Votes(stop=leaves)).result().stop == self.team.cluster.size:
+                raise Stopped
+        raise Left if leaves else Regroup
+
+    @contextlib.contextmanager
+    def _ending(self) -> Iterator[None]:
+        began, first_step, lines = time.monotonic(), self.progress.step, []
+        cluster, last_commit = self.team.cluster, self._last_commit
+        try:
+            yield
+            self.finish_saving()
+            self._set_status("finished", 0)
+            lines = self._state.outcome(time.monotonic() - began) + self.batch.forecast(self.plan, self.progress)
+        except (Regroup, Left):
+            lines = [f"The workers are changing after step {self.progress.step:,}."]
+            raise
+        except Stopped:
+            self._set_status("stopped", Stopped.exit_code)
+            self._end_reports(
+                [summary.stopped(self.progress.step, self.path), *self.batch.forecast(self.plan, self.progress)]
             )
-        )
-    return team.cluster.broadcast(mine, root=held.index(max(held))) if step >= 0 else None
+            self.team.check()  # a launcher kills rank 0 as soon as another worker exits
+            raise
+        except BaseException as error:
+            if cluster.elastic and cluster.is_peer_loss(error) and (committed := last_commit.checkpoint):
+                last_commit.losses = 1 + (last_commit.losses if committed["step"] == first_step else 0)
+                lines = [f"A worker was lost. Going back to step {committed['step']:,}."]
+                self._keep(committed, save=True)  # too few workers may be left to go on
+            else:
+                failure = ending.Failure.of(error)
+                self._set_status("failed", failure.exit_code, failure.message)
+            raise
+        finally:
+            self._end_reports(lines)
 
+    def _end_reports(self, lines: list[str]) -> None:
+        reporters, self._reporters = self._reporters, []
+        for reporter in reporters:
+            reporter.ended(lines)
 
-def _require_lockstep(run: Run) -> None:
-    """Synchronised BatchNorm communicates in every forward pass, so a worker with one pass less would hang them all."""
-    plan, cluster = run.plan, run.team.cluster
-    if cluster.elastic or run.job.config.compile:
-        other = "an elastic job" if cluster.elastic else "--compile"
-        raise InputError(f"--sync-bn does not work with {other}. Leave one of them out.")
-    whole, last = (count % cluster.size for count in plan.micro_batch_counts())
-    if whole or last:
-        remedy = f"Make the global batch a multiple of {plan.batch_size * cluster.size}" if whole else "Add --drop-last"
-        which = "those of a step" if whole else "those of an epoch's short last step"
-        raise InputError(
-            f"--sync-bn needs equally many micro-batches on all workers, and {which} cannot be dealt evenly to "
-            f"{cluster.size}. {remedy}."
-        )
-
-
-def _require_shared_folder(run: Run) -> None:
-    """Any host of an elastic job may become rank 0."""
-    token = run.path / run.team.lead(lambda: f".shared-{secrets.token_hex(8)}")
-
-    def look() -> None:
-        deadline = time.monotonic() + 5  # network file systems cache listings
-        while not token.exists():
-            if time.monotonic() > deadline:
-                raise InputError(
-                    f"This host does not see rank 0's {run.path}. An elastic job needs --output on a file system "
-                    "that all hosts share."
-                )
-            time.sleep(0.1)
-
-    try:
-        run.team.lead(token.touch)
-        run.team.each(look)
-    finally:
-        if run.folder:
-            token.unlink(missing_ok=True)
-
-
-def _say_finished(run: Run) -> None:
-    if run.folder:
-        is_whole = run.progress.epoch >= run.plan.epochs or not run.plan.is_over(run.progress)
-        reason = "has finished" if is_whole else f"has reached --max-steps {run.plan.max_steps}"
-        say("\n".join([f"{run.path} {reason}, so there is nothing to do.", *describe.outcome(run.result())]))
-        if run.folder.status().get("state") != "finished":  # killed just after its last checkpoint
-            run.set_status("finished", 0)
-
-
-def _announce(run: Run, notices: list[str]) -> None:
-    if not run.folder:
-        return
-    cluster, progress = run.team.cluster, run.progress
-    header = [
-        *describe.data_and_workers(run.job, cluster),
-        describe.batch(run.plan, cluster.size, run.job.config.adaptive_batch),
-        describe.rate(run.learner.rates),
-        describe.run(run.plan, progress, run.path),
-    ]
-    scored = run.standing.validated_step, run.standing.tested_step
-    event = Started(header, progress.step, *scored, run.plan.last_step(progress), run.plan.epochs, cluster.size)
-    run.reporters = [Console(), Records(run.path), *dashboards(run.job.config, run.path)]
-    if run.job.config.profile:
-        run.reporters.append(Profile(run.path / "trace.json"))
-    run.set_status("running", None)
-    run.report(lambda reporter: reporter.started(event))
-    for notice in (*run.folder.notices, *notices, *run.job.notices):
-        run.notice(notice)
-
-
-@contextlib.contextmanager
-def _ending(run: Run, memory: Memory) -> Iterator[None]:
-    began, first_step, summary = time.monotonic(), run.progress.step, []
-    cluster = run.team.cluster
-    try:
-        yield
-        run.finish_saving()
-        run.set_status("finished", 0)
-        speed = run.bottleneck.seconds and run.bottleneck.images / run.bottleneck.seconds
-        summary = describe.finished(run.result(), run.plan, time.monotonic() - began, speed)
-        summary[1:1] = run.bottleneck.verdict(run.job, run.plan.utilisation(cluster.size))
-        summary += run.learner.batch.forecast(run.plan, run.progress)
-    except (Regroup, Left):
-        summary = [f"The workers are changing after step {run.progress.step:,}."]
-        raise
-    except Stopped:
-        run.set_status("stopped", Stopped.exit_code)
-        summary = describe.stopped(run.progress.step, run.path) + run.learner.batch.forecast(run.plan, run.progress)
-        _end_reports(run, summary)
-        run.team.check()  # a launcher kills rank 0 as soon as another worker exits
-        raise
-    except BaseException as error:
-        if cluster.elastic and cluster.is_peer_loss(error) and run.committed:
-            memory.losses = 1 + (memory.losses if run.committed["step"] == first_step else 0)
-            summary = [f"A worker was lost. Going back to step {run.committed['step']:,}."]
-            run.keep(run.committed, save=True)  # too few workers may be left to go on
-        else:
-            failure = Failure.of(error)
-            run.set_status("failed", failure.exit_code, failure.message)
-        raise
-    finally:
-        memory.committed = run.committed or memory.committed
-        _end_reports(run, summary)
-
-
-def _end_reports(run: Run, summary: list[str]) -> None:
-    reporters, run.reporters = run.reporters, []
-    for reporter in reporters:
-        reporter.ended(summary)
+    def _set_status(self, state: str, exit_code: int | None, message: str = "") -> None:
+        if self._folder:
+            self._folder.set_status(state, exit_code, self.progress, message)

@@ -5,16 +5,15 @@ import shlex
 from pathlib import Path
 
 from hvdtrain.cluster.base import Cluster
-from hvdtrain.cluster.placement import Hardware
 from hvdtrain.config.resolve import show
-from hvdtrain.data.loading.prefetch import Supply
+from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.split import Split, UserSplit
 from hvdtrain.data.streams import Stream
 from hvdtrain.plan import Plan, Progress, even_batch_size
 from hvdtrain.reporting.console import scores
 from hvdtrain.results import FitResult
 from hvdtrain.run.assembly import Job
-from hvdtrain.step.lr import Rates
+from hvdtrain.step.lr import LearningRate
 from hvdtrain.system.terminal import duration
 
 DEMO = "This is the demo, on generated images. For real data: --data DIR, with train/ and val/ class folders."
@@ -26,8 +25,7 @@ def count(number: int, noun: str) -> str:
 
 def data_and_workers(job: Job, cluster: Cluster) -> list[str]:
     data, hardware = job.data, job.hardware
-    splits = {"training": data.train, "validation": data.val, "test": data.test}
-    sizes = [_size(name, split) for name, split in splits.items() if split]
+    sizes = [_size(name, split) for name, split in data.splits.items()]
     noun = "samples" if isinstance(data.train or data.val, UserSplit | Stream) else "images"
     classes = f", {count(len(data.classes), 'class')}" if data.classes else ""
     parameters = sum(parameter.numel() for parameter in job.model.parameters())
@@ -38,7 +36,7 @@ def data_and_workers(job: Job, cluster: Cluster) -> list[str]:
         f"model    {job.config.arch}, {parameters:,} parameters, {precision}"
         + (f", recipe {job.config.recipe}" if job.config.recipe and data.train else "")
         + (", channels_last" if hardware.channels_last else ""),
-        workers(cluster, hardware, job.supply),
+        workers(cluster, job.prefetcher),
     ]
 
 
@@ -48,10 +46,11 @@ def _size(name: str, split: Split) -> str:
     return f"{'one shared stream' if split.is_shared else 'a stream for each worker'} of {name}"
 
 
-def workers(cluster: Cluster, hardware: Hardware, supply: Supply) -> str:
+def workers(cluster: Cluster, prefetcher: Prefetcher) -> str:
+    hardware = prefetcher.hardware
     return (
         f"workers  {cluster.size} ({cluster.engine}{', elastic' if cluster.elastic else ''}) on {hardware.name}, "
-        f"each with {count(hardware.threads, 'thread')} and {count(supply.processes, 'loader')}"
+        f"each with {count(hardware.threads, 'thread')} and {count(prefetcher.processes, 'loader')}"
     )
 
 
@@ -69,8 +68,8 @@ def batch(plan: Plan, workers: int, may_reach: int | None) -> str:
     return line
 
 
-def rate(rates: Rates) -> str:
-    schedule = rates.schedule
+def lr(of_run: LearningRate) -> str:
+    schedule = of_run.schedule
     decay = {
         "step": f"a tenth at epochs {show(schedule.milestones)}",
         "cosine": "cosine to 0",
@@ -79,8 +78,8 @@ def rate(rates: Rates) -> str:
     }[schedule.decay]
     warms = schedule.warmup and schedule.start != schedule.peak
     warmup = f"warmup from {schedule.start:.4g} until epoch {schedule.warmup:g}, then " if warms else ""
-    decay = f"{type(rates.scheduler).__name__}" if rates.scheduler else decay
-    return f"lr       {schedule.peak:.4g} ({rates.derivation}); {warmup}{decay}"
+    decay = f"{type(of_run.scheduler).__name__}" if of_run.scheduler else decay
+    return f"lr       {schedule.peak:.4g} ({of_run.derivation}); {warmup}{decay}"
 
 
 def run(plan: Plan, progress: Progress, folder: Path) -> str:
@@ -105,8 +104,8 @@ def outcome(result: FitResult) -> list[str]:
     return [last, *best, *([f"test  {scores(result.test)}"] if result.test else [])]
 
 
-def stopped(step: int, folder: Path) -> list[str]:
-    return [f"Stopped and saved after step {step:,}. To resume, run the same command with {_output(folder)}"]
+def stopped(step: int, folder: Path) -> str:
+    return f"Stopped and saved after step {step:,}. To resume, run the same command with {_output(folder)}"
 
 
 def _output(folder: Path) -> str:

@@ -1,281 +1,265 @@
-"""A run in progress: where it stands, what it has logged, and its commits and checkpoints."""
+"""Trainer's run: what its loop trains and scores, and what follows each step and each validation."""
 
+import contextlib
 import math
-import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torch import nn
+
 from hvdtrain import checkpoint, randomness
-from hvdtrain.adaptive.timing import Layout
 from hvdtrain.callbacks import Callback
-from hvdtrain.checkpoint import Checkpoint
-from hvdtrain.cluster.team import Team, Votes
-from hvdtrain.data.loading.steps import feed
+from hvdtrain.checkpoint import Checkpoint, StateDict
+from hvdtrain.cluster.base import Regroup
+from hvdtrain.cluster.team import Votes
+from hvdtrain.data.loading.steps import LoadedMicroBatch
 from hvdtrain.data.split import most_unreadable
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.plan import Plan, Progress, Step
-from hvdtrain.reporting.events import Reporter, Trained, Validated
+from hvdtrain.models import weights
+from hvdtrain.plan import Progress, Step
+from hvdtrain.reporting.events import Trained, Validated
 from hvdtrain.results import FitResult
-from hvdtrain.run import consistency as snapshots
+from hvdtrain.run import consistency, epoch_files, summary
 from hvdtrain.run.assembly import Job
-from hvdtrain.run.best import Standing
+from hvdtrain.run.best import BestTracker, criterion
 from hvdtrain.run.bottleneck import Bottleneck
-from hvdtrain.run.folder import RunFolder
-from hvdtrain.step.meter import Meter
-from hvdtrain.step.train_step import Learner
-from hvdtrain.validator import Scores
-
-# An elastic job commits as often as it can for a fiftieth of its time, within these seconds.
-_COMMIT_COST, _COMMIT_SECONDS = 50, (2.0, 60.0)
-_DIVERGED = (
-    "Nothing was saved over the last checkpoint. Lower the learning rate or lengthen --warmup-epochs in a new "
-    "run (--weights can start it from that checkpoint), use --precision bf16 or fp32, or check the data."
-)
+from hvdtrain.run.session import Session
+from hvdtrain.run.step_assembly import assemble_step
+from hvdtrain.step.overrides import Overrides
+from hvdtrain.validator import Interrupted, Scores
 
 
 class Run:
-    """Every worker has one and calls its methods together. Only rank 0's has a folder and reporters."""
+    """The session's `State`. Every worker has one, and calls its methods together."""
 
-    def __init__(
-        self, job: Job, learner: Learner, callbacks: Sequence[Callback], team: Team, folder: RunFolder | None
-    ) -> None:
-        config = job.config
-        assert job.data.train and config.global_batch_size and config.output
-        self.job, self.learner, self.team, self.folder = job, learner, team, folder
-        self.path = Path(config.output)
-        self.feed = feed(job.data.train, config, job.supply, team)
-        self.meter = Meter(team.cluster, job.hardware.device)
-        self.reporters: list[Reporter] = []
-        self.progress = Progress()
-        self.standing = Standing()
-        self.committed: Checkpoint | None = None  # kept in an elastic job, to go back to
-        self.bottleneck = Bottleneck()
-        self._callbacks = callbacks
+    def __init__(self, session: Session, job: Job, overrides: Overrides, callbacks: Sequence[Callback]) -> None:
+        self.session, self.job, self._team, self._config = session, job, session.team, job.config
+        self.train_step = assemble_step(job, overrides, session)
+        self._has_own_optimizer = overrides.optimizer is not None
+        self._scores, self._bottleneck = BestTracker(), Bottleneck()
+        kinds = Counter[str]()
+        self._callbacks: dict[str, Callback] = {}  # by their names in a checkpoint
+        for callback in callbacks:
+            kinds[kind := type(callback).__name__] += 1
+            self._callbacks[f"{kind}.{kinds[kind]}"] = callback
         self._unreadable: set[str] = set()
         self._unlogged: tuple[Step, float] | None = None
-        self._saved_at = time.monotonic()
-        self._commit_at = self._saved_at + _COMMIT_SECONDS[0]
+        if self._config.checkpoint_format and self._team.is_leader and not session.is_resumed:
+            self._adopt_epoch_file(self._config.checkpoint_format)
+
+    def _adopt_epoch_file(self, pattern: str) -> None:
+        if found := epoch_files.latest(pattern, self._config.epochs):
+            epoch, path = found
+            epoch_files.adopt(path, self.job.model, self.train_step.optimizer)
+            self.train_step.statistics.restart()
+            self.train_step.update_ema(1, is_warming_up=True)
+            self.session.progress = Progress(epoch, 0, epoch * self.session.plan.steps_per_epoch)
+            self.session.notices.append(f"Going on from {path}, after epoch {epoch}.")
+
+    def begin(self) -> None:
+        session, data, cluster = self.session, self.job.data, self._team.cluster
+        session.notices += self.job.notices
+        lines = [summary.batch(session.plan, cluster.size, self._config.adaptive_batch), summary.lr(self.train_step.lr)]
+        session.begin(
+            [data.train, data.val, data.test],
+            lambda: [*summary.data_and_workers(self.job, cluster), *lines],
+            is_over=session.is_resumed and self._is_over and not (self.owes_validation or self.owes_test),
+            has_bar=True,
+        )
+        self.train_step.meter.restart()
 
     @property
-    def plan(self) -> Plan:
-        return self.feed.plan
-
-    @property
-    def epoch_of_last_step(self) -> int:
-        return checkpoint.last_epoch(self.progress._asdict())
-
-    @property
-    def is_over(self) -> bool:
-        return self.plan.is_over(self.progress) or self.standing.has_given_up(self.progress, self.job.config.patience)
+    def _is_over(self) -> bool:
+        progress = self.session.progress
+        return self.session.plan.is_over(progress) or self._scores.has_given_up(progress, self._config.patience)
 
     @property
     def owes_validation(self) -> bool:
-        epoch, consumed, step = self.progress
-        is_due = (not consumed and epoch % self.job.config.validate_every == 0) or self.plan.is_over(self.progress)
-        return is_due and self.job.data.val is not None and self.standing.validated_step < step
+        epoch, consumed, step = progress = self.session.progress
+        is_due = (not consumed and epoch % self._config.validate_every == 0) or self.session.plan.is_over(progress)
+        return is_due and self.job.data.val is not None and self._scores.validated_step < step
 
     @property
     def owes_test(self) -> bool:
-        return self.is_over and self.job.data.test is not None and self.standing.tested_step < self.progress.step
+        is_untested = self._scores.tested_step < self.session.progress.step
+        return self._is_over and self.job.data.test is not None and is_untested
 
-    def result(self) -> FitResult:
-        (epoch, _, step), scores = self.progress, self.standing
-        return FitResult(
-            output=self.path, step=step, epoch=epoch, validation=scores.validation, best=scores.best, test=scores.test
-        )
-
-    def report(self, tell: Callable[[Reporter], None]) -> None:
-        if self.folder:
-            with self.team.guard(), self.folder.disk_errors():
-                for reporter in self.reporters:
-                    tell(reporter)
-
-    def notice(self, text: str) -> None:
-        self.report(lambda reporter: reporter.notice(text))
-
-    def wishes(self, *, stop: bool) -> Votes:
-        """This worker's vote on what follows the step. Only rank 0's clock counts."""
-        cluster = self.team.cluster
-        own = Votes(stop=stop, regroup=cluster.members_changed)
-        if not self.folder:
-            return own
-        with self.team.guard():
-            self.folder.finish_saving(wait=False)
-        now, limit = time.monotonic(), 60 * self.job.config.checkpoint_minutes
-        return own._replace(save=0 < limit <= now - self._saved_at, commit=cluster.elastic and now >= self._commit_at)
-
-    def advance(self, step: Step, rate: float) -> None:
-        self.progress, self._unlogged = step.after, (step, rate)
-        self.report(lambda reporter: reporter.stepped(step.after.step))
-        # The first step's record shows early that the run works, and keeps start-up out of the next one.
-        if step.after.step % self.job.config.log_every == 0 or step.after.step == 1:
-            self.log()
-        if (layout := self.learner.batch.end_step(step)) != self.learner.batch.layout:
-            self._resize(layout)
-
-    def callbacks(self) -> Sequence[Callback]:
-        """To be called now. What they draw, such as a new layer's weights, is the same on all workers."""
-        if self._callbacks:
-            self.learner.statistics.release()  # so that they see the model's own momenta
-            self.job.hardware.seed(randomness.derive("callbacks", self.plan.seed, self.progress.step))
-        return self._callbacks
+    def steps(self) -> Iterator[tuple[Step, Iterator[LoadedMicroBatch]]]:
+        """Those that remain, each with this worker's micro-batches."""
+        steps = self.session.step_loader.steps(self.session.progress, self.train_step.meter.waiting_for_data)
+        while not self._is_over:
+            yield next(steps)
 
     def repeat_step(self, votes: Votes) -> None:
-        """Drops the step, so that it is dealt again: in smaller micro-batches, or with merged statistics."""
-        self.learner.statistics.abandon_step()
+        """Drops the step, so that it is taken again: in smaller micro-batches, or with merged statistics."""
+        self.train_step.statistics.abandon_step()
         if votes.out_of_memory:
-            self._resize(self.learner.batch.back_off(), again=True)
+            self._log()
+            self.session.resize(self.session.batch.back_off(), again=True)
         else:
-            self.learner.merge()
-            self.feed.resize(*self.learner.batch.layout, again=True)
+            self.train_step.merge()
+            self.session.step_loader.resize(*self.session.batch.sizes, again=True)
 
-    def _resize(self, layout: Layout, *, again: bool = False) -> None:
-        self.log()
-        self.notice("Memory ran out. " * again + self.learner.batch.adopt(layout))
-        self.feed.resize(*layout, again=again)
-        self.report(lambda reporter: reporter.replanned(self.plan.last_step(self.progress)))
+    def end_step(self, step: Step, lr: float) -> None:
+        session = self.session
+        session.progress, self._unlogged = step.after, (step, lr)
+        session.report(lambda reporter: reporter.stepped(step.after.step))
+        # The first step's record shows early that the run works, and keeps start-up out of the next one.
+        if step.after.step % self._config.log_every == 0 or step.after.step == 1:
+            self._log()
+        if (sizes := session.batch.end_step(step)) != session.batch.sizes:
+            self._log()
+            session.resize(sizes)
 
-    def log(self) -> None:
+    def call(self, hook: str, *arguments: Any) -> None:
+        """Calls each callback's. What they draw, such as a new layer's weights, is the same on all workers."""
+        if self._callbacks:
+            self.train_step.statistics.release()  # so that they see the model's own momenta
+            self.job.hardware.seed(randomness.derive("callbacks", self._config.seed, self.session.progress.step))
+            with self._team.guard():
+                for callback in self._callbacks.values():
+                    getattr(callback, hook)(*arguments)
+
+    def save_if_due(self, step: Step, votes: Votes) -> None:
+        """A validation has saved its step already."""
+        session = self.session
+        save = step.ends_epoch or session.plan.is_over(step.after) or session.is_save_due(step, votes)
+        if session.saved_step < step.after.step and (save or votes.commit or votes.regroup):
+            self.commit(save=save)
+        if votes.regroup and not self._is_over:
+            raise Regroup
+
+    def commit(self, *, save: bool) -> None:
+        self.session.commit(save=save)
+        self.train_step.meter.restart()
+
+    def _log(self) -> None:
         if not self._unlogged:
             return
-        (step, rate), self._unlogged = self._unlogged, None
-        reading = self.meter.read()
+        (step, lr), self._unlogged, session = self._unlogged, None, self.session
+        reading = self.train_step.meter.read()
         event = Trained(
             step=step.after.step,
             epoch=step.before.epoch,
-            epochs_done=self.plan.epochs_done(step.after),
-            lr=rate,
+            epochs_done=session.plan.epochs_done(step.after),
+            lr=lr,
             loss=reading.loss,
             acc1=reading.acc1,
             images=reading.images,
-            global_batch=self.plan.global_batch,
-            world_size=self.team.cluster.size,
+            global_batch=session.plan.global_batch,
+            world_size=self._team.cluster.size,
             images_per_s=reading.images / reading.seconds,
             data_wait=reading.data_wait,
             compute=1 - reading.data_wait - reading.communication_wait,
             communication_wait=reading.communication_wait,
-            more=self.learner.batch.values(),
+            more=session.batch.values(),
         )
-        self.report(lambda reporter: reporter.trained(event))
-        if slow_worker := self.bottleneck.add(reading, self.job.hardware.hosts):
-            self.notice(slow_worker)
+        session.report(lambda reporter: reporter.trained(event))
+        if slow_worker := self._bottleneck.add(reading, self.job.hardware.hosts):
+            session.notice(slow_worker)
         self._note_unreadable(reading.skipped)
         if not math.isfinite(reading.loss):
-            self.team.fail_together(HvdtrainError(f"The loss is {reading.loss} by step {event.step}. {_DIVERGED}"))
+            problem = f"The loss is {reading.loss} by step {event.step}."
+            self._team.fail_together(f"{problem} {consistency.DIVERGED}", HvdtrainError)
 
     def _note_unreadable(self, skipped: list[str]) -> None:
         for problem in skipped:
             if problem not in self._unreadable:
                 self._unreadable.add(problem)
-                self.notice(f"Skipping {problem}")
-        share = self.job.config.max_unreadable
-        if len(self._unreadable) > most_unreadable(self.plan.size, share):
-            self.team.fail_together(
-                InputError(
-                    f"{len(self._unreadable):,} of the {self.plan.size:,} training images are unreadable: over "
-                    f"--max-unreadable {share:g}. `hvdtrain check-data` lists them. Repair them, or raise the limit."
-                )
+                self.session.notice(f"Skipping {problem}")
+        size, share = self.session.plan.size, self._config.max_unreadable
+        if len(self._unreadable) > most_unreadable(size, share):
+            self._team.fail_together(
+                f"{len(self._unreadable):,} of the {size:,} training images are unreadable: over "
+                f"--max-unreadable {share:g}. `hvdtrain check-data` lists them. Repair them, or raise the limit."
             )
 
-    def settle(self) -> None:
-        """Brings the log up to date, and makes the model the same on all workers, buffers included."""
-        self.log()
-        self.learner.merge()
+    @contextlib.contextmanager
+    def scoring(self) -> Iterator[None]:
+        """Around a validation. If that is cut short, the training before it is saved."""
+        self.merge()
+        self.session.batch.settle()
+        self._team.check()
+        try:
+            yield
+        except Interrupted:
+            self.session.save_and_stop()
+        except Exception as error:
+            if hasattr(error, "_hvdtrain_failure"):  # all workers are here, as after a bad validation file
+                self.session.commit(save=True)
+                self.session.finish_saving()
+            raise
 
-    def record(self, plain: Scores, averaged: Scores | None) -> None:
-        self.standing.record(plain.result, averaged.result if averaged else None, self.progress, self.job.config)
+    def record(self, plain: Scores, ema: Scores | None = None) -> None:
+        self._scores.record(plain.result, ema.result if ema else None, self.session.progress, criterion(self._config))
         self._report_scores("validation", plain)
-        if averaged:
-            self._report_scores("validation_ema", averaged)
+        self._report_scores("validation_ema", ema)
+        if not self.session.progress.consumed:  # not for the extra validation at --max-steps
+            with self._team.guard():
+                self.train_step.lr.after_validation(plain.result, self._config.best_metric)
 
-    def record_test(self, scores: Scores | None) -> None:
-        self.standing.tested_step, self.standing.test = self.progress.step, scores.result if scores else None
+    def test(self) -> None:
+        """Scores the best model, or without validation the last, on the test split."""
+        assert self.job.data.test
+        self.session.finish_saving()
+        path, scores = self.session.path / (checkpoint.BEST if self._scores.best else checkpoint.LAST), None
+        if best := self._team.lead(lambda: weights.read(str(path))[0] if path.exists() else None):
+            with self.scoring(), weights.borrowed(self.job.model, best):
+                scores = self.job.validator.validate(self.job.data.test, self.session.stop)
+        else:
+            self.session.notice(f"{path} is missing, so the test split is not scored.")
+        self._scores.tested_step, self._scores.test = self.session.progress.step, scores.result if scores else None
+        self._report_scores("test", scores)
+        self.commit(save=True)
+
+    def _report_scores(self, kind: Any, scores: Scores | None) -> None:
         if scores:
-            self._report_scores("test", scores)
+            at, is_best, classes = self.session.progress, scores.result is self._scores.best, self.job.data.classes
+            event = Validated(at.step, at.last_epoch, scores.result, is_best, "train", kind, scores.confusion, classes)
+            self.session.report(lambda reporter: reporter.validated(event))
 
-    def _report_scores(self, kind: Any, scores: Scores) -> None:
-        event = Validated(
-            self.progress.step,
-            self.epoch_of_last_step,
-            scores.result,
-            is_best=scores.result is self.standing.best,
-            kind=kind,
-            confusion=scores.confusion,
-            classes=self.job.data.classes,
+    def result(self) -> FitResult:
+        (epoch, _, step), scores, path = self.session.progress, self._scores, self.session.path
+        return FitResult(
+            output=path, step=step, epoch=epoch, validation=scores.validation, best=scores.best, test=scores.test
         )
-        self.report(lambda reporter: reporter.validated(event))
 
-    def commit(self, *, save: bool) -> None:
-        """Takes a snapshot that all workers vouch for, and starts writing it if asked to."""
-        began = time.monotonic()
-        self.settle()
-        self.finish_saving()
-        snapshot = self.team.each(self._sound_snapshot)
-        checksum = snapshots.parameter_checksum(self.job.model, snapshot["state_dict"])
-        snapshots.require_same_replicas(checksum, self.progress.step, self.team)
-        self.keep(snapshot, save=save)
-        now = time.monotonic()
-        self._commit_at = now + min(max(_COMMIT_COST * (now - began), _COMMIT_SECONDS[0]), _COMMIT_SECONDS[1])
-        self.meter.restart()
+    def outcome(self, seconds: float | None) -> list[str]:
+        if seconds is None:
+            return summary.outcome(self.result())
+        plan, limits = self.session.plan, self._bottleneck
+        lines = summary.finished(self.result(), plan, seconds, limits.seconds and limits.images / limits.seconds)
+        lines[1:1] = limits.verdict(self.job, plan.utilisation(self._team.cluster.size))
+        return lines
 
-    def keep(self, snapshot: Checkpoint, *, save: bool) -> None:
-        if self.team.cluster.elastic:
-            self.committed = snapshot
-        if save and self.folder:
-            self._saved_at = time.monotonic()
-            with self.team.guard():
-                self.folder.save(snapshot, is_best=snapshot["best_step"] == snapshot["step"] > 0)
+    def fingerprints(self) -> dict[str, str | None]:
+        optimizer, lr = type(self.train_step.optimizer).__name__, self.train_step.lr
+        return {f"{name} data": value for name, value in self.job.fingerprints.items()} | {
+            "optimizer": f"{optimizer} with rates {lr.own}" if self._has_own_optimizer else None,
+            "scheduler": lr.scheduler and type(lr.scheduler).__name__,
+        }
 
-    def finish_saving(self) -> None:
-        """Returns, on every worker, once the last checkpoint is durable."""
-        with self.team.guard():
-            if self.folder:
-                self.folder.finish_saving()
-        self.team.check()
+    def merge(self) -> None:
+        self._log()
+        self.train_step.merge()
+
+    def models(self, snapshot: Checkpoint) -> list[tuple[nn.Module, StateDict]]:
+        return [(self.job.model, snapshot["state_dict"])]
 
     def snapshot(self) -> Checkpoint:
-        return {
-            "format_version": checkpoint.FORMAT_VERSION,
-            "arch": self.job.config.arch,
-            "classes": self.job.data.classes,
-            **self.progress._asdict(),
-            **self.standing.state_dict(),
-            "stream_positions": self.feed.positions,
-            "unreadable": sorted(self._unreadable),
-            "settings": self.job.config.model_dump(),
-            "fingerprints": self._fingerprints(),
-            "callbacks": snapshots.callback_states(self._callbacks),
-            **self.learner.snapshot(),
-        }
-
-    def _sound_snapshot(self) -> Checkpoint:
-        snapshot = self.snapshot()
-        if name := snapshots.first_not_finite(self.job.model, snapshot["state_dict"]):
-            raise HvdtrainError(f"{name} is no longer finite at step {self.progress.step}. {_DIVERGED}")
-        return snapshot
-
-    def _fingerprints(self) -> dict[str, str | None]:
-        return {f"{name} data": value for name, value in self.job.fingerprints.items()} | {
-            "optimizer": self.learner.description,
-            "scheduler": self.learner.rates.scheduler and type(self.learner.rates.scheduler).__name__,
-        }
+        callbacks = {name: checkpoint.plain_state(callback) for name, callback in self._callbacks.items()}
+        own = Checkpoint(arch=self._config.arch, classes=self.job.data.classes, unreadable=sorted(self._unreadable))
+        return own | self._scores.state_dict() | self.train_step.snapshot() | {"callbacks": callbacks}
 
     def restore(self, saved: Checkpoint) -> None:
-        snapshots.require_same_run(saved["fingerprints"], self._fingerprints(), self.path)
         if saved["classes"] != self.job.data.classes:
-            raise InputError(f"{self.path} holds a run with other classes. Use its --classes, or another --output.")
-        try:
-            self.learner.restore(saved)
-        except (RuntimeError, ValueError) as error:
-            raise snapshots.misfit(self.path, error) from None
-        self.feed.resize(*self.learner.batch.layout)
-        snapshots.restore_callbacks(self._callbacks, saved["callbacks"])
-        progress = Progress(saved["epoch"], saved["consumed"], saved["step"])
-        self.progress = self.feed.resume(progress, saved.get("stream_positions", []), self.job.notices.append)
-        self._unreadable = set(saved.get("unreadable", ()))
-        self.standing = Standing.of(saved)
-
-    def set_status(self, state: str, exit_code: int | None, message: str = "") -> None:
-        if self.folder:
-            self.folder.set_status(state, exit_code, self.progress, message)
+            raise InputError(
+                f"{self.session.path} holds a run with other classes. Use its --classes, or another --output."
+            )
+        with consistency.fitting(self.session.path):
+            self.train_step.restore(saved)
+        for name, callback in self._callbacks.items():
+            if state := saved["callbacks"].get(name):
+                callback.load_state_dict(checkpoint.copied(state))
+        self._unreadable, self._scores = set(saved.get("unreadable", ())), BestTracker.of(saved)

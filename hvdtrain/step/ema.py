@@ -19,13 +19,11 @@ def _can_learn(parameter: Tensor) -> bool:
     return parameter.is_floating_point() or parameter.is_complex()
 
 
-class Average:
+class Ema:
     """Frozen parameters are averaged too, since they may have learnt before or may learn later."""
 
-    def __init__(
-        self, model: nn.Module, parameters: Parameters, statistics: RunningStatistics, cluster: Cluster
-    ) -> None:
-        self._model, self._parameters, self._statistics, self._cluster = model, parameters, statistics, cluster
+    def __init__(self, parameters: Parameters, statistics: RunningStatistics, cluster: Cluster) -> None:
+        self._parameters, self._statistics, self._cluster = parameters, statistics, cluster
         self._of_buffers = [buffer.clone() for buffer in statistics.buffers]
         self._of_parameters: dict[nn.Parameter, Tensor] = {}
         self._named: object = None
@@ -34,7 +32,7 @@ class Average:
     def _follow_parameters(self) -> None:
         if (named := self._parameters.named()) is not self._named:
             self._named = named
-            new = (p for p in self._model.parameters() if p not in self._of_parameters and _can_learn(p))
+            new = (p for p in self._parameters.model.parameters() if p not in self._of_parameters and _can_learn(p))
             self._of_parameters |= {parameter: parameter.detach().clone() for parameter in new}
 
     @torch.no_grad()

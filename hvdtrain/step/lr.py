@@ -8,27 +8,25 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from hvdtrain.config import TrainConfig
+from hvdtrain.checkpoint import StateDict, copied, plain_state
 from hvdtrain.errors import InputError
 from hvdtrain.results import ValidationResult
-from hvdtrain.run import consistency as snapshots
-from hvdtrain.schedule import Schedule, peak_rate
+from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from hvdtrain.step.overrides import SchedulerFactory
 
 SHARE_OF_PEAK = "share_of_peak"  # a key of each parameter group that was added in mid-run
 
 
-class Rates:
+class LearningRate:
     def __init__(
-        self, optimizer: torch.optim.Optimizer, config: TrainConfig, scheduler: SchedulerFactory | None = None
+        self, optimizer: torch.optim.Optimizer, settings: ScheduleSettings, scheduler: SchedulerFactory | None = None
     ) -> None:
-        assert config.global_batch_size
-        self._optimizer, self._config = optimizer, config
+        self._optimizer = optimizer
         # The schedule drives the fastest group. The others keep their ratio to it.
         self.own = [float(group["lr"]) for group in optimizer.param_groups]
         self._ratios = [rate / max(self.own) if max(self.own) else 1.0 for rate in self.own]
-        peak, self.derivation = peak_rate(config, config.global_batch_size) or (max(self.own), "the optimizer's")
-        self.schedule = Schedule.of(config, config.global_batch_size, peak)
+        peak, self.derivation = peak_lr(settings) or (max(self.own), "the optimizer's")
+        self.schedule = Schedule.of(settings, peak)
         self.scheduler = None
         if scheduler:
             self._set([peak * ratio for ratio in self._ratios])
@@ -42,16 +40,15 @@ class Rates:
             group["lr"] = rate
 
     def _share_of_added(self, group: dict[str, Any]) -> float:
-        """A rate of its own is the group's peak. Without, it is treated as if it had been there from the start."""
+        """A learning rate of its own is the group's peak. Without, it is as if it had been there from the start."""
         if SHARE_OF_PEAK not in group:
             whole = max(self.own) if group["lr"] == self._optimizer.defaults.get("lr") else self.schedule.peak
             group[SHARE_OF_PEAK] = float(group["lr"]) / whole if whole else 1.0
         return group[SHARE_OF_PEAK]
 
     @contextlib.contextmanager
-    def at(self, epochs_done: float) -> Iterator[float]:
-        """Around an update. Yields the fastest group's rate."""
-        rate = self.schedule.rate(epochs_done)
+    def applied(self, rate: float) -> Iterator[float]:
+        """Around an update. Takes the schedule's learning rate, and yields the fastest group's."""
         if not self.scheduler:
             added = map(self._share_of_added, self._optimizer.param_groups[len(self._ratios) :])
             self._set([rate * ratio for ratio in (*self._ratios, *added)])
@@ -68,19 +65,18 @@ class Rates:
         yield warmth * max(theirs)
         self._set(theirs)
 
-    def after_step(self, *, ends_epoch: bool) -> None:
-        is_due = ends_epoch or self._config.scheduler_interval == "step"
+    def after_step(self, *, is_due: bool) -> None:
         if self.scheduler and is_due and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
 
-    def after_validation(self, result: ValidationResult) -> None:
+    def after_validation(self, result: ValidationResult, metric: str | None) -> None:
         if isinstance(self.scheduler, ReduceLROnPlateau):
             usual = "loss" if self.scheduler.mode == "min" else "acc1"
-            self.scheduler.step(result.metrics[self._config.best_metric or usual])
+            self.scheduler.step(result.metrics[metric or usual])
 
-    def state_dict(self) -> dict[str, Any] | None:
-        return snapshots.plain_state(self.scheduler) if self.scheduler else None
+    def state_dict(self) -> StateDict | None:
+        return plain_state(self.scheduler) if self.scheduler else None
 
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+    def load_state_dict(self, state: StateDict | None) -> None:
         if self.scheduler and state:
-            self.scheduler.load_state_dict(snapshots.copied(state))
+            self.scheduler.load_state_dict(copied(state))

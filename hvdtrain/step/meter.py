@@ -10,7 +10,7 @@ from torch import Tensor
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.data.split import Batch
 from hvdtrain.metrics import are_class_scores
-from hvdtrain.system.device import Stopwatch
+from hvdtrain.system.timing import Stopwatch
 
 _MOST_WAITING = 64
 
@@ -38,13 +38,10 @@ class Meter:
         self._sums.zero_()
         self._waiting: list[tuple[int, Tensor, Tensor | None, Any]] = []  # images, loss, answers, targets
         self._images = self._classified = 0
-        self._skipped: list[str] = []
+        self.skipped: list[str] = []
         self._began = time.perf_counter()
 
-    def add(self, batch: Batch, outputs: Any, loss: Tensor | None) -> None:
-        self._skipped += batch.skipped
-        if loss is None:
-            return
+    def add(self, batch: Batch, outputs: Any, loss: Tensor) -> None:
         self._images += batch.size
         answers = outputs.detach().argmax(1) if are_class_scores(outputs, batch.targets) else None
         self._waiting.append((batch.size, loss, answers, None if answers is None else batch.targets))
@@ -68,10 +65,10 @@ class Meter:
         data, communication = self.waiting_for_data.take_seconds(), self.waiting_for_workers.take_seconds()
         paces = [0.0] * cluster.size
         paces[cluster.rank] = self._images and (time.perf_counter() - self._began - communication) / self._images
-        mine = [*sums, self._images, self._classified, data, communication, len(self._skipped), *paces]
+        mine = [*sums, self._images, self._classified, data, communication, len(self.skipped), *paces]
         summed = cluster.sum(torch.tensor(mine, dtype=torch.float64, device="cpu"), "meter")
         loss, correct, images, classified, data, communication, any_skipped, *paces = summed.tolist()
-        skipped = [name for names in cluster.gather(self._skipped) for name in names] if any_skipped else []
+        skipped = [name for names in cluster.gather(self.skipped) for name in names] if any_skipped else []
         seconds = time.perf_counter() - self._began
         self.restart()
         acc1 = 100 * correct / classified if classified else None

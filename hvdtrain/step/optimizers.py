@@ -1,38 +1,48 @@
 """The built-in optimizers, from torch and timm."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hvdtrain.config import TrainConfig
 from hvdtrain.errors import InputError, extra
 from hvdtrain.step.lr import SHARE_OF_PEAK
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
-def decay_groups(model: nn.Module, config: TrainConfig) -> list[dict[str, Any]]:
+class OptimizerSettings(NamedTuple):
+    optimizer: str
+    momentum: float
+    nesterov: bool
+    weight_decay: float
+    norm_weight_decay: float | None
+    bias_weight_decay: float | None
+
+
+def decay_groups(model: nn.Module, settings: OptimizerSettings) -> list[dict[str, Any]]:
     """The parameters that learn, in a group for each weight decay."""
     groups: dict[float, list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         owner, _, role = name.rpartition(".")
-        own = [config.norm_weight_decay] if isinstance(model.get_submodule(owner), _NORMS) else []
-        own += [config.bias_weight_decay] if role == "bias" and not own else []
+        own = [settings.norm_weight_decay] if isinstance(model.get_submodule(owner), _NORMS) else []
+        own += [settings.bias_weight_decay] if role == "bias" and not own else []
         if parameter.requires_grad:
-            groups.setdefault(own[0] if own and own[0] is not None else config.weight_decay, []).append(parameter)
+            groups.setdefault(own[0] if own and own[0] is not None else settings.weight_decay, []).append(parameter)
     return [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
 
 
-def build(model: nn.Module, config: TrainConfig) -> torch.optim.Optimizer:
-    """The schedule sets the rate before each step."""
-    groups, betas = decay_groups(model, config), (min(config.momentum, 0.999), 0.999)
-    momentum: dict[str, Any] = {"momentum": config.momentum, "nesterov": config.nesterov}
-    if config.optimizer == "adamw":
+def build(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    """The schedule sets the learning rate before each step."""
+    groups, betas = decay_groups(model, settings), (min(settings.momentum, 0.999), 0.999)
+    momentum: dict[str, Any] = {"momentum": settings.momentum, "nesterov": settings.nesterov}
+    if settings.optimizer == "adamw":
         return torch.optim.AdamW(groups, lr=1.0, betas=betas, fused=True)
-    if config.optimizer != "sgd":
-        timm = extra("timm.optim", "timm", f"--optimizer {config.optimizer}")
-        return timm.Lars(groups, 1.0, **momentum) if config.optimizer == "lars" else timm.Lamb(groups, 1.0, betas=betas)
+    if settings.optimizer == "lars":
+        return extra("timm.optim", "timm", "--optimizer lars").Lars(groups, 1.0, **momentum)
+    if settings.optimizer == "lamb":
+        return extra("timm.optim", "timm", "--optimizer lamb").Lamb(groups, 1.0, betas=betas)
+    assert settings.optimizer == "sgd"
     optimizer = torch.optim.SGD(groups, lr=1.0, fused=True, **momentum)
     _zero_momentum(optimizer)
     return optimizer
@@ -50,9 +60,9 @@ class Unfreezing:
     """A built-in optimizer starts without the frozen parameters, and takes on each when it is unfrozen."""
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, config: TrainConfig, *, can_grow: bool
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, settings: OptimizerSettings, *, can_grow: bool
     ) -> None:
-        self._model, self._optimizer, self._config, self._can_grow = model, optimizer, config, can_grow
+        self._model, self._optimizer, self._settings, self._can_grow = model, optimizer, settings, can_grow
         self._held, self._left_out = 0, list[nn.Parameter]()
 
     def __call__(self) -> None:
@@ -60,12 +70,10 @@ class Unfreezing:
         if self._count() == self._held and not any(parameter.requires_grad for parameter in self._left_out):
             return
         held = {parameter for group in groups for parameter in group["params"]}
-        for wanted in decay_groups(self._model, self._config):
+        for wanted in decay_groups(self._model, self._settings):
             if new := [parameter for parameter in wanted["params"] if parameter not in held]:
-                alike = (
-                    g for g in groups if g["weight_decay"] == wanted["weight_decay"] and g["lr"] == groups[0]["lr"]
-                )
-                if group := next(alike, None):
+                alike = wanted["weight_decay"], groups[0]["lr"]
+                if group := next((group for group in groups if (group["weight_decay"], group["lr"]) == alike), None):
                     group["params"] += new
                 elif not self._can_grow:
                     raise InputError(

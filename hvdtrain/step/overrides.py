@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvdtrain.config import TrainConfig
+from hvdtrain.data.decoding.transforms import Preprocessing
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
 from hvdtrain.metrics import Sum
@@ -24,8 +24,8 @@ _FACTORIES = {
 _RESERVED = ("event", "step", "epoch", "time", "command", "total", "correct_top1", "correct_top5", "skipped", "loss")
 
 
-@dataclass(kw_only=True)
-class Parts:
+@dataclass
+class Overrides:
     model: nn.Module | None = None
     train_data: Any = None
     val_data: Any = None
@@ -36,8 +36,8 @@ class Parts:
     metrics: Mapping[str, Any] = field(default_factory=dict)
     optimizer: OptimizerFactory | None = None
     scheduler: SchedulerFactory | None = None
-    # For commands that have no labelled data. It gets the resolved settings and the model's classes.
-    open_data: Callable[[TrainConfig, list[str]], Data] | None = None
+    # For commands that have no labelled data. It gets the model's preprocessing and classes.
+    open_data: Callable[[Preprocessing, list[str]], Data] | None = None
 
     def __post_init__(self) -> None:
         for name, example in _FACTORIES.items():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from hvdtrain.checkpoint import ParametersState
 from hvdtrain.models.modes import Switches
 
 _OUTSIDE = "(outside the model) "
@@ -15,7 +16,7 @@ class Parameters:
     """The optimizer's and, with `whole_model`, the model's others too, whose modes are then also remembered."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, *, whole_model: bool) -> None:
-        self._model, self._optimizer, self._whole_model = model, optimizer, whole_model
+        self.model, self.optimizer, self._whole_model = model, optimizer, whole_model
         self._held: list[int] | None = None
         self._named: dict[str, nn.Parameter] = {}
         self._switches = Switches.of(model, modes=whole_model)
@@ -23,10 +24,10 @@ class Parameters:
 
     def named(self) -> Mapping[str, nn.Parameter]:
         """The same object for as long as the optimizer holds the same parameters."""
-        held = [id(parameter) for group in self._optimizer.param_groups for parameter in group["params"]]
+        held = [id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]]
         if held != self._held:
-            names = {parameter: name for name, parameter in self._model.named_parameters()}
-            optimized = dict.fromkeys(p for group in self._optimizer.param_groups for p in group["params"])
+            names = {parameter: name for name, parameter in self.model.named_parameters()}
+            optimized = dict.fromkeys(p for group in self.optimizer.param_groups for p in group["params"])
             names |= {p: f"{_OUTSIDE}{n}" for n, p in enumerate(p for p in optimized if p not in names)}
             self._held = held
             self._named = {name: p for p, name in names.items() if self._whole_model or p in optimized}
@@ -39,21 +40,22 @@ class Parameters:
 
     def _groups(self) -> list[list[str]]:
         names = {parameter: name for name, parameter in self.named().items()}
-        return [[names[parameter] for parameter in group["params"]] for group in self._optimizer.param_groups]
+        return [[names[parameter] for parameter in group["params"]] for group in self.optimizer.param_groups]
 
-    def state_dict(self) -> dict[str, Any]:
-        before, self._switches = self._switches, Switches.of(self._model, modes=self._whole_model)
+    def state_dict(self) -> ParametersState:
+        before, self._switches = self._switches, Switches.of(self.model, modes=self._whole_model)
         self._switched = self._switched.then(self._switches.since(before))
-        outside = {name: parameter for name, parameter in self.named().items() if name.startswith(_OUTSIDE)}
-        return {"groups": self._groups(), "outside": outside, **self._switched._asdict()}
+        outside: Any = {name: parameter for name, parameter in self.named().items() if name.startswith(_OUTSIDE)}
+        requires_grad, training = self._switched
+        return ParametersState(groups=self._groups(), outside=outside, requires_grad=requires_grad, training=training)
 
-    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+    def load_state_dict(self, state: ParametersState | None) -> None:
         """Call it before the optimizer's own. Raises ValueError if the saved optimizer cannot be rebuilt."""
         if not state:  # the checkpoint is of a release that could not follow such changes
             return
         self._switched = Switches(dict(state["requires_grad"]), dict(state["training"]))
-        self._switched.apply(self._model)
-        self._switches = Switches.of(self._model, modes=self._whole_model)
+        self._switched.apply(self.model)
+        self._switches = Switches.of(self.model, modes=self._whole_model)
         if state["groups"] != self._groups():
             self._regroup(state["groups"])
         with torch.no_grad():
@@ -61,13 +63,13 @@ class Parameters:
                 self.named()[name].copy_(value)
 
     def _regroup(self, groups: list[list[str]]) -> None:
-        known = dict(self._model.named_parameters()) | dict(self.named())
+        known = dict(self.model.named_parameters()) | dict(self.named())
         saved, present = ({name for group in some for name in group} for some in (groups, self._groups()))
         if missing := sorted(saved - known.keys()):
             raise ValueError(f"its optimizer trained {missing[0]}, which is not there now.")
         if extra := sorted(present - saved):
             raise ValueError(f"its optimizer did not train {extra[0]}.")
-        optimizer, add = self._optimizer, self._optimizer.add_param_group
+        optimizer, add = self.optimizer, self.optimizer.add_param_group
         optimizer.param_groups[:] = [optimizer.defaults | {"params": [known[x] for x in group]} for group in groups]
         restored = {known[name] for name in saved - present}
 

@@ -2,26 +2,30 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hvdtrain.config import TrainConfig
 from hvdtrain.data.split import Batch, Collated
 from hvdtrain.errors import InputError
 from hvdtrain.models.catalogue import Loss, main_output, with_auxiliary_heads
 from hvdtrain.step.overrides import StepFunction
 
 
+class LossSettings(NamedTuple):
+    label_smoothing: float
+    mixup_alpha: float
+    cutmix_alpha: float
+
+
 class Task:
-    def __init__(self, config: TrainConfig, loss: Loss | None, step: StepFunction | None, classes: int) -> None:
-        self._step = step
-        self._training_loss = with_auxiliary_heads(
-            loss or partial(F.cross_entropy, label_smoothing=config.label_smoothing)
-        )
+    def __init__(self, settings: LossSettings, loss: Loss | None, step: StepFunction | None, classes: int) -> None:
+        self._step, self.classes = step, classes
+        smoothed = partial(F.cross_entropy, label_smoothing=settings.label_smoothing)
+        self._training_loss = with_auxiliary_heads(loss or smoothed)
         self._validation_loss = loss or (lambda outputs, targets: F.cross_entropy(outputs.double(), targets))
-        self.mix = _mixer(config, classes)
+        self.mix = _mixer(settings, classes)
 
     def outputs(self, model: nn.Module, batch: Batch) -> Any:
         arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
@@ -54,15 +58,15 @@ class Task:
         return loss.reshape(()), main_output(outputs)
 
 
-def _mixer(config: TrainConfig, classes: int) -> Callable[[Batch], Batch]:
+def _mixer(settings: LossSettings, classes: int) -> Callable[[Batch], Batch]:
     """torchvision's mixup and CutMix. They draw from torch's generator, which is seeded for each micro-batch."""
-    if not (config.mixup_alpha or config.cutmix_alpha):
+    if not (settings.mixup_alpha or settings.cutmix_alpha):
         return lambda batch: batch
     from torchvision.transforms import v2
 
     if not classes:
         raise InputError("mixup and CutMix need the number of classes. Set num_classes.")
-    alphas: Mapping[Any, float] = {v2.MixUp: config.mixup_alpha, v2.CutMix: config.cutmix_alpha}
+    alphas: Mapping[Any, float] = {v2.MixUp: settings.mixup_alpha, v2.CutMix: settings.cutmix_alpha}
     either = v2.RandomChoice([kind(alpha=alpha, num_classes=classes) for kind, alpha in alphas.items() if alpha])
 
     def mix(batch: Batch) -> Batch:

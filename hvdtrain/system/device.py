@@ -1,21 +1,70 @@
-"""A GPU runs behind the program that feeds it. These helpers keep that lead, and work on a CPU too."""
+"""A worker's device, and tensors' way to it. A GPU runs behind the program that feeds it; this keeps that lead."""
 
-import functools
-import itertools
-import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from hvdtrain.system.resources import free_memory
+from hvdtrain.system.resources import Placement, free_memory
+from hvdtrain.system.seeding import seed_generators
 
 T = TypeVar("T")
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Hardware:
+    device: torch.device
+    precision: str
+    validation_precision: str
+    threads: int
+    loaders: int
+    hosts: tuple[str, ...]  # by rank
+    autotunes: bool
+    tf32: tuple[bool, bool]  # in training and in validation
+    of_loaders: Placement
+    notices: list[str]
+    channels_last: bool = False
+
+    @property
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+
+    def choose_kernels(self, *, training: bool, is_usual: bool) -> None:
+        """Before a forward pass. The switches stay set for its backward pass."""
+        if self.device.type == "cuda":
+            # A search for the fastest kernels costs seconds for each new shape, which an odd batch never repays.
+            torch.backends.cudnn.benchmark = self.autotunes and is_usual
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.tf32[not training]
+
+    def computing(self, *, training: bool, is_usual: bool) -> contextlib.AbstractContextManager[Any]:
+        """The context of a forward pass."""
+        self.choose_kernels(training=training, is_usual=is_usual)
+        return self.autocast(training=training)
+
+    def autocast(self, *, training: bool) -> contextlib.AbstractContextManager[Any]:
+        dtype = _DTYPES.get(self.precision if training else self.validation_precision)
+        return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
+
+    def lay_out(self, tree: Any) -> Any:
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        return map_tensors(lambda x: x.contiguous(memory_format=layout) if x.ndim == 4 else x, tree)
+
+    def lay_out_model(self, model: nn.Module) -> None:
+        # Module.to(memory_format=...) would refuse a model that also has 3-D convolutions.
+        for parameter in model.parameters():
+            parameter.data = self.lay_out(parameter.data)
+
+    def seed(self, seed: int) -> None:
+        seed_generators(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -37,56 +86,7 @@ def moved(tree: T, device: torch.device) -> T:
 def on_host(tree: T) -> T:
     """Half precision becomes float32, which NumPy and scikit-learn can read."""
     halves = (torch.float16, torch.bfloat16)
-    return pytree.tree_map_only(
-        Tensor, lambda x: x.detach().to("cpu", torch.float32 if x.dtype in halves else x.dtype), tree
-    )
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> Any:
-    """One for the process. The allocator keeps memory by stream, so each new one would begin with none."""
-    return torch.get_device_module(device).Stream()
-
-
-def one_ahead(
-    prepare: Callable[[T], T], batches: Iterable[T], device: torch.device, *, in_thread: bool = False
-) -> Iterator[T]:
-    """`map`, with each batch prepared on a side stream while the one before it is being used."""
-    streams, side = torch.get_device_module(device), _side_stream(device)
-
-    def on_side_stream(batch: T) -> tuple[T, Any]:
-        with streams.stream(side):
-            return prepare(batch), side.record_event()
-
-    def handed_over(batch: T, is_ready: Any) -> T:
-        if device.type == "cuda":
-            (stream := streams.current_stream()).wait_event(is_ready)
-            # Or the side stream would reuse the memory too soon.
-            map_tensors(lambda x: x.record_stream(stream) if x.is_cuda else None, batch)
-        return batch
-
-    with ThreadPoolExecutor(1, "prefetch", streams.set_device, (device,)) as thread:  # which starts on first use
-        coming: deque[Any] = deque()
-        for batch in itertools.chain(batches, [None]):
-            if batch is not None:
-                coming.append(thread.submit(on_side_stream, batch) if in_thread else on_side_stream(batch))
-            if len(coming) > (batch is not None):
-                yield handed_over(*(coming.popleft().result() if in_thread else coming.popleft()))
-
-
-def mark(device: torch.device) -> Any:
-    """The moment at which the device gets this far."""
-    if device.type != "cuda":
-        return time.perf_counter()
-    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
-
-
-def seconds_between(began: Any, ended: Any) -> float:
-    """It waits for the device."""
-    if isinstance(ended, float):
-        return ended - began
-    ended.synchronize()
-    return began.elapsed_time(ended) / 1000
+    return map_tensors(lambda x: x.detach().to("cpu", torch.float32 if x.dtype in halves else x.dtype), tree)
 
 
 def room_to_grow(device: torch.device, sharers: int) -> float:
@@ -99,24 +99,13 @@ def room_to_grow(device: torch.device, sharers: int) -> float:
     return (0.9 * ours - lasting) / max(1, peak - lasting)
 
 
-class Stopwatch:
-    """Adds up how long the device spends in `with` blocks. The host's waiting does not count while a GPU has work."""
-
-    def __init__(self, name: str, device: torch.device) -> None:
-        self._name, self._device = name, device
-        self._laps: list[tuple[Any, Any]] = []
-
-    def __enter__(self) -> None:
-        is_traced = torch.autograd._profiler_enabled()
-        self._label = torch.profiler.record_function(self._name).__enter__() if is_traced else None
-        self._began = mark(self._device)
-
-    def __exit__(self, *error: Any) -> None:
-        self._laps.append((self._began, mark(self._device)))
-        if self._label:
-            self._label.__exit__(*error)
-
-    def take_seconds(self) -> float:
-        """The sum since the last call. It waits for the device."""
-        laps, self._laps = self._laps, []
-        return sum(seconds_between(*lap) for lap in laps)
+def driver_problem() -> str | None:
+    """Why torch cannot use GPUs that are there. It counts them through NVML, which works with any driver."""
+    if torch.cuda.is_available() or not (count := torch.cuda.device_count()):
+        return None
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        reason = str(error).partition(". ")[0]
+        return f"torch with CUDA {torch.version.cuda} cannot use this host's {count} GPUs ({reason})"
+    return None

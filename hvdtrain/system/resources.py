@@ -5,13 +5,15 @@ import ctypes
 import gc
 import math
 import os
+import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from filelock import FileLock
 
 from hvdtrain.errors import InputError
 
@@ -77,18 +79,27 @@ def quick_imports() -> Iterator[None]:
 def keep_freed_memory() -> None:
     """glibc returns large blocks to the kernel, so each step would fault in and zero all its activations again.
 
-    A heap that never shrinks fragments. So the very largest blocks stay out of it unless it has room for them, and
+    A heap that never shrinks fragments. So the largest blocks stay out of it unless it has room for them, and
     there are no fast bins, whose scraps keep freed neighbours from joining.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    is_tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get(
-        "GLIBC_TUNABLES", ""
-    )
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    is_tuned = "malloc" in tunables or any(name.startswith("MALLOC_") for name in os.environ)
     if mallopt and not is_tuned:
         largest_fast, trim_threshold, mmap_threshold = 1, -1, -3  # from malloc.h
         mallopt(largest_fast, 0)
         mallopt(trim_threshold, -1)
-        mallopt(mmap_threshold, 32 << 20)  # the most that glibc takes
+        mallopt(mmap_threshold, 16 << 20)
+
+
+def made_once(folder: Path, make: Callable[[Path], object]) -> Path:
+    """One process fills the folder while the others wait. It appears only when it is whole."""
+    with FileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            shutil.rmtree(unfinished := folder.with_suffix(".partial"), ignore_errors=True)
+            make(unfinished)
+            unfinished.rename(folder)
+    return folder
 
 
 def cache_folder(name: str) -> Path:

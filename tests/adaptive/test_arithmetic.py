@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hvdtrain.adaptive.choice import Bounds, choose, goodput
 from hvdtrain.adaptive.noise import Measurement, Noise, gain
 from hvdtrain.adaptive.norms import Norms, combined
-from hvdtrain.adaptive.timing import Lap, Layout, StepTime
+from hvdtrain.adaptive.timing import BatchSizes, Lap, StepTime
 from tests.support.needs import DEVICES
 
 
@@ -47,7 +47,10 @@ def test_norms_are_those_of_each_parts_own_gradient(device):
     def squared(rows):
         return sum(float(g.to_dense().square().sum()) for g in torch.autograd.grad(loss(rows), used))
 
-    parts, norms = (slice(0, 5), slice(5, 7)), Norms([*used, *unused.parameters()], 0, 1)
+    parts, norms = (
+        (slice(0, 5), slice(5, 7)),
+        Norms(lambda: dict(enumerate([*used, *unused.parameters()])), 0, 1, torch.device("cpu")),
+    )
     for rows in parts:
         with norms.of_part(len(x[rows])):
             (loss(rows) * len(x[rows]) * 512 / 10).backward()  # a loss scale of 512, in a nominal batch of 10
@@ -63,36 +66,36 @@ def timed(workers, sizes, fixed=0.01, each=0.001, network=0.02):
         lap = Lap(fixed + each * size, network, 0.005)
         early, compiling = Lap(lap.computing - 0.004, network + 0.004, 0.005), Lap(60, 0, 1)
         laps = [[compiling, lap, lap]] + [[compiling, early, early]] * (workers - 1)
-        times.add(Layout(size, size * workers), laps, is_new_machine=False)
+        times.add(BatchSizes(size, size * workers), laps, is_new_machine=False)
     return times
 
 
 def test_the_time_model_finds_the_costs_of_sizes_and_workers_that_it_has_not_seen():
     times = timed(2, [16, 32])
-    assert times.throughput(Layout(100, 600), 2) == pytest.approx(600 / (3 * 0.11 + 0.02 + 0.005))
-    assert times.throughput(Layout(100, 800), 8) == pytest.approx(800 / (0.11 + 0.02 * (7 / 8) / (1 / 2) + 0.005))
-    assert times.throughput(Layout(16, 48), 2) == pytest.approx(48 / (2 * 0.026 + 0.025)), "an uneven deal"
-    times.add(Layout(16, 32), [[Lap(0.052, 0.1, 0.005)]] * 2, is_new_machine=True)
-    assert times.throughput(Layout(32, 64), 2) == pytest.approx(64 / (0.084 + 0.1 + 0.005))
+    assert times.throughput(BatchSizes(100, 600), 2) == pytest.approx(600 / (3 * 0.11 + 0.02 + 0.005))
+    assert times.throughput(BatchSizes(100, 800), 8) == pytest.approx(800 / (0.11 + 0.02 * (7 / 8) / (1 / 2) + 0.005))
+    assert times.throughput(BatchSizes(16, 48), 2) == pytest.approx(48 / (2 * 0.026 + 0.025)), "uneven work"
+    times.add(BatchSizes(16, 32), [[Lap(0.052, 0.1, 0.005)]] * 2, is_new_machine=True)
+    assert times.throughput(BatchSizes(32, 64), 2) == pytest.approx(64 / (0.084 + 0.1 + 0.005))
 
 
 def test_the_batch_grows_with_the_noise_and_the_micro_batch_first():
-    bounds, times = Bounds(Layout(16, 32), 4096, 16, 128), timed(2, [16, 32])
+    bounds, times = Bounds(BatchSizes(16, 32), 4096, 16, 128), timed(2, [16, 32])
     chosen = [
-        max(bounds.layouts(2), key=goodput(times, 2, 1.0, variance, 32)) for variance in np.geomspace(0.01, 1e6, 30)
+        max(bounds.candidates(2), key=goodput(times, 2, 1.0, variance, 32)) for variance in np.geomspace(0.01, 1e6, 30)
     ]
     assert chosen == sorted(chosen)
     assert (chosen[0], chosen[-1]) == ((16, 32), (128, 4096))
-    assert all(layout.passes(2) == 1 for layout in chosen if layout.batch_size < 128)
+    assert all(sizes.passes(2) == 1 for sizes in chosen if sizes.batch_size < 128)
 
 
 def test_workers_beyond_what_the_largest_batch_can_occupy_do_not_slow_the_run():
-    bounds, times = Bounds(Layout(16, 32), 192, 16, 64), timed(2, [16, 32])
-    assert max(bounds.layouts(24), key=goodput(times, 24, 1.0, 1e6, 32)) == (16, 192)
+    bounds, times = Bounds(BatchSizes(16, 32), 192, 16, 64), timed(2, [16, 32])
+    assert max(bounds.candidates(24), key=goodput(times, 24, 1.0, 1e6, 32)) == (16, 192)
 
 
 def test_a_switch_needs_more_than_five_percent():
-    present, other = Layout(16, 32), Layout(32, 64)
+    present, other = BatchSizes(16, 32), BatchSizes(32, 64)
     assert choose(present, [other], {present: 100, other: 104.9}.get) == present
     assert choose(present, [other], {present: 100, other: 105.1}.get) == other
 
@@ -103,6 +106,6 @@ def test_a_switch_needs_more_than_five_percent():
 def test_every_layout_keeps_the_bounds_and_has_two_parts(size, start, multiple, largest, workers, data):
     smallest = data.draw(st.integers(1, largest))
     assume(2 * smallest <= start)
-    for layout in Bounds(Layout(size, start), start * multiple, smallest, largest).layouts(workers):
-        assert start <= layout.global_batch <= start * multiple
-        assert smallest <= layout.batch_size <= min(largest, layout.global_batch // 2)
+    for sizes in Bounds(BatchSizes(size, start), start * multiple, smallest, largest).candidates(workers):
+        assert start <= sizes.global_batch <= start * multiple
+        assert smallest <= sizes.batch_size <= min(largest, sizes.global_batch // 2)

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from hvdtrain import InputError, TrainConfig, Trainer
 from hvdtrain.adaptive.choice import Bounds
 from hvdtrain.adaptive.control import AdaptiveBatch
-from hvdtrain.adaptive.timing import Layout
+from hvdtrain.adaptive.timing import BatchSizes
 from hvdtrain.cli import main
 from tests.support import jobs, long_jobs, toy
 from tests.workers.adaptive import GROWING, ROWS, Point, SlowUpdate
@@ -102,6 +102,7 @@ def test_the_values_reach_the_screen_tensorboard_and_the_report(launches):
     assert [title for title in ("Global batch", "s signal", "s variance", "Gain", "Goodput") if title not in page] == []
 
 
+@pytest.mark.launch
 def test_a_killed_run_resumes_with_its_batch_and_estimates_and_survives_a_resize():
     options = {"adaptive_batch": 96, "epochs": 10_000, "update_pause": 0.02}
     with jobs.Job(long_jobs.command(jobs.launcher(2), **options)) as job:
@@ -132,13 +133,13 @@ def test_a_killed_run_resumes_with_its_batch_and_estimates_and_survives_a_resize
 def test_it_chooses_again_for_another_number_of_workers():
     """With no noise, only the starting batch is worth having, and four workers should share it."""
     team = SimpleNamespace(cluster=SimpleNamespace(size=4))
-    control = AdaptiveBatch(Bounds(Layout(64, 128), 1024, 16, 256), team, torch.device("cpu"))
+    control = AdaptiveBatch(Bounds(BatchSizes(64, 128), 1024, 16, 256), team, torch.device("cpu"))
     noise = {"start": 128, "signals": 1.0, "variances": 1e-3, "weight": 1.0, "count": 50}
     times = {"of_pass": {64: 0.066, 128: 0.130}, "of_communication": {2: 0.001}, "of_update": 0.001}
     state = {"layout": (64, 128), "steps": 64, "noise": noise, "times": times, "by_epoch": {}}
     for workers_before, expected in ((4, (64, 128)), (2, (32, 128))):
         control.load_state_dict(state | {"workers": workers_before})
-        assert control.layout == expected
+        assert control.sizes == expected
 
 
 def test_the_batch_stays_within_the_data_set():

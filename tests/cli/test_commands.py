@@ -55,6 +55,7 @@ def test_a_mistake_gets_one_line_and_leaves_no_folder(words, message, capsys):
     assert not Path("runs").exists()
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize(("how", "words"), [("gloo", ["--data", "dta"]), ("mpi", ["--bach-size", "4"])])
 def test_under_a_launcher_a_mistake_is_reported_once(how, words):
     output = jobs.hvdtrain(3, *words, how=how, expect=2)
@@ -77,10 +78,11 @@ def test_a_runs_files_serve_eval_the_stock_model_and_a_second_run():
     assert jobs.records("again", "validation")[-1]["loss"] == trained["loss"]
 
 
+@pytest.mark.launch
 def test_one_worker_needs_no_horovod_and_shows_a_bar_on_a_terminal(without_horovod):
     env = os.environ | without_horovod("ImportError") | {"TERM": "xterm", "COLUMNS": "120"}
     screen, terminal = pty.openpty()
-    with subprocess.Popen(jobs.python("hvdtrain", *QUICK), env=env, stdout=terminal) as process:
+    with subprocess.Popen(jobs.python("hvdtrain", *QUICK, fresh=True), env=env, stdout=terminal) as process:
         os.close(terminal)
         shown = b""
         with pytest.raises(OSError, match="Input/output"):  # how a terminal says that it has closed
@@ -92,6 +94,7 @@ def test_one_worker_needs_no_horovod_and_shows_a_bar_on_a_terminal(without_horov
     assert b"Finished at step 8" in shown
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize(
     ("error", "message"),
     [
@@ -106,11 +109,13 @@ def test_under_a_launcher_a_missing_or_stale_horovod_is_an_error(without_horovod
     assert not Path("runs").exists()
 
 
+@pytest.mark.launch
 def test_workers_that_horovod_does_not_connect_do_not_train_alone():
     output = jobs.hvdtrain(1, *QUICK, env={"SLURM_STEP_NUM_TASKS": "4"}, expect=2)
     assert "each would train alone" in output
 
 
+@pytest.mark.launch
 def test_names_that_the_locale_cannot_show_are_escaped(data):
     pictures.write(data, {"train/émeu/a.jpg": "red"})
     output = jobs.hvdtrain(1, "check-data", data, env={"PYTHONIOENCODING": "ascii"})

@@ -3,8 +3,12 @@
 import signal
 from pathlib import Path
 
+import pytest
+
 from tests.support import jobs, long_jobs, toy
 from tests.support.long_jobs import command, elastic, set_hosts, train_on, worker
+
+pytestmark = pytest.mark.launch
 
 A, B, C, D, E = "localhost", "127.0.0.1", "127.1", "127.0.1", "127.000.0.1"
 

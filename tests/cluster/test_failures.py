@@ -96,6 +96,7 @@ def test_after_the_trouble_the_run_resumes_as_if_undisturbed(troubled, trouble):
     assert [record["step"] for record in jobs.records("run", "validation")] == [7, 14, 21]
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize("how", ["mpirun", "gloo"])
 @pytest.mark.parametrize("kind", ["raise", "stuck", "kill"])
 def test_an_uncaught_failure_ends_the_job(how, kind):
@@ -111,6 +112,7 @@ def test_an_uncaught_failure_ends_the_job(how, kind):
     assert jobs.load("run/last.pt")["step"] == 7
 
 
+@pytest.mark.launch
 def test_a_really_full_and_a_read_only_disk_are_reported(tmp_path):
     can_mount = shutil.which("unshare") and subprocess.run(["unshare", "-rm", "true"], timeout=10).returncode == 0
     needs.need(can_mount, "mount namespaces")

@@ -4,7 +4,11 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
 from tests.support import jobs, long_jobs
+
+pytestmark = pytest.mark.launch
 
 
 def test_a_run_begun_under_horovodrun_ends_under_torchrun_which_needs_no_horovod_and_leaves_no_thread():
@@ -22,11 +26,11 @@ def test_a_run_begun_under_horovodrun_ends_under_torchrun_which_needs_no_horovod
 
 
 def test_torchruns_restart_finds_the_default_folder_and_resumes():
-    torchrun, *options = jobs.launcher(2, "torchrun")
+    *torchrun, last = jobs.launcher(2, "torchrun")
     kill = {"kind": "kill", "rank": 1, "step": 11}
     jobs.run(
         long_jobs.command(
-            [torchrun, "--max-restarts", 1, *options], output=None, checkpoint_every=3, pause=0.05, fault=kill
+            [*torchrun, "--max-restarts", 1, last], fresh=True, output=None, checkpoint_every=3, pause=0.05, fault=kill
         )
     )
     (folder,) = Path("runs").iterdir()

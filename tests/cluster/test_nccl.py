@@ -10,6 +10,7 @@ from tests.support.plain import plain_loop
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.launch
 def test_the_installers_probe_runs_nccl_and_the_fusion_kernel(monkeypatch, tmp_path):
     for name, value in jobs.nccl_log(tmp_path).items():
         monkeypatch.setenv(name, value)
@@ -17,6 +18,7 @@ def test_the_installers_probe_runs_nccl_and_the_fusion_kernel(monkeypatch, tmp_p
     assert jobs.has_called_nccl(tmp_path)
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize("how", ["gloo", "torchrun"])
 def test_two_workers_sum_through_nccl_and_match_a_plain_loop(how, tmp_path):
     command = [*jobs.launcher(2, how), *jobs.sharing_a_gpu(), *jobs.python("tests.workers.options", "cuda", "clipped")]

@@ -6,8 +6,8 @@ import torch
 from hvdtrain import InputError
 from hvdtrain.cluster.placement import my_cores, place_loaders, precisions, require_own_gpus, share_cores
 from hvdtrain.cluster.start import tuning
+from hvdtrain.data.loading.prefetch import one_ahead
 from hvdtrain.install import doctor
-from hvdtrain.system.device import one_ahead
 from hvdtrain.system.resources import cores_near
 from tests.support import jobs, pictures, toy
 from tests.support.needs import DEVICES
@@ -90,6 +90,7 @@ def test_batches_are_prepared_one_ahead_and_arrive_whole(device):
     assert not list(one_ahead(prepare, [], device))
 
 
+@pytest.mark.launch
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "options",

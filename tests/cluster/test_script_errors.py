@@ -9,6 +9,7 @@ from hvdtrain.cluster.engines.torch_distributed import PeerLost, TorchCluster
 from tests.support import jobs
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize(
     ("how", "fault", "hooked"),
     [

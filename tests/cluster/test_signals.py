@@ -7,6 +7,8 @@ import pytest
 
 from tests.support import jobs, long_jobs
 
+pytestmark = pytest.mark.launch
+
 
 def to_launcher(job, number):
     job.process.send_signal(number)
@@ -40,7 +42,9 @@ def to_every_process(job, number):
 )
 def test_the_job_saves_its_last_step_and_leaves_no_orphan(how, send, number):
     loaders = int(send is to_every_process)
-    with jobs.Job(long_jobs.command(jobs.launcher(2, how), loader_workers=loaders, **long_jobs.ENDLESS)) as job:
+    with jobs.Job(
+        long_jobs.command(jobs.launcher(2, how, fresh=True), fresh=True, loader_workers=loaders, **long_jobs.ENDLESS)
+    ) as job:
         long_jobs.train_on(job, 2)
         send(job, number)
         job.finish(timeout=30)

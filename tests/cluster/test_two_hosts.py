@@ -5,6 +5,8 @@ import pytest
 from tests.support import jobs, long_jobs
 from tests.support.hosts import ADDRESSES, CABLE, two_hosts
 
+pytestmark = pytest.mark.launch
+
 
 @pytest.fixture
 def hosts(tmp_path_factory):

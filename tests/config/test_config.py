@@ -4,7 +4,7 @@ import pytest
 
 from hvdtrain import InputError, TrainConfig
 from hvdtrain.cli.parsing import parse_config
-from hvdtrain.config import yaml_file as config_file
+from hvdtrain.config import yaml_file
 from hvdtrain.config.resolve import resolve
 from hvdtrain.config.schema import given
 
@@ -22,8 +22,8 @@ def test_flags_override_the_file_and_the_file_the_defaults():
 
 def test_resolved_settings_come_back_from_yaml_unchanged():
     config = TrainConfig(data="no", val_dir="null", classes="é: #1", milestones=[], weight_decay=1e-5, drop_last=True)
-    config = resolve(config, {"image_size": 224}, 3, own_rates=False)
-    assert from_file(config_file.dump(config)).model_dump() == config.model_dump()
+    config = resolve(config, {"image_size": 224}, 3, own_lr=False)
+    assert from_file(yaml_file.dump(config)).model_dump() == config.model_dump()
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_config_files_as_people_write_them(content):
         ("bach_size: 4", "c.yaml: There is no setting called bach_size. Did you mean batch_size"),
         ("lr: 0.1\nlr: 0.2", "line 2 sets lr a second time"),
         ("lr: 0,1", "--lr is '0,1', but should be a valid number"),
-        ("lr: 0.1\nbase_lr: 0.2", "--base-lr and --lr set the same rate"),
+        ("lr: 0.1\nbase_lr: 0.2", "--base-lr and --lr set the same learning rate"),
         ("train:\n  lr: 0.1", "train holds nested settings"),
         ("epochs: 3\n\tlr: 1", "line 2: this is not valid YAML"),
         ("", "one `setting: value` a line"),

@@ -8,9 +8,9 @@ import torch
 
 from hvdtrain import InputError
 from hvdtrain.cli import main
-from hvdtrain.data import gpu_decode as device_decoding
+from hvdtrain.data import gpu_decode
 from hvdtrain.data.opening import decoded_on_device
-from hvdtrain.plan import Order
+from hvdtrain.plan import BatchRequest
 from tests.support import pictures
 from tests.support.needs import DEVICES
 
@@ -18,8 +18,10 @@ from tests.support.needs import DEVICES
 def both_ways(files, device):
     pictures.write("train", files)
     data = pictures.opened(train_dir="train", hold_out=0, image_size=64, resize_size=64)
-    order = Order(np.arange(len(files)), np.arange(len(files), dtype=np.uint64))
-    loaded = [(split, split.load(order)) for split in (data.train, decoded_on_device(data, torch.device(device)).train)]
+    request = BatchRequest(np.arange(len(files)), np.arange(len(files), dtype=np.uint64))
+    loaded = [
+        (split, split.load(request)) for split in (data.train, decoded_on_device(data, torch.device(device)).train)
+    ]
     return [split.to_device(batch, torch.device(device)) for split, batch in loaded], loaded[1][1]
 
 
@@ -56,7 +58,7 @@ def train():
 
 
 def test_decoding_is_off_the_training_thread_and_a_fallback_is_named(monkeypatch, capsys):
-    threads, real = [], device_decoding._decoded
+    threads, real = [], gpu_decode._decoded
 
     def decoded(files, device):
         threads.append(threading.current_thread().name)
@@ -64,7 +66,7 @@ def test_decoding_is_off_the_training_thread_and_a_fallback_is_named(monkeypatch
             raise RuntimeError("nvjpegDecodeBatched failed")
         return real(files, device)
 
-    monkeypatch.setattr(device_decoding, "_decoded", decoded)
+    monkeypatch.setattr(gpu_decode, "_decoded", decoded)
     train()
     assert set(threads[1:]) == {"prefetch_0"}  # the first is the trial at the start
     assert capsys.readouterr().err.count("nvjpegDecodeBatched failed") == 1

@@ -21,6 +21,7 @@ def data():
     pictures.data_set(Path("d"))
 
 
+@pytest.mark.launch
 def test_training_skips_and_names_each_once_the_same_on_any_worker_count():
     # So many that some micro-batches of two lose one image, and some both. At 8 px, BatchNorm needs the two.
     spoil(*(f"train/red/bad{number}.jpg" for number in range(16)), "val/red/bad.jpg")
@@ -42,6 +43,7 @@ def test_too_many_stop_the_run(capsys):
     assert "2 of the 26 training images are unreadable: over --max-unreadable 0.01" in capsys.readouterr().err
 
 
+@pytest.mark.launch
 def test_validation_fails_with_the_name_and_the_epoch_is_not_lost(capsys):
     spoil("train/red/a.jpg", "val/red/bad.jpg")
     output = jobs.hvdtrain(2, *FLAGS, "-b", 4, expect=2)

@@ -53,6 +53,7 @@ def run(tmp_path_factory):
     return root
 
 
+@pytest.mark.launch
 def test_fine_tuning_predict_and_onnx_agree_on_real_images():
     needs.resnet18_weights()
     data = needs.real_data_set(Path("data"))

@@ -14,6 +14,7 @@ from tests.support import jobs
 STOCK = Installed("0.28.1", ("Gloo", "MPI"))
 
 
+@pytest.mark.launch
 def test_a_working_horovod_is_proved_and_left_alone(capsys):
     import horovod
 
@@ -48,6 +49,7 @@ def test_a_users_own_working_build_is_no_reason():
     assert reason_to_install(STOCK, needs_nccl=False, force=False) is None
 
 
+@pytest.mark.launch
 def test_a_horovod_built_for_another_torch_is_found_out(tmp_path):
     import horovod
 
@@ -59,6 +61,7 @@ def test_a_horovod_built_for_another_torch_is_found_out(tmp_path):
     assert output.strip().endswith("Run: hvdtrain install-horovod")
 
 
+@pytest.mark.launch
 def test_an_archive_with_another_hash_is_refused(capsys):
     Path("horovod-0.28.1.tar.gz").write_bytes(b"something else")
     assert main(["install-horovod", "--sdist", "horovod-0.28.1.tar.gz"]) == 2
@@ -82,6 +85,7 @@ def test_a_source_that_the_patches_do_not_fit_is_refused(tmp_path):
         patches.apply(tmp_path)
 
 
+@pytest.mark.launch
 def test_doctor_passes_this_installation(capsys):
     assert main(["doctor"]) == 0
     subjects = [line[9:24].strip() for line in capsys.readouterr().out.splitlines() if line.startswith("ok")]

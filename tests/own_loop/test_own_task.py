@@ -25,8 +25,8 @@ def ranks(request, ended):
 
 def shuffled_steps():
     """37 rows in steps of 9, where the lone last one joins the step before."""
-    orders = Plan(37, 37, 37, epochs=3).orders(Progress(), 0, 1)
-    return [torch.from_numpy(order.indices).split([9, 9, 9, 10]) for order in orders]
+    requests = Plan(37, 37, 37, epochs=3).requests(Progress(), 0, 1)
+    return [torch.from_numpy(order.indices).split([9, 9, 9, 10]) for order in requests]
 
 
 def plain_fit(epochs, scheduler=None, *, each_step=False, with_kind=False):
@@ -62,7 +62,7 @@ def test_dict_samples_a_scheduler_and_every_kind_of_metric(ranks):
         torch.testing.assert_close(rank["dicts"]["rows"], outputs)
 
 
-def test_a_shared_stream_is_dealt_out_and_resumes_exactly(ranks):
+def test_a_shared_stream_is_shared_out_and_resumes_exactly(ranks):
     net = plain_fit([torch.arange(37).split([9, 9, 9, 10])] * 3, lambda optimizer: MultiStepLR(optimizer, [1, 2], 0.5))
     assert sorted(x for rank in ranks for x in rank["shared"]["seen"]) == sorted(X[:, 0].tolist() * 3)
     for rank in ranks:

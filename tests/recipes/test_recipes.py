@@ -13,14 +13,16 @@ from torch import nn
 
 from hvdtrain import Callback, InputError, TrainConfig
 from hvdtrain.cli import main
-from hvdtrain.config import resolve as settings
+from hvdtrain.config.resolve import resolve
+from hvdtrain.config.schema import part
+from hvdtrain.data.decoding.transforms import Augmentation
 from hvdtrain.models import surgery
 from hvdtrain.models.weights import Origin
-from hvdtrain.plan import Order, Plan, Progress
-from hvdtrain.run import defaults as presets
-from hvdtrain.schedule import Schedule, crop_sides, peak_rate
+from hvdtrain.plan import BatchRequest, Plan, Progress
+from hvdtrain.run import defaults
+from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from hvdtrain.step import optimizers
-from hvdtrain.step.overrides import Parts
+from hvdtrain.step.overrides import Overrides
 from tests.support import jobs, needs, pictures, toy
 from tests.workers import ingredients, recipes
 
@@ -55,10 +57,12 @@ SOURCES = {
 
 def resolved(workers=8, **given):
     config = TrainConfig(**given)
-    config = settings.resolve(config, presets.brought(config, Parts(val_data=[]), Origin()), workers, own_rates=False)
-    batch = config.global_batch_size
-    schedule = Schedule.of(config, batch, peak_rate(config, batch)[0])
-    return config.model_dump() | {"peak": schedule.peak, "first": schedule.rate(0), "sides": crop_sides(config)}
+    config = resolve(config, defaults.brought(config, Overrides(val_data=[]), Origin()), workers, own_lr=False)
+    schedule = Schedule.of(of_lr := part(config, ScheduleSettings), peak_lr(of_lr)[0])
+    sides = [
+        part(config, Augmentation).crop_side(n, config.train_size or config.image_size) for n in range(config.epochs)
+    ]
+    return config.model_dump() | {"peak": schedule.peak, "first": schedule.lr(0), "sides": sides}
 
 
 @pytest.mark.parametrize("recipe", SOURCES)
@@ -86,6 +90,7 @@ def test_given_settings_beat_the_recipe_and_its_sizes_follow_the_image_size():
         resolved(recipe="goyle")
 
 
+@pytest.mark.launch
 def test_every_recipe_trains_on_two_workers_on_real_images():
     needs.resnet18_weights()
     jobs.run([*jobs.launcher(2), *jobs.python("tests.workers.recipes", needs.real_data_set(Path("data")))], timeout=280)
@@ -106,7 +111,7 @@ def test_goyals_initialisation_and_decay():
         torchvision.models.resnet50(),
         TrainConfig(zero_init_residual=True, head_init_std=0.01, norm_weight_decay=0),
     )
-    surgery.prepare(model, config, 1000)
+    surgery.prepare(model, part(config, surgery.StartSettings), 1000)
     zeros = [name for name, x in model.named_parameters() if name.endswith("weight") and not x.any()]
     assert len(zeros) == 16
     assert all(name.endswith("bn3.weight") for name in zeros)
@@ -188,8 +193,8 @@ def test_mixup_and_smoothing_reach_the_loss():
 @given(st.integers(2, 200), st.integers(1, 6), st.integers(2, 5), st.integers(1, 4))
 def test_repeats_keep_the_epochs_length_and_give_each_copy_its_own_augmentation(size, batch, repeats, workers):
     plan = Plan(size, batch, batch * repeats, 1, repeats=repeats)
-    orders = [order for rank in range(workers) for order in plan.orders(Progress(), rank, workers)]
-    indices, seeds = (np.concatenate(column) for column in list(zip(*orders, strict=True))[:2])
+    requests = [order for rank in range(workers) for order in plan.requests(Progress(), rank, workers)]
+    indices, seeds = (np.concatenate(column) for column in list(zip(*requests, strict=True))[:2])
     assert len(set(seeds)) == len(indices) == size
     assert len(set(indices)) == -(-size // repeats)
     assert np.bincount(indices).max() <= repeats
@@ -200,7 +205,7 @@ def test_crops_grow_and_are_distorted():
 
     def crop(epoch=0, **options):
         split = pictures.opened(data="data", hold_out=0, image_size=48, resize_size=48, epochs=4, **options).train
-        return split.load(Order(np.zeros(20, np.int64), np.arange(20, dtype=np.uint64), epoch)).inputs
+        return split.load(BatchRequest(np.zeros(20, np.int64), np.arange(20, dtype=np.uint64), epoch)).inputs
 
     assert [crop(epoch, start_size=16, grow_between=[0.25, 0.75]).shape[1] for epoch in range(4)] == [16, 16, 32, 48]
     erased = crop(random_erase=1)

@@ -29,7 +29,7 @@ def warm():
         ((0.5, 0.2), "cpu", "jpeg pack", 1, "pack --raw", "--gpu-decode"),
         ((0.5, 0.2), "cuda", "other", 1, "--loader-workers", "pack"),
         ((0.1, 0.4), "cuda", "files", 1, "--fp16-allreduce", "pack"),
-        ((0.1, 0.4), "cuda", "files", 0.6, "An uneven deal", "--fp16-allreduce"),
+        ((0.1, 0.4), "cuda", "files", 0.6, "Uneven work", "--fp16-allreduce"),
     ],
 )
 def test_the_summary_names_the_limit_and_only_remedies_that_apply(shares, device, stored_as, utilisation, said, unsaid):
@@ -37,7 +37,7 @@ def test_the_summary_names_the_limit_and_only_remedies_that_apply(shares, device
         config=TrainConfig(),
         hardware=SimpleNamespace(device=torch.device(device), precision="bf16"),
         data=SimpleNamespace(stored_as=stored_as),
-        supply=SimpleNamespace(processes=4),
+        prefetcher=SimpleNamespace(processes=4),
     )
     bottleneck = warm()
     bottleneck.add(reading(*shares), HOSTS)

@@ -19,10 +19,12 @@ def contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.launch
 def test_kills_at_random_moments_end_bit_identical_to_an_undisturbed_run():
     fault_injection.inject(kills=4, seed=0)
 
 
+@pytest.mark.launch
 def test_a_run_killed_on_two_workers_goes_on_on_three_and_then_on_one():
     kill = {"kind": "kill", "rank": 0, "step": 11}
     jobs.run(long_jobs.command(jobs.launcher(2), checkpoint_every=3, pause=0.05, fault=kill), expect=137)
@@ -33,6 +35,7 @@ def test_a_run_killed_on_two_workers_goes_on_on_three_and_then_on_one():
     assert [record["world_size"] for record in jobs.records("run", "step")] == [2] * 9 + [3] * 5 + [1] * 7
 
 
+@pytest.mark.launch
 def test_deterministic_repeats_every_bit_on_three_workers():
     jobs.run([*jobs.launcher(3), *jobs.python("tests.workers.repeated")])
     first, *others = (jobs.load(f"run{number}/last.pt") for number in range(3))
@@ -141,6 +144,7 @@ def test_a_newer_or_foreign_checkpoint_is_refused(content, message):
         toy.trainer("run").fit()
 
 
+@pytest.mark.launch
 def test_two_jobs_cannot_share_a_folder():
     with jobs.Job(long_jobs.command([], **long_jobs.ENDLESS)) as job:
         long_jobs.train_on(job, 1)

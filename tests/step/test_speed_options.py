@@ -110,6 +110,7 @@ def test_the_profile_holds_five_steps_and_horovods_timeline_names_the_buckets(jo
         assert "ALLREDUCE" in timeline
 
 
+@pytest.mark.launch
 @pytest.mark.parametrize(("workers", "how", "message"), [(2, "gloo", "needs MPI"), (3, "mpirun", "power of two")])
 def test_adasum_is_refused_where_horovod_cannot_run_it(workers, how, message):
     command = [*jobs.launcher(workers, how), *jobs.python("tests.workers.long_job", '{"use_adasum": true}')]

@@ -1,6 +1,7 @@
 """Starts real jobs, and ends whatever they leave behind."""
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -16,29 +17,63 @@ import torch
 
 from tests.support.needs import has_mpi, need
 
+_NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
+_PRELOADED = Path(__file__).with_name("preloaded.py")
+may_launch = True  # conftest.py sets it for each test, which keeps launches out of `make test-fast`
+_interpreter = None
 
-def launcher(workers, how="any"):
-    """`any` is plain mpirun where there is one, which starts seconds sooner than horovodrun."""
+
+@contextlib.contextmanager
+def preloading():
+    """Inside, `interpreter` gives forks of one process that has imported torch. It starts on first use."""
+    global _interpreter
+    with contextlib.ExitStack() as cleanup:
+        environment = dict(os.environ)
+
+        @functools.cache
+        def start():
+            path = Path(cleanup.enter_context(tempfile.TemporaryDirectory()), "socket")
+            command = ["env", "-i", *map("=".join, (environment | _NO_GPUS).items()), sys.executable, _PRELOADED]
+            server = cleanup.enter_context(subprocess.Popen([*command, "--serve", path], stdin=subprocess.DEVNULL))
+            cleanup.callback(server.kill)
+            while not path.exists():
+                assert server.poll() is None
+                time.sleep(0.01)
+            return [sys.executable, "-S", _PRELOADED, path]
+
+        _interpreter = start
+        yield
+    _interpreter = None
+
+
+def interpreter(fresh=False):
+    """Only a `fresh` one is its launcher's own child."""
+    assert may_launch, "mark this test with pytest.mark.launch"
+    return [sys.executable] if fresh or not _interpreter else _interpreter()
+
+
+def python(module, *arguments, fresh=False):
+    return [*interpreter(fresh), "-m", module, *arguments]
+
+
+def launcher(workers, how="any", fresh=False):
+    """`any` is plain mpirun where there is one."""
     if how == "any":
         if workers == 1:
             return []
         how = "mpirun" if has_mpi() else "gloo"
     if how == "torchrun":
-        return [
-            "torchrun",
-            "--nproc-per-node",
-            workers,
-            "--master-addr",
-            "127.0.0.1",
-            "--master-port",
-            _free_port(),
-            "--no-python",
-        ]
+        address = ["--master-addr", "127.0.0.1", "--master-port", _free_port()]
+        return python("torch.distributed.run", "--nproc-per-node", workers, *address, "--no-python", fresh=fresh)
     if how != "gloo":
         need(has_mpi(), "Open MPI, and Horovod built with it")
     if how == "mpirun":
         return ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", workers]
-    return ["horovodrun", "-np", workers, f"--{how}"]
+    return [*horovodrun(fresh or how == "mpi"), "-np", workers, f"--{how}"]
+
+
+def horovodrun(fresh=False):
+    return ["horovodrun"] if fresh else [*interpreter(), Path(sys.executable).with_name("horovodrun")]
 
 
 def _free_port():
@@ -60,17 +95,13 @@ def has_called_nccl(folder):
     return any("AllReduce" in log.read_text() for log in Path(folder).glob("nccl-*.log"))
 
 
-def python(module, *arguments):
-    return [sys.executable, "-m", module, *arguments]
-
-
 class Job:
     """A command in the background. Use it in a `with` block."""
 
     def __init__(self, command, cwd=None, env=None, gpus=False):
         self._log = tempfile.NamedTemporaryFile("r", errors="replace")  # noqa: SIM115
         self._mark = secrets.token_hex(8)  # finds this job's processes, orphans too
-        visible = {} if gpus else {"CUDA_VISIBLE_DEVICES": ""}
+        visible = {} if gpus else _NO_GPUS
         with open(self._log.name, "a") as log:
             self.process = subprocess.Popen(
                 [str(word) for word in command],

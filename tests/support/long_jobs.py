@@ -10,8 +10,8 @@ from tests.support import jobs, toy
 ENDLESS = {"epochs": 10_000, "pause": 0.02}
 
 
-def command(launcher, **options):
-    return [*launcher, *jobs.python("tests.workers.long_job", json.dumps(options))]
+def command(launcher, fresh=False, **options):
+    return [*launcher, *jobs.python("tests.workers.long_job", json.dumps(options), fresh=fresh)]
 
 
 def trained():
@@ -50,7 +50,7 @@ def elastic(*hosts, least=2, most=3, interface="lo"):
     Path("discover").write_text("#!/bin/sh\ncat hosts\n")
     Path("discover").chmod(0o755)
     sizes = ["-np", len(hosts), "--min-np", least, "--max-np", most]
-    return ["horovodrun", *sizes, "--host-discovery-script", "./discover", "--network-interface", interface]
+    return [*jobs.horovodrun(), *sizes, "--host-discovery-script", "./discover", "--network-interface", interface]
 
 
 def set_hosts(*hosts):

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from hvdtrain import TrainConfig
-from hvdtrain.data.opening import open_data
-from hvdtrain.plan import Order
+from hvdtrain.plan import BatchRequest
+from hvdtrain.run.data import open_images
 
 COLOURS = {"blue": (20, 40, 220), "green": (30, 200, 50), "red": (230, 30, 20)}
 
@@ -86,13 +86,13 @@ def write(root, files):
 
 def opened(training=True, known_classes=None, **settings):
     config = TrainConfig(**{"image_size": 8, "resize_size": 8} | settings)
-    return open_data(config, training=training, known_classes=known_classes)
+    return open_images(config, training=training, known_classes=known_classes)
 
 
 def seen(data, split):
     """For each image as it is loaded: the colour of its pixels, and the name of its class."""
     split = getattr(data, split)
-    batch = split.load(Order(np.arange(len(split))))
+    batch = split.load(BatchRequest(np.arange(len(split))))
     distances = abs(batch.inputs.float().mean((1, 2)).numpy()[:, None] - np.array(list(COLOURS.values()))).sum(2)
     return [
         ([*COLOURS][near], data.classes[target])

@@ -21,14 +21,14 @@ def plain_loop(micro_batch=8, combine=sum, clip=None):
     for norm in norms.values():
         norm.momentum = 1.0  # so that the buffers show each micro-batch's own statistics
     losses = []
-    for epoch, order in enumerate(Plan(toy.SIZE, toy.SIZE, toy.SIZE, epochs=3).orders(Progress(), 0, 1)):
+    for epoch, request in enumerate(Plan(toy.SIZE, toy.SIZE, toy.SIZE, epochs=3).requests(Progress(), 0, 1)):
         for start in range(0, toy.SIZE, 32):
             if len(losses) == 20:
                 counts = {f"{name}.num_batches_tracked": torch.tensor(20) for name in norms}
                 return net.state_dict() | running | counts, losses
             t = epoch + start / toy.SIZE
             rate = 0.0125 + (0.05 - 0.0125) * t if t < 1 else 0.025 * (1 + math.cos(math.pi * (t - 1) / 2))
-            rows = torch.from_numpy(order.indices[start : start + 32])
+            rows = torch.from_numpy(request.indices[start : start + 32])
             gradients = [[torch.zeros_like(p) for p in net.parameters()] for _ in range(2)]
             losses.append(0)
             seen = dict.fromkeys(running, 0)

@@ -24,6 +24,7 @@ def on_loopback(monkeypatch):
         yield hosts.loopback_only()
 
 
+@pytest.mark.launch
 def test_the_example_returns_a_checkpoint_that_eval_scores_as_reported(on_loopback):
     script = [sys.executable, needs.ROOT / "examples/tune/search.py", "--trials", 2, "--epochs", 1]
     output = jobs.run([*on_loopback, *script], timeout=300)
@@ -38,6 +39,7 @@ def test_the_example_returns_a_checkpoint_that_eval_scores_as_reported(on_loopba
     assert scores[0] == max(scores[1:])
 
 
+@pytest.mark.launch
 def test_a_search_survives_a_dead_worker_and_resumes_on_more_workers_and_asha_stops_the_poor_trial(on_loopback):
     command, search = [*on_loopback, *jobs.python("tests.workers.search")], Path("search {0}")
     Path("hold").touch()

@@ -85,7 +85,7 @@ def own_loop():
 
 
 if __name__ == "__main__":
-    # Parts of 16, 16 and 8: unequal, and dealt unevenly to two workers. The weights stay where they are.
+    # Parts of 16, 16 and 8: unequal, and assigned unevenly to two workers. The weights stay where they are.
     still = SETTINGS | {"global_batch_size": 40, "adaptive_batch": 40, "lr": 0, "epochs": 3}
     trainer, _ = train("still", still)
     found = {}

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from hvdtrain import Callback, Loop, TrainConfig, Trainer
 from hvdtrain.cluster import buckets, launcher
 from hvdtrain.cluster.start import connect
-from hvdtrain.system.device import one_ahead
+from hvdtrain.data.loading.prefetch import one_ahead
 from tests.support import fake_cuda, toy
 from tests.support.fake_cuda import GPU, waits
 

@@ -126,6 +126,34 @@ def own_loop(name, stop_at=None):
     return {"state": nn.Sequential(first, second).state_dict(), "rows": rows}
 
 
+OVERFLOWS_AT = 3
+
+
+def tiny_gradients():
+    torch.manual_seed(0)
+    return nn.Linear(3, 1)
+
+
+def half_loop(name, **settings):
+    """Each step sees all rows. Without a loss scale, its gradients would be zero in fp16."""
+    net = tiny_gradients()
+    sizes = {"batch_size": 4, "global_batch_size": 37, "epochs": 6, "precision": "fp16"}
+    with Loop(TrainConfig(**SETTINGS | sizes | settings, output=name), list(zip(X, Y, strict=True))) as loop:
+        optimizer = loop.optimizer(net, torch.optim.SGD(net.parameters(), 1e6, momentum=0.5))
+        for _ in loop.epochs():
+            for step in loop.steps():
+                for x, y in step:
+                    with loop.autocast():
+                        outputs = net(x)
+                    assert outputs.dtype == torch.float16
+                    overflows = loop.step == OVERFLOWS_AT and loop.rank == loop.world_size - 1
+                    optimizer.backward(F.mse_loss(outputs.float(), y) * (1e7 if overflows else 1e-7))
+                optimizer.synchronize()
+                nn.utils.clip_grad_norm_(net.parameters(), 1)
+                optimizer.step()
+    return net.state_dict()
+
+
 def collectives(rank):
     with hvdtrain.rank_zero_first():
         time.sleep(0.2 * (rank == 0))
@@ -155,5 +183,5 @@ def results():
             raise AssertionError("it did not stop")
         except SystemExit:
             pass
-    loops = {"loop": own_loop("loop"), "loop, resumed": own_loop("loop again")}
+    loops = {"loop": own_loop("loop"), "loop, resumed": own_loop("loop again"), "half loop": half_loop("half")}
     return tasks(rank) | loops | collectives(rank)

@@ -44,14 +44,14 @@ class _Channel(Channel):
         carrier = nn.Parameter(flat.new_zeros(1).expand_as(flat))
         carrier.grad = flat
         # With NCCL, Adasum is between hosts, and Horovod averages within each.
-        averaged = hvd.local_size() if reduction.adasum and _adasum_by_host(flat.device) else 1
+        averaged = hvd.local_size() if reduction.use_adasum and _adasum_by_host(flat.device) else 1
         self._optimizer = hvd.DistributedOptimizer(
             torch.optim.SGD([carrier]),
             named_parameters=[(name, carrier)],
             compression=Compression(reduction, hvd.size(), averaged_over=averaged),
             op=hvd.Sum,
         )
-        if reduction.adasum:
+        if reduction.use_adasum:
             # Asked for it at once, Horovod would step inside the backward pass, which rules out clipping and scalers.
             self._optimizer.op = hvd.Adasum
         # Autograd never reaches the carrier, so its hook is ours to call. Horovod's copy, in a cycle through an
@@ -121,7 +121,7 @@ class HorovodCluster(Cluster):
         return hvd.allgather_object(value, name="gather")
 
     def prepare(self, name: str, reduction: Reduction, device: torch.device) -> None:
-        if reduction.adasum and (self.size > 1 or self.elastic):
+        if reduction.use_adasum and (self.size > 1 or self.elastic):
             _require_adasum(device)
 
     def channel(self, flat: Tensor, name: str, bucket: str, reduction: Reduction) -> Channel:

@@ -153,7 +153,7 @@ class TorchCluster(Cluster):
         return values
 
     def prepare(self, name: str, reduction: Reduction, device: torch.device) -> None:
-        if reduction.adasum and self.size > 1:
+        if reduction.use_adasum and self.size > 1:
             raise InputError("--use-adasum needs Horovod over MPI, and this is torchrun. Launch with horovodrun --mpi.")
         backend, timeout = ("nccl", _NCCL_TIMEOUT) if device.type == "cuda" else ("gloo", _TIMEOUT)
         for kind in (f"{name}.{device.type}", f"model.{device.type}"):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +14,36 @@ from hvdtrain.data.decoding.decode import MOST_PIXELS, Box, Picture, Pixels
 
 _CROP_ATTEMPTS = 10
 _WIDEST = 4 / 3
+
+
+class Preprocessing(NamedTuple):
+    """What a model's input is. Checkpoints and exports carry it."""
+
+    image_size: int
+    resize_size: int
+    squash: bool
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    exif_rotate: bool
+
+
+class Augmentation(NamedTuple):
+    min_crop_area: float
+    train_size: int | None
+    start_size: int | None
+    grow_between: tuple[float, ...]
+    epochs: int
+    auto_augment: str
+    rand_magnitude: int
+    random_erase: float
+
+    def crop_side(self, epoch: int, last: int) -> int:
+        """It grows in strides of 16 px, since each new size has a cost."""
+        first, (begin, end) = self.start_size, (share * self.epochs for share in self.grow_between)
+        if not first or epoch >= end:
+            return last
+        return first + 16 * int((last - first) * (epoch - begin) / (end - begin) / 16) if epoch > begin else first
 
 
 class Transform(Protocol):

@@ -18,6 +18,14 @@ def is_devkit(path: str) -> bool:
     return os.path.basename(path).startswith(NAME)
 
 
+def labels_near(val: Path) -> str | None:
+    """The devkit or Kaggle's solution file, if these are ImageNet's unsorted validation images."""
+    is_unsorted = val.name.startswith("ILSVRC2012_img_val.") or any(val.glob("ILSVRC2012_val_*"))
+    names = f"{NAME}.tar.gz", f"{NAME}.tar", NAME, "LOC_val_solution.csv"
+    paths = (folder / name for folder in val.parents[:4] for name in names)
+    return next(map(str, filter(Path.exists, paths)), None) if is_unsorted else None
+
+
 def files(path: str) -> list[str]:
     return [os.path.join(path, name) for name in _FILES] if os.path.isdir(path) else [path]
 

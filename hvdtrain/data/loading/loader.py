@@ -22,7 +22,7 @@ from hvdtrain.cluster.stopping import SIGNALS
 from hvdtrain.data.loading import wire
 from hvdtrain.data.split import Loadable
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.plan import Order
+from hvdtrain.plan import BatchRequest
 from hvdtrain.system.resources import Placement
 
 _AHEAD_PER_LOADER = 2
@@ -42,12 +42,12 @@ class Loader:
         self.processes = processes
         self._pool = _Pool(self._splits, processes, device, placement or Placement()) if processes else None
 
-    def stream(self, split: Loadable, orders: Iterable[Order]) -> Iterator[Any]:
+    def stream(self, split: Loadable, requests: Iterable[BatchRequest]) -> Iterator[Any]:
         """The batches, in order. Several streams may be open at once."""
         if not self._pool:
-            yield from map(split.load, orders)
+            yield from map(split.load, requests)
             return
-        futures = (self._pool.submit(self._splits.index(split), order) for order in orders)
+        futures = (self._pool.submit(self._splits.index(split), request) for request in requests)
         ahead = deque(itertools.islice(futures, _AHEAD_PER_LOADER * self.processes))
         while ahead:
             batch = ahead.popleft().result()
@@ -89,9 +89,9 @@ class _Pool:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, split: int, order: Order) -> Future[Any]:
+    def submit(self, split: int, request: BatchRequest) -> Future[Any]:
         future: Future[Any] = Future()
-        next(self._turn).put((future, (split, order)))
+        next(self._turn).put((future, (split, request)))
         return future
 
     def _supervise(self, pickled: bytes) -> None:
@@ -107,9 +107,9 @@ class _Pool:
         pin = self._device is not None and self._device.type == "cuda"
         if pin:
             torch.cuda.set_device(self._device)
-        for future, request in iter(inbox.get, None):
+        for future, message in iter(inbox.get, None):
             try:
-                wire.send(connection, request)
+                wire.send(connection, message)
                 answer = wire.receive(connection, pin=pin)
             except (EOFError, OSError):
                 answer = HvdtrainError(

@@ -25,9 +25,9 @@ from hvdtrain.errors import HvdtrainError
 def _load_until_closed(connection: socket.socket, splits: Sequence[Loadable]) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            number, order = wire.receive(connection)
+            number, request = wire.receive(connection)
             try:
-                wire.send(connection, splits[number].load(order))
+                wire.send(connection, splits[number].load(request))
             except HvdtrainError as error:
                 wire.send(connection, error)
             except Exception as error:

@@ -8,8 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from hvdtrain.cluster.team import Team
-from hvdtrain.config import TrainConfig
-from hvdtrain.data.loading.prefetch import Supply
+from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.data.streams import Stream
 from hvdtrain.errors import InputError
@@ -18,19 +17,18 @@ from hvdtrain.plan import MicroBatch, OpenPlan, Plan, Progress, Step
 Waiting = AbstractContextManager[Any]  # entered whenever the worker waits for data
 
 
-class Card(NamedTuple):
-    """One of the micro-batches in a worker's hand."""
-
-    micro_batch: MicroBatch
+class LoadedMicroBatch(NamedTuple):
     batch: Batch
-    is_last: bool
+    seed: int
+    share: float  # of the step's images, unreadable ones included
+    is_last: bool  # of this worker's in the step
 
 
-class Feed:
+class StepLoader:
     """Of a data set with numbered samples, for which the plan says everything in advance."""
 
-    def __init__(self, split: Split, plan: Plan, supply: Supply, team: Team) -> None:
-        self.split, self.plan, self._supply, self._team = split, plan, supply, team
+    def __init__(self, split: Split, plan: Plan, prefetcher: Prefetcher, team: Team) -> None:
+        self.split, self.plan, self._prefetcher, self._team = split, plan, prefetcher, team
         self.positions: list[int] = []  # by rank, where workers have streams of their own
         self._repeats_step = False
 
@@ -46,26 +44,28 @@ class Feed:
         again, self._repeats_step = self._repeats_step, False
         return step.before if again else step.after
 
-    def steps(self, progress: Progress, waiting: Waiting) -> Iterator[tuple[Step, Iterator[Card]]]:
-        """Each hand must be used up before the next step is asked for."""
+    def steps(self, progress: Progress, waiting: Waiting) -> Iterator[tuple[Step, Iterator[LoadedMicroBatch]]]:
+        """A step's micro-batches must be used up before the next step is asked for."""
         rank, workers = self._team.cluster.rank, self._team.cluster.size
         while not (plan := self.plan).is_over(progress):
-            batches = self._supply.batches(self.split, plan.orders(progress, rank, workers))
+            batches = self._prefetcher.batches(self.split, plan.requests(progress, rank, workers))
             for step in plan.steps(progress):
-                yield step, _cards(plan.micro_batches(step, rank, workers), batches, waiting)
+                yield step, _loaded(step, plan.micro_batches(step, rank, workers), batches, waiting)
                 progress = self._following(step)
                 if self.plan is not plan:
                     break
 
 
-def _cards(hand: Sequence[MicroBatch], batches: Iterator[Batch], waiting: Waiting) -> Iterator[Card]:
-    for micro_batch in hand:
-        with waiting:
+def _loaded(
+    step: Step, mine: Sequence[MicroBatch], batches: Iterator[Batch], wait: Waiting
+) -> Iterator[LoadedMicroBatch]:
+    for number, (positions, seed) in enumerate(mine, 1):
+        with wait:
             batch = next(batches)
-        yield Card(micro_batch, batch, micro_batch is hand[-1])
+        yield LoadedMicroBatch(batch, seed, len(positions) / step.images, number == len(mine))
 
 
-class _StreamFeed(Feed):
+class _StreamStepLoader(StepLoader):
     """Before each step the workers tell each other how many samples they have for it, and whether more will come."""
 
     split: Stream
@@ -78,7 +78,7 @@ class _StreamFeed(Feed):
         self.positions = positions
         return progress
 
-    def steps(self, progress: Progress, waiting: Waiting) -> Iterator[tuple[Step, Iterator[Card]]]:
+    def steps(self, progress: Progress, waiting: Waiting) -> Iterator[tuple[Step, Iterator[LoadedMicroBatch]]]:
         while not self.plan.is_over(progress):
             done = self.positions[self._team.cluster.rank] if self.positions else progress.consumed
             samples = itertools.islice(self.split.samples(progress.epoch), done, None)
@@ -86,9 +86,9 @@ class _StreamFeed(Feed):
             epoch = progress.epoch
             while progress.epoch == epoch and not self.plan.is_over(progress):
                 positions = self.positions
-                step, hand, taken = self._next_step(progress, samples, ahead, waiting)
+                step, my_micro_batches, taken = self._next_step(progress, samples, ahead, waiting)
                 loaded = (self.split.batch(part) for part in taken)
-                yield step, _cards(hand, self._supply.ready(self.split, loaded), waiting)
+                yield step, _loaded(step, my_micro_batches, self._prefetcher.ready(self.split, loaded), waiting)
                 if (progress := self._following(step)) == step.before:
                     self.positions = positions
                     break
@@ -117,31 +117,27 @@ class _StreamFeed(Feed):
         after = Progress(progress.epoch + (not goes_on), (first + images) * goes_on, progress.step + 1)
         step, offset = Step(progress, after, images), first
         if is_shared:
-            hand = plan.micro_batches(step, rank, workers)
+            my_micro_batches = plan.micro_batches(step, rank, workers)
         else:
             offset += sum(counts[:rank])
             earlier = sum(len(plan.cut(range(size), plan.batch_size)) * n for size, n in Counter(counts[:rank]).items())
             pieces = enumerate(plan.cut(range(offset, offset + count), plan.batch_size), earlier)
-            hand = [MicroBatch(piece, plan.seed_of(progress.step, index)) for index, piece in pieces]
+            my_micro_batches = [MicroBatch(piece, plan.seed_of(progress.step, index)) for index, piece in pieces]
             before = self.positions or [0] * workers
             self.positions = [a + b for a, b in zip(before, counts, strict=True)] if goes_on else []
-        taken = [mine[piece.start - offset : piece.stop - offset] for piece, _ in hand]
-        return step, hand, taken
+        taken = [mine[piece.start - offset : piece.stop - offset] for piece, _ in my_micro_batches]
+        return step, my_micro_batches, taken
 
     def _require_sound(self, answers: list[tuple[int, bool]]) -> None:
         if not any(count for count, _ in answers):
             self._team.fail_together(
-                InputError(
-                    f"{self.split.name} has no samples for this step. Each iter() of it must start from the beginning "
-                    "and give at least one sample, or with drop_last a whole step."
-                )
+                f"{self.split.name} has no samples for this step. Each iter() of it must start from the beginning "
+                "and give at least one sample, or with drop_last a whole step."
             )
         if self.split.is_shared and len(set(answers)) > 1:
             self._team.fail_together(
-                InputError(
-                    f"{self.split.name} begins alike on all workers but ends differently. "
-                    "If each worker has a stream of its own, set streams='own'."
-                )
+                f"{self.split.name} begins alike on all workers but ends differently. "
+                "If each worker has a stream of its own, set streams='own'."
             )
 
 
@@ -149,23 +145,16 @@ def _own_share(plan: Plan, rank: int, workers: int) -> int:
     return len(range(rank, plan.global_batch, workers))
 
 
-def feed(split: Split, config: TrainConfig, supply: Supply, team: Team) -> Feed:
-    assert config.global_batch_size
-    sizes = len(split), config.batch_size, config.global_batch_size, config.epochs
-    plan = (OpenPlan if isinstance(split, Stream) else Plan)(
-        *sizes, config.seed, config.drop_last, config.max_steps, config.repeats
-    )
+def step_loader(split: Split, plan: Plan, prefetcher: Prefetcher, team: Team) -> StepLoader:
     if not isinstance(split, Stream):
         if not plan.epoch_images:
             raise InputError(
                 f"--drop-last leaves nothing: there are {plan.size} training images, and a step takes "
                 f"{plan.global_batch}. Lower the batch size, or leave the flag out."
             )
-        return Feed(split, plan, supply, team)
-    if config.sync_bn or config.repeats > 1:
-        raise InputError("sync_bn and repeats need a data set with numbered samples, not a stream. Leave them out.")
+        return StepLoader(split, plan, prefetcher, team)
     if not split.is_shared and plan.global_batch < team.cluster.size:
         raise InputError(
             "A step has fewer samples than there are streams, so some would never be read. Raise global_batch_size."
         )
-    return _StreamFeed(split, plan, supply, team)
+    return _StreamStepLoader(split, OpenPlan(**vars(plan)), prefetcher, team)

@@ -33,12 +33,11 @@ class Source(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def read(self, row: int, *, rotate: bool) -> tuple[Picture, int]:
-        """The image, and its label's place in `label_names`. This and the picture can raise Unreadable."""
-
     def readers(self, rows: Sequence[int], *, rotate: bool) -> Iterator[Reader]:
-        """For each row, a function that does what `read` does. Knowing them all, a source can read ahead."""
-        return (partial(self.read, row, rotate=rotate) for row in rows)
+        """For each row, a function that returns the image and its label's place in `label_names`.
+
+        It and the picture can raise Unreadable. Knowing all the rows, a source can read ahead.
+        """
 
     @abstractmethod
     def name(self, row: int) -> str: ...
@@ -79,10 +78,6 @@ class IndexedImages(Source):
                 raise Unreadable(str(error.strerror).lower()) from None
             raise HvdtrainError(f"Cannot read {path}: {error.strerror}. Check the disk or the mount.") from None
 
-    def read(self, row: int, *, rotate: bool) -> tuple[Picture, int]:
-        entry = self._index[row]
-        return open_picture(self._bytes(entry), rotate=rotate), entry.label
-
     def readers(self, rows: Sequence[int], *, rotate: bool) -> Iterator[Reader]:
         def opened(content: Future[bytes], label: int) -> tuple[Picture, int]:
             return open_picture(content.result(), rotate=rotate), label
@@ -122,7 +117,10 @@ class ArrayImages(Source):
     def __len__(self) -> int:
         return len(self._labels)
 
-    def read(self, row: int, *, rotate: bool) -> tuple[Picture, int]:
+    def readers(self, rows: Sequence[int], *, rotate: bool) -> Iterator[Reader]:
+        return (partial(self._read, row) for row in rows)
+
+    def _read(self, row: int) -> tuple[Picture, int]:
         pixels = self.images[row]
         return Picture(pixels if pixels.ndim == 3 else pixels[..., None].repeat(3, 2)), int(self._labels[row])
 

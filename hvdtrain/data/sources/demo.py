@@ -1,13 +1,11 @@
 """The demo's data: JPEG files of shapes, drawn once on each machine."""
 
 import random
-import shutil
 from pathlib import Path
 
-from filelock import FileLock
 from PIL import Image, ImageDraw
 
-from hvdtrain.system.resources import cache_folder
+from hvdtrain.system.resources import cache_folder, made_once
 
 DEFAULTS = {"arch": "small_cnn", "image_size": 32, "min_crop_area": 0.6, "epochs": 4, "schedule": "cosine"}
 _SHAPES = ("bars", "cross", "disc", "ring", "square", "triangle")
@@ -16,14 +14,7 @@ _SIDE = 48
 
 
 def folder() -> Path:
-    root = cache_folder("demo") / "shapes-1"
-    with FileLock(root.with_suffix(".lock")):
-        if not root.exists():
-            partial = root.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            _draw_all(partial)
-            partial.rename(root)
-    return root
+    return made_once(cache_folder("demo") / "shapes-1", _draw_all)
 
 
 def _draw_all(root: Path) -> None:

@@ -5,20 +5,27 @@ import math
 import re
 import struct
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hvdtrain.data.sources.base import ArrayImages
+from hvdtrain.data.sources.layout import Candidate, Layout
 from hvdtrain.errors import InputError
 
 _NAME = re.compile(r"(?:[^.].*-)?(train|t10k|test)-(images|labels)[-.]idx[13]-ubyte(?:\.gz)?", re.IGNORECASE)
 _UNSIGNED_BYTES = b"\0\0\x08"
 
 
-def is_among(names: list[str]) -> bool:
-    return any(map(_NAME.fullmatch, names))
+def recognise(candidate: Candidate) -> Layout | None:
+    if not any(map(_NAME.fullmatch, candidate.contents.files)):
+        return None
+    root = candidate.path
+    side = min(read_array(_file(root, "val", "images"), 3).shape[1:])
+    train, val = (partial(read, root, split) for split in ("train", "val"))
+    return Layout(f"IDX files in {root}", train, val, small_side=side, mirrors=False)
 
 
 def find(folder: Path) -> dict[tuple[str, str], Path]:
@@ -50,10 +57,6 @@ def _file(folder: Path, split: str, kind: str) -> Path:
         return path
     name = f"{'train' if split == 'train' else 't10k'}-{kind}-idx{3 if kind == 'images' else 1}-ubyte"
     raise InputError(f"{folder} lacks {name} (or {name}.gz). An MNIST-format data set has four files.")
-
-
-def side(folder: Path) -> int:
-    return min(read_array(_file(folder, "val", "images"), 3).shape[1:])
 
 
 def read(folder: Path, split: str) -> ArrayImages:

@@ -2,17 +2,18 @@
 
 import contextlib
 import io
-import shutil
+import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from hvdtrain.data.sources.base import ArrayImages
-from hvdtrain.errors import InputError
-from hvdtrain.system.resources import cache_folder
+from hvdtrain.data.sources.layout import Candidate, Layout
+from hvdtrain.errors import InputError, did_you_mean, one_line
+from hvdtrain.system.resources import cache_folder, made_once
 from hvdtrain.system.terminal import is_live, say
 
 _CLASSES = {
@@ -22,12 +23,21 @@ _CLASSES = {
     "cifar100": "CIFAR100",
     "imagenette": "Imagenette",
 }
-NAMES = tuple(_CLASSES)
 
 
-def canonical(name: str) -> str | None:
-    plain = name.lower().replace("-", "").replace("_", "")
-    return next((known for known in NAMES if known.replace("-", "") == plain), None)
+def recognise(candidate: Candidate) -> Layout | Path | None:
+    if os.path.exists(text := candidate.text):
+        return None
+    plain = text.lower().replace("-", "").replace("_", "")
+    if not (name := next((known for known in _CLASSES if known.replace("-", "") == plain), None)):
+        if "/" not in text and (hint := did_you_mean(text.lower(), _CLASSES)):
+            raise InputError(f"--data {text} is neither a folder nor a known data set.{hint}")
+        return None
+    if name == "imagenette":
+        return download(name) / "imagenette2-320"
+    train, val = (partial(arrays, name, train=is_train) for is_train in (True, False))
+    is_cifar = name.startswith("cifar")
+    return Layout(name, train, val, small_side=32 if is_cifar else 28, mirrors=is_cifar)
 
 
 def _dataset(name: str, root: Path, **options: bool) -> Any:
@@ -39,21 +49,19 @@ def _dataset(name: str, root: Path, **options: bool) -> Any:
 
 def download(name: str) -> Path:
     root = cache_folder("datasets") / name
-    with FileLock(root.with_suffix(".lock")):
-        if not root.exists():
-            say(f"Downloading {name} to {root}", sys.stderr)
-            partial = root.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            try:
-                with contextlib.redirect_stderr(sys.stderr if is_live() else io.StringIO()):
-                    _dataset(name, partial, download=True)
-            except Exception as error:
-                raise InputError(
-                    f"{name} could not be downloaded ({' '.join(str(error).split())[:200]}). Check the network, or "
-                    f"copy {root} from a machine that has it."
-                ) from None
-            partial.rename(root)
-    return root
+
+    def fetch(unfinished: Path) -> None:
+        say(f"Downloading {name} to {root}", sys.stderr)
+        try:
+            with contextlib.redirect_stderr(sys.stderr if is_live() else io.StringIO()):
+                _dataset(name, unfinished, download=True)
+        except Exception as error:
+            raise InputError(
+                f"{name} could not be downloaded ({one_line(error)}). Check the network, or copy {root} from a "
+                "machine that has it."
+            ) from None
+
+    return made_once(root, fetch)
 
 
 def arrays(name: str, *, train: bool) -> ArrayImages:

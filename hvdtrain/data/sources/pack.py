@@ -1,11 +1,14 @@
 """Reads a pack: WebDataset shards, an index for each split, and a manifest that is written last."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.data.indexing.index import Index
 from hvdtrain.data.sources.base import IndexedImages, Source
+from hvdtrain.data.sources.layout import Candidate, Layout
+from hvdtrain.data.split import Storage
 from hvdtrain.errors import InputError
 
 FORMAT_VERSION = 1
@@ -17,8 +20,8 @@ def index_path(root: Path, split: str) -> Path:
     return root / f"{split}.index.safetensors"
 
 
-def manifest(root: Path) -> dict[str, Any] | None:
-    """None if the folder is not a pack."""
+def recognise(candidate: Candidate) -> Layout | None:
+    root = candidate.path
     if not (root / MANIFEST).exists():
         if (root / UNFINISHED).exists():
             raise InputError(f"{root} is an unfinished pack. Run the same `hvdtrain pack` command again to finish it.")
@@ -30,10 +33,12 @@ def manifest(root: Path) -> dict[str, Any] | None:
         raise InputError(f"{root / MANIFEST} cannot be read. Copy the pack again.") from None
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{root} is a pack of format_version {version}, which is too new. Upgrade hvdtrain.")
-    return found
+    splits: dict[str, Any] = {split: partial(_open, root, split) for split in found["splits"]}
+    kind: Storage = "jpeg pack" if found["quality"] else "other"
+    return Layout(f"a pack in {root}", **splits, classes=found["classes"], packed_side=found["size"], stored_as=kind)
 
 
-def open_split(root: Path, split: str) -> Source:
+def _open(root: Path, split: str) -> Source:
     try:
         index = Index(index_path(root, split))
     except (OSError, ValueError) as error:

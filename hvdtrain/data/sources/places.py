@@ -1,12 +1,15 @@
 """One split's images on disk, with their labels: from the scan to a source."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from hvdtrain.data.indexing import devkit, folders, index, label_file, tars
 from hvdtrain.data.indexing.listing import EXTENSIONS, Listing, is_visible, some
 from hvdtrain.data.sources.base import IndexedImages, Source
+from hvdtrain.data.sources.layout import Candidate, DataSettings, Layout
 from hvdtrain.errors import InputError
+from hvdtrain.system.files import missing
 
 
 @dataclass(frozen=True)
@@ -66,3 +69,37 @@ class Place:
         listing.labels = [labels.get(row) for row in range(len(listing.names))]
         listing.numbers = "unsure"
         listing.notices.clear()  # folders are not classes here
+
+
+def require_images(path: str, flag: str) -> None:
+    if not os.path.exists(path):
+        raise missing(path, flag)
+    if os.path.isfile(path) and not tars.is_archive(path):
+        raise InputError(
+            f"{flag} {path} is a file, but should be a folder or a tar file. Unpack it, or name its folder."
+        )
+
+
+def archives_among(files: list[str]) -> list[str]:
+    return [name for name in files if tars.is_archive(name) and not devkit.is_devkit(name)]
+
+
+def place(path: Path, split: str, settings: DataSettings) -> Place:
+    given = {"train": settings.train_labels, "val": settings.val_labels}.get(split)
+    labels = os.path.abspath(given) if given else devkit.labels_near(path) if split == "val" else None
+    if path.is_file():
+        return Place(str(path.parent), f"--{split}-labels", labels, (path.name,))
+    return Place(str(path), f"--{split}-labels", labels)
+
+
+def layout_of(candidate: Candidate, train: Place | None, val: Place | None, test: Place | None = None) -> Layout:
+    """With --val-labels and no other images to validate on, that file picks them from the training folder."""
+    root, settings, parts = candidate.path, candidate.settings, []
+    if train and settings.val_labels and not val and not settings.val_dir:
+        train = replace(train, is_shared=True)
+        val = replace(train, labels_flag="--val-labels", labels=os.path.abspath(settings.val_labels))
+    for split in filter(None, (train, val)):
+        what = f"{len(split.archives)} shards" if len(split.archives) > 1 else "".join(split.archives)
+        what = what or f"{os.path.relpath(split.folder, root)}/"
+        parts.append(what + (f" labelled by {os.path.basename(split.labels)}" if split.labels else ""))
+    return Layout(str(root) + ("" if parts == ["./"] else f" ({', '.join(parts)})"), train, val, test)

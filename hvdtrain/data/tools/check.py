@@ -16,7 +16,7 @@ from hvdtrain.data.indexing.listing import some
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
-from hvdtrain.plan import Order, validation_orders
+from hvdtrain.plan import BatchRequest, validation_requests
 from hvdtrain.system.terminal import progress, say
 
 _MOST_LISTED = 20
@@ -35,8 +35,8 @@ class _Seen(NamedTuple):
 class _Inspector:
     split: ImageSplit
 
-    def load(self, order: Order) -> list[_Seen]:
-        return [self._inspect(index) for index in order.indices.tolist()]
+    def load(self, request: BatchRequest) -> list[_Seen]:
+        return [self._inspect(index) for index in request.indices.tolist()]
 
     def _inspect(self, index: int) -> _Seen:
         try:
@@ -51,17 +51,13 @@ class _Inspector:
 
 def check(data: Data[ImageSplit], sheet: Path, processes: int) -> int:
     """Prints the report. Returns the number of unreadable images."""
-    splits = {
-        name: split
-        for name, split in (("training", data.train), ("validation", data.val), ("test", data.test))
-        if split
-    }
+    splits = data.splits
     inspectors = {name: _Inspector(split) for name, split in splits.items()}
     seen: dict[str, list[_Seen]] = {name: [] for name in splits}
     with contextlib.closing(Loader(list(inspectors.values()), processes)) as loader:
         for name, inspector in inspectors.items():
             with progress(f"Reading the {name} images", len(inspector.split)) as show:
-                for found in loader.stream(inspector, validation_orders(len(inspector.split), 64, 0, 1)):
+                for found in loader.stream(inspector, validation_requests(len(inspector.split), 64, 0, 1)):
                     seen[name] += found
                     show(len(seen[name]))
     for name, split in splits.items():
@@ -119,7 +115,9 @@ def _list(title: str, lines: list[str], most: int = _MOST_LISTED) -> None:
 
 def _draw_sheet(split: ImageSplit, classes: list[str], path: Path) -> None:
     rows = randomness.permutation(0, len(split))[: _COLUMNS * _ROWS]
-    batches = [split.load(Order(rows[n : n + 1], randomness.sequence(0, range(n, n + 1)))) for n in range(len(rows))]
+    batches = [
+        split.load(BatchRequest(rows[n : n + 1], randomness.sequence(0, range(n, n + 1)))) for n in range(len(rows))
+    ]
     tiles = [(batch.inputs[0].numpy(), classes[batch.targets[0]]) for batch in batches if batch.size]
     sheet = Image.new("RGB", (_COLUMNS * (_TILE + 2), max(1, -(-len(tiles) // _COLUMNS)) * (_TILE + _CAPTION)), "white")
     for place, (pixels, label) in enumerate(tiles):

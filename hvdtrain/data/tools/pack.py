@@ -24,7 +24,7 @@ from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.sources import pack as pack_format
 from hvdtrain.data.split import Data, most_unreadable
 from hvdtrain.errors import InputError
-from hvdtrain.plan import Order
+from hvdtrain.plan import BatchRequest
 from hvdtrain.system import files
 from hvdtrain.system.terminal import progress, say
 
@@ -44,8 +44,8 @@ class _Encoder:
     size: int
     quality: int | None  # None for raw pixels
 
-    def load(self, order: Order) -> list[_Sample | str]:
-        return [self._encode(index) for index in order.indices.tolist()]
+    def load(self, request: BatchRequest) -> list[_Sample | str]:
+        return [self._encode(index) for index in request.indices.tolist()]
 
     def _encode(self, index: int) -> _Sample | str:
         try:
@@ -65,7 +65,7 @@ class _Encoder:
 
 
 def pack(
-    data: Data[ImageSplit], root: Path, *, size: int, quality: int | None, processes: int, max_unreadable: float
+    data: Data[ImageSplit], root: Path, size: int, quality: int | None, *, processes: int, max_unreadable: float
 ) -> None:
     splits = {name: split for name, split in (("train", data.train), ("val", data.val), ("test", data.test)) if split}
     manifest = {
@@ -122,7 +122,8 @@ def _pack_split(root: Path, name: str, encoder: _Encoder, loader: Loader, classe
     order = randomness.permutation(randomness.derive("pack"), count) if name == "train" else np.arange(count)
     shards = {
         root / f"{name}-{number:06}.tar": [
-            Order(order[start : start + _CHUNK]) for start in range(first, min(first + SHARD_IMAGES, count), _CHUNK)
+            BatchRequest(order[start : start + _CHUNK])
+            for start in range(first, min(first + SHARD_IMAGES, count), _CHUNK)
         ]
         for number, first in enumerate(range(0, count, SHARD_IMAGES))
     }

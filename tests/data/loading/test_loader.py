@@ -15,7 +15,7 @@ from hvdtrain import HvdtrainError, InputError
 from hvdtrain.data.loading import wire
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.split import UserSplit
-from hvdtrain.plan import Plan, Progress, validation_orders
+from hvdtrain.plan import Plan, Progress, validation_requests
 from hvdtrain.system.resources import Placement
 from tests.support import toy
 
@@ -28,12 +28,12 @@ def test_loader_processes_give_the_workers_own_batches_and_pass_errors_on():
             return {"half": self.images[index].bfloat16(), "none": torch.empty(0), "name": str(index)}, index > 3
 
     train, odd = UserSplit(toy.Images(), "train"), UserSplit(Odd(), "val")
-    orders, others = list(Plan(toy.SIZE, 8, 32, 2).orders(Progress(), 0, 1)), validation_orders(48, 8, 0, 1)
+    requests, others = list(Plan(toy.SIZE, 8, 32, 2).requests(Progress(), 0, 1)), validation_requests(48, 8, 0, 1)
     before = psutil.Process().children(recursive=True)
     with contextlib.closing(Loader([train, odd], 2, torch.device("cpu"))) as loader:
-        batches, interleaved = loader.stream(train, orders), loader.stream(odd, others)
-        for number, order in enumerate(orders):
-            torch.testing.assert_close(next(batches), train.load(order), rtol=0, atol=0)
+        batches, interleaved = loader.stream(train, requests), loader.stream(odd, others)
+        for number, request in enumerate(requests):
+            torch.testing.assert_close(next(batches), train.load(request), rtol=0, atol=0)
             if number < 5:
                 got, expected = next(interleaved), odd.load(others[number])
                 assert got.inputs.whole[0].pop("name") == expected.inputs.whole[0].pop("name")
@@ -75,7 +75,7 @@ def test_loaders_run_where_they_are_placed_in_a_worker_with_over_1024_open_files
         for _ in range(1030):
             stack.enter_context(open(os.devnull))
         loader = stack.enter_context(contextlib.closing(Loader([split], 1, None, placement)))
-        batches = list(loader.stream(split, validation_orders(2, 1, 0, 1)))
+        batches = list(loader.stream(split, validation_requests(2, 1, 0, 1)))
     assert [int(value) for value in batches[-1].inputs.whole] == [1, min(19, os.nice(0) + 5)]
 
 

@@ -14,7 +14,9 @@ import pytest
 from torchvision import datasets
 
 from hvdtrain import InputError, TrainConfig
+from hvdtrain.config.schema import part
 from hvdtrain.data.sources.detect import detect
+from hvdtrain.data.sources.layout import DataSettings
 from tests.support import pictures
 from tests.support.pictures import COLOURS, opened, seen
 
@@ -71,7 +73,7 @@ def test_cifar_by_name_and_a_changed_pickle_is_not_opened(mirror, monkeypatch, n
     for attribute, value in published.items():
         monkeypatch.setattr(kind, attribute, value)
     assert seen(opened(data=name, image_size=32, resize_size=32), "train") == [(c, c) for c in COLOURS] * 2
-    assert detect(TrainConfig(data=name)).defaults(TrainConfig())["image_size"] == 32
+    assert detect(part(TrainConfig(data=name), DataSettings)).defaults(None)["image_size"] == 32
     next(Path("cache").rglob("batch")).write_bytes(pickle.dumps("something else"))
     with pytest.raises(InputError, match="is damaged"):
         opened(data=name)

@@ -10,7 +10,7 @@ import webdataset
 from hvdtrain import InputError
 from hvdtrain.cli import main
 from hvdtrain.data.tools import pack as packing
-from hvdtrain.plan import Order
+from hvdtrain.plan import BatchRequest
 from tests.support import jobs, needs, pictures
 from tests.support.pictures import COLOURS, opened, seen
 
@@ -81,7 +81,7 @@ def test_a_raw_pack_validates_on_the_very_same_pixels():
         shutil.copytree(path, Path("photos/val", path.name))
     assert main(["pack", "photos", "dst", "--raw"]) == 0
     original, packed = (
-        opened(data=name, training=False, image_size=224, resize_size=256).val.load(Order(np.arange(25)))
+        opened(data=name, training=False, image_size=224, resize_size=256).val.load(BatchRequest(np.arange(25)))
         for name in ("photos", "dst")
     )
     assert torch.equal(packed.inputs, original.inputs)

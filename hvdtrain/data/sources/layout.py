@@ -1,0 +1,81 @@
+"""The interface of a data source: `recognise(candidate)` returns a `Layout`, a folder to look into instead, or None."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hvdtrain.data.indexing.listing import is_image, is_visible
+from hvdtrain.data.sources.base import Source
+from hvdtrain.data.split import Storage
+from hvdtrain.errors import InputError
+
+_SMALL_IMAGES = {"arch": "small_cnn", "epochs": 10, "schedule": "cosine"}
+
+
+class DataSettings(NamedTuple):
+    data: str | None
+    train_dir: str | None
+    val_dir: str | None
+    test_dir: str | None
+    train_labels: str | None
+    val_labels: str | None
+    classes: str | None
+    hold_out: float
+    skip_unreadable: bool
+
+    @property
+    def is_demo(self) -> bool:
+        return not (self.data or self.train_dir or self.val_dir)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to open each split. Nothing is indexed until then."""
+
+    description: str
+    train: Callable[[], Source] | None = None
+    val: Callable[[], Source] | None = None
+    test: Callable[[], Source] | None = None
+    classes: list[str] | None = None  # where the data fixes their order
+    small_side: int | None = None  # of images that are all small and alike
+    mirrors: bool = True  # digits must not be flipped
+    packed_side: int | None = None
+    stored_as: Storage = "files"
+    brings: dict[str, Any] = field(default_factory=dict)  # settings that suit this data
+
+    def defaults(self, image_size: int | None) -> dict[str, Any]:
+        size = image_size or self.small_side
+        return _SMALL_IMAGES | {"image_size": size, "resize_size": size} if self.small_side else self.brings
+
+
+class Contents(NamedTuple):
+    folders: list[str]
+    files: list[str]  # that are not images
+    has_images: bool
+
+
+@dataclass
+class Candidate:
+    """What --data says, or a folder inside that."""
+
+    text: str
+    settings: DataSettings
+
+    @property
+    def path(self) -> Path:
+        return Path(self.text).absolute()
+
+    @cached_property
+    def contents(self) -> Contents:
+        """Of the top folder alone."""
+        try:
+            with os.scandir(self.path) as entries:
+                visible = [(entry.name, entry.is_dir()) for entry in entries if is_visible(entry.name)]
+        except OSError as error:
+            raise InputError(f"{self.path} cannot be listed: {error.strerror}. Check its permissions.") from None
+        files = [name for name, is_folder in visible if not is_folder]
+        others = sorted(name for name in files if not is_image(name))
+        return Contents(sorted(name for name, is_folder in visible if is_folder), others, len(others) < len(files))

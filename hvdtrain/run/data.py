@@ -1,0 +1,46 @@
+"""A run's data: what the settings point at, or the user's own data sets."""
+
+import dataclasses
+
+from hvdtrain.config.schema import TrainConfig, part
+from hvdtrain.data import opening, streams
+from hvdtrain.data.classes import for_head, read_class_file
+from hvdtrain.data.decoding.transforms import Augmentation, Preprocessing
+from hvdtrain.data.images import ImageSplit
+from hvdtrain.data.sources.layout import DataSettings
+from hvdtrain.data.split import Data
+from hvdtrain.errors import InputError
+from hvdtrain.step.overrides import Overrides
+
+_IMAGENET_CLASSES = 1000
+_ARGUMENTS = ("train_data", "val_data", "test_data")
+
+
+def open_images(config: TrainConfig, *, training: bool, known_classes: list[str] | None = None) -> Data[ImageSplit]:
+    augmentation = part(config, Augmentation) if training else None
+    return opening.open_data(part(config, DataSettings), part(config, Preprocessing), augmentation, known_classes)
+
+
+def open_data(config: TrainConfig, overrides: Overrides, training: bool, known_classes: list[str] | None) -> Data:
+    if overrides.open_data:
+        named = read_class_file(config.classes) if config.classes else known_classes or []
+        classes = for_head(named, config.num_classes or len(named) or _IMAGENET_CLASSES)
+        return overrides.open_data(part(config, Preprocessing), classes)
+    data: Data
+    if overrides.has_data:
+        data = _users_data(config, overrides, training, known_classes)
+    else:
+        data = open_images(config, training=training, known_classes=known_classes)
+    return dataclasses.replace(data, classes=for_head(data.classes, config.num_classes))
+
+
+def _users_data(config: TrainConfig, overrides: Overrides, training: bool, known_classes: list[str] | None) -> Data:
+    if training and overrides.train_data is None:
+        raise InputError("There is nothing to train on. Pass train_data as well as val_data.")
+    datasets = {name: dataset for name in _ARGUMENTS if (dataset := getattr(overrides, name)) is not None}
+    present, wanted = list(datasets.values()), [name for name in datasets if training or name == "val_data"]
+    splits = {name: streams.of_user(datasets[name], name, overrides.collate, config.seed) for name in wanted}
+    train, val, test = map(splits.get, _ARGUMENTS)
+    named = next(filter(None, (list(getattr(dataset, "classes", None) or ()) for dataset in present)), known_classes)
+    classes = read_class_file(config.classes) if config.classes else list(map(str, named or ()))
+    return Data(train, val, classes, type(present[0]).__name__, test=test)

@@ -1,0 +1,95 @@
+"""Finds what a run starts from: nothing, its folder's checkpoint, or in an elastic job a worker's last commit."""
+
+import contextlib
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from hvdtrain.checkpoint import Checkpoint
+from hvdtrain.cluster.ending import reported_once
+from hvdtrain.cluster.stopping import StopRequests
+from hvdtrain.cluster.team import Team
+from hvdtrain.config import TrainConfig
+from hvdtrain.config.resolve import require_same
+from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.run.folder import RunFolder, next_default_path
+from hvdtrain.system import seeding
+
+# After a regrouping, the former rank 0 may be slow to notice, and a network file system slower to free
+# the lock of a host that has died.
+_HANDOVER_SECONDS = 120
+_MOST_LOSSES_WITHOUT_PROGRESS = 3
+
+
+@dataclass
+class LastCommit:
+    """What a worker of an elastic job carries from one attempt to the next."""
+
+    checkpoint: Checkpoint | None = None
+    losses: int = 0  # of workers, since the last commit that got further
+
+    def newest(self, team: Team) -> Checkpoint | None:
+        """Of all workers. A death during a commit can leave some with the one before."""
+        mine = self.checkpoint
+        held = team.gather((mine["step"], mine["validated_step"], self.losses) if mine else (-1, -1, 0))
+        step, _, self.losses = max(held)
+        if self.losses >= _MOST_LOSSES_WITHOUT_PROGRESS:
+            team.fail_together(
+                f"Workers died {self.losses} times in a row without getting past step {step}, so the cause is not "
+                "chance. The launcher's output shows how they ended. Fix that, and run the same command again.",
+                HvdtrainError,
+            )
+        return team.cluster.broadcast(mine, root=held.index(max(held))) if step >= 0 else None
+
+
+@dataclass
+class Launch:
+    """What all of this process's attempts at a run share."""
+
+    config: TrainConfig
+    team: Team
+    stop: StopRequests
+    default_output: Callable[[], Path]
+    last_commit: LastCommit
+
+    def take_folder(self, cleanup: contextlib.ExitStack, committed: Checkpoint | None) -> tuple[Path, RunFolder | None]:
+        """Only rank 0 gets the second."""
+        configs = self.team.gather(self.config)
+        self.team.each(lambda: require_same(configs))
+        output = committed["settings"]["output"] if committed else self.config.output
+        path = Path(self.team.lead(lambda: output or self.default_output()))
+        folder = RunFolder(path, lock_patience=_HANDOVER_SECONDS if committed else 0)
+        return path, cleanup.enter_context(contextlib.closing(folder)) if self.team.is_leader else None
+
+
+@contextlib.contextmanager
+def launching(config: TrainConfig, team: Team, default_output: Callable[[], Path]) -> Iterator[Launch]:
+    """It leaves the process's signals and generators as they were."""
+    with reported_once(), StopRequests() as stop, seeding.preserved():
+        yield Launch(config, team, stop, default_output, LastCommit())
+    if not config.output:
+        next_default_path()
+
+
+def require_shared_folder(path: Path, team: Team) -> None:
+    """Any host of an elastic job may become rank 0."""
+    token = path / team.lead(lambda: f".shared-{secrets.token_hex(8)}")
+
+    def look() -> None:
+        deadline = time.monotonic() + 5  # network file systems cache listings
+        while not token.exists():
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"This host does not see rank 0's {path}. An elastic job needs --output on a file system "
+                    "that all hosts share."
+                )
+            time.sleep(0.1)
+
+    try:
+        team.lead(token.touch)
+        team.each(look)
+    finally:
+        if team.is_leader:
+            token.unlink(missing_ok=True)
