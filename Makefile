@@ -3,7 +3,7 @@ IMAGES ?= $(or $(HVDTRAIN_IMAGENET_SAMPLE),../shared/imagenet-sample)/val
 VENV := .venv
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test lint install-check bench gpu-kit gpu-check
+.PHONY: setup demo test test-fast lint install-check bench gpu-kit gpu-check
 
 setup: $(VENV)/.ready
 
@@ -17,12 +17,16 @@ demo: setup
 	$(VENV)/bin/horovodrun -np 2 python -m hvdtrain
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+
+test-fast: setup
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup -m "not launch"
 
 lint: setup
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 install-check:
 	PYTHON="$(PYTHON)" tests/install/from-scratch.sh wheel
