@@ -54,6 +54,9 @@ class Checkpoint(TypedDict, total=False):
     scaler: StateDict
     scheduler: StateDict | None
     unlogged: list[float] | None
+    measures_divisors: bool
+    unknown_preprocessing: list[str]
+    sampled_targets: dict[str, list[float]]
     callbacks: dict[str, StateDict]
     validated_step: int
     tested_step: int

@@ -25,12 +25,9 @@ class Mean(Sum):
         return float(self.then(total / count)) if count else float("nan")
 
 
-def are_class_scores(outputs: Any, targets: Any) -> bool:
-    return (
-        isinstance(outputs, Tensor)
-        and isinstance(targets, Tensor)
-        and (outputs.ndim, targets.ndim) == (2, 1)
-        and len(outputs) == len(targets)
-        and outputs.shape[1] > 1
-        and not targets.is_floating_point()
-    )
+def true_classes(scores: Any, targets: Any) -> Tensor | None:
+    """Returns each sample's class, if there is a row of class scores and one whole number for each sample."""
+    if not (isinstance(scores, Tensor) and isinstance(targets, Tensor)) or targets.is_floating_point():
+        return None
+    has_rows = scores.ndim == 2 and scores.shape[1] > 1
+    return targets.flatten() if has_rows and targets.shape in ((len(scores),), (len(scores), 1)) else None

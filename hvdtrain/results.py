@@ -13,14 +13,17 @@ class ValidationResult:
     correct_top5: int
     loss: float
     skipped: int = 0  # unreadable images, which are not in `total`
+    unlabelled: int = 0  # samples in `total` whose target is no class, which the accuracies leave out
     custom: dict[str, float] = field(default_factory=dict)  # of Trainer(metrics=...)
     class_metrics: dict[str, float] = field(default_factory=dict)  # percentages, such as balanced_acc or mAP
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The loss, the accuracies as percentages, and your own metrics."""
-        top = {"acc1": 100 * self.correct_top1 / self.total, "acc5": 100 * self.correct_top5 / self.total}
-        return {"loss": self.loss} | ({} if "mAP" in self.class_metrics else top) | self.class_metrics | self.custom
+        """The loss, the accuracies as percentages where the targets are classes, and your own metrics."""
+        found, labelled = {"loss": self.loss}, self.total - self.unlabelled
+        if labelled and "mAP" not in self.class_metrics:
+            found |= {"acc1": 100 * self.correct_top1 / labelled, "acc5": 100 * self.correct_top5 / labelled}
+        return found | self.class_metrics | self.custom
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,6 @@ from hvdtrain.config import TrainConfig
 from hvdtrain.data.split import Collate
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.inference import evaluate
-from hvdtrain.models.modes import Switches
 from hvdtrain.models.outputs import Loss
 from hvdtrain.results import FitResult, ValidationResult
 from hvdtrain.run import defaults
@@ -23,6 +22,7 @@ from hvdtrain.run.session import Session
 from hvdtrain.run.startup import join, launching
 from hvdtrain.run.training import Run
 from hvdtrain.step.overrides import OptimizerFactory, Overrides, SchedulerFactory, StepFunction
+from hvdtrain.step.parameters import learning, set_learning
 from hvdtrain.system import seeding
 
 
@@ -102,12 +102,14 @@ class Trainer:
     def fit(self) -> FitResult:
         """Trains the model in place, or resumes the run in `config.output`. A stop signal ends in SystemExit(143)."""
         config, overrides, team = self._config, self._overrides, self._team
-        switches = overrides.model is not None and Switches.of(overrides.model)
+        at_start = {} if overrides.model is None else learning(overrides.model)
+        self._job = self._run = None
 
         def attempt() -> FitResult:
+            if self._job and self._job.modes:  # after a regrouping, the model is to be as a worker that joins has it
+                set_learning(self._job.model, at_start)
+                self._job.modes.reset()
             self._job = self._run = None  # the last attempt's model and optimizer must not stay beside the new ones
-            if switches:  # after a regrouping, the model is to be as a worker that joins has it
-                switches.apply(self.model)
             with contextlib.ExitStack() as cleanup:
                 session = Session(launch, cleanup)
                 job = self._job = assemble(session.config, overrides, team, training=True, resumed=session.origin)

@@ -25,6 +25,8 @@ from hvdtrain.results import ValidationResult
 from hvdtrain.scoring.findings import Findings, Scorer
 from hvdtrain.scoring.one_label import OneLabel
 from hvdtrain.scoring.several_labels import SeveralLabels
+from hvdtrain.step.divisors import ValidationDivisors
+from hvdtrain.step.means import ScoredMeans
 from hvdtrain.step.task import Task
 from hvdtrain.system import heartbeat
 from hvdtrain.system.device import on_host
@@ -62,12 +64,15 @@ class Validator:
         sums: list[list[Tensor]] = [[] for _ in range(1 + len(additive))]  # each batch's: of the loss, ...
         scorer: Scorer = SeveralLabels() if self.task.is_multi_label else OneLabel()
         whole: list[Any] = []
+        divisors = ValidationDivisors()
 
         def score(batch: Batch, number: int) -> None:
             counts[1] += len(batch.skipped)
             if not batch.size:
                 return
-            loss, outputs = self.task.loss(self.model, batch, training=False)
+            means = ScoredMeans(batch)
+            loss, outputs = self.task.loss(self.model, batch, training=False, means=means)
+            divisors.add(means, loss, batch.size)
             counts[0] += batch.size
             sums[0].append(loss.double() * batch.size)
             scorer.add(self._rows(batch, number), self.task.scores(outputs), batch.targets)
@@ -91,8 +96,9 @@ class Validator:
             total=images,
             correct_top1=found.correct_top1,
             correct_top5=found.correct_top5,
-            loss=loss_sum / images,
+            loss=(loss_sum + divisors.correction(self.team)) / images,
             skipped=skipped,
+            unlabelled=images - found.labelled,
             custom=own,
             class_metrics=found.metrics,
         )
@@ -130,7 +136,7 @@ class Validator:
         batches, is_done = self.prefetcher.shard(split, self.batch_size, team.cluster), False
         with torch.no_grad(), evaluating(self.model):
             own_buffers, numbers = (
-                buffers.Own(self.model),
+                buffers.Own(self.model, with_attributes=True),
                 self.prefetcher.batch_numbers(split, self.batch_size, team.cluster),
             )
             while True:

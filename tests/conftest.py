@@ -33,6 +33,7 @@ def environment(tmp_path_factory):
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
         patch.setenv("ORT_DISABLE_TELEMETRY", "1")
         patch.setenv("OMPI_MCA_oob_tcp_if_include", "lo")
         patch.setenv("OMPI_MCA_btl_tcp_if_include", "lo")

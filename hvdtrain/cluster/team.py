@@ -31,6 +31,7 @@ class Votes(NamedTuple):
     out_of_memory: int = 0
     merge: int = 0
     batchnorm: int = 0  # its layers were called in a new way
+    divisors: int = 0  # its loss may not have divided by the number of samples
     done: int = 0
     failed: int = 0
 

@@ -14,7 +14,7 @@ from hvdtrain.data.naming import some
 from hvdtrain.data.sources.base import Source
 from hvdtrain.errors import InputError, did_you_mean
 
-_UNUSED = re.compile(r"unused \d+")
+_UNUSED, _WORDNET_ID = re.compile(r"unused \d+"), re.compile(r"n\d{8}")
 
 
 class Known(NamedTuple):
@@ -25,6 +25,7 @@ class Known(NamedTuple):
     pixel_range: tuple[float, ...] | None = None
     predates_pixel_range: bool = False
     is_resumed: bool = False
+    is_from_hub: bool = False
     sorts_as_text: bool = False  # as ImageFolder does, with which Horovod's example began the run
 
 
@@ -38,6 +39,10 @@ class ClassMap(NamedTuple):
 def named(classes: Sequence[str]) -> list[str]:
     """Without those that only fill a larger head."""
     return [name for name in classes if not _UNUSED.fullmatch(name)]
+
+
+def are_imagenet_ids(classes: Sequence[str]) -> bool:
+    return bool(classes) and all(map(_WORDNET_ID.fullmatch, classes))
 
 
 def order(classes: Sequence[str]) -> str:
@@ -61,8 +66,11 @@ def _choose(source: Source, file: str | None, own: Sequence[str], known: Known, 
     if file:
         listed = class_file.read(file, labels)
         return ClassMap(listed.names, file, listed.aliases)
+    if known.is_from_hub and are_imagenet_ids(labels) and not are_imagenet_ids(known.classes or ()):
+        return ClassMap(list(own) or sorted(labels), "the training set")
     if known.classes and (known.is_resumed or not training):
-        return ClassMap(known.classes, "the run" if known.is_resumed else "the checkpoint")
+        origin = "the run" if known.is_resumed else "the hub's model" if known.is_from_hub else "the checkpoint"
+        return ClassMap(known.classes, origin)
     if known.sorts_as_text:
         return ClassMap(list(own) or labels, "the training set")
     if known.classes and numbers and _are_indices(numbers, known.classes):

@@ -1,8 +1,6 @@
 """What the loops need of a data set, and a user's own data set in that form."""
 
-import hashlib
 import math
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,15 +9,12 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils import _pytree as pytree
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import default_collate
 
 from hvdtrain.errors import InputError
 from hvdtrain.plan import BatchRequest
 from hvdtrain.remote.cache import Cache, Piece
-from hvdtrain.system import heartbeat
 from hvdtrain.system.device import moved
-from hvdtrain.system.seeding import seed_generators
 
 Collate = Callable[[list[Any]], Any]
 _TARGET_KEYS = ("target", "targets", "label", "labels")
@@ -31,6 +26,7 @@ class Batch(NamedTuple):
     size: int
     skipped: tuple[str, ...] = ()  # unreadable images, each with its reason
     gaps: tuple[int, ...] = ()  # their places in the request
+    has_negative_target: bool = False  # as torch's losses take for "ignore this one"
 
 
 class Loadable(ABC):
@@ -151,47 +147,7 @@ class Collated(NamedTuple):
 def collated(samples: list[Any], collate: Collate | None) -> Batch:
     whole = (collate or default_collate)(samples)
     # Tokenizers return mappings of their own, in which torch would not look for tensors to move.
-    return Batch(Collated(dict(whole) if isinstance(whole, Mapping) else whole), None, len(samples))
-
-
-class UserSplit(Split):
-    """Any indexable data set."""
-
-    def __init__(self, dataset: Any, name: str, collate: Collate | None = None) -> None:
-        if isinstance(dataset, IterableDataset) or not all(
-            hasattr(dataset, method) for method in ("__len__", "__getitem__")
-        ):
-            raise InputError(
-                f"{name} is a {type(dataset).__name__}, but should be an IterableDataset, or a data set with __len__ "
-                "and __getitem__. For a DataLoader, pass its .dataset."
-            )
-        if len(dataset) == 0:
-            raise InputError(f"{name} is empty. Pass a data set with samples in it.")
-        self._dataset, self._name, self._collate = dataset, name, collate
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def targets(self) -> NDArray[np.int64]:
-        found = np.asarray(getattr(self._dataset, "targets", ()))
-        is_usable = found.shape == (len(self),) and np.issubdtype(found.dtype, np.integer) and found.min() >= 0
-        return found.astype(np.int64) if is_usable else super().targets()
-
-    def load(self, request: BatchRequest) -> Batch:
-        samples = []
-        for place, index in enumerate(request.indices.tolist()):
-            # Validation is seeded too, in case its transforms are random.
-            seed_generators(index if request.seeds is None else int(request.seeds[place]))
-            with heartbeat.reading(f"sample {index} of {self._name}"):
-                samples.append(self._dataset[index])
-        return collated(samples, self._collate)
-
-    def fingerprint(self) -> str:
-        """The length and some whole-number targets. Inputs can differ in their last bits between CPUs."""
-        rows = sorted(random.Random(0).sample(range(len(self)), min(len(self), 16)))
-        digest = hashlib.sha256()
-        for row in rows:
-            for target in pytree.tree_leaves(self.load(BatchRequest(np.array([row]))).inputs.targets()):
-                if isinstance(target, torch.Tensor) and not target.is_floating_point():
-                    digest.update(target.cpu().numpy().tobytes())
-        return f"{len(self)} samples, {digest.hexdigest()[:12]}"
+    inputs = Collated(dict(whole) if isinstance(whole, Mapping) else whole)
+    targets = inputs.targets()
+    is_whole_numbers = isinstance(targets, torch.Tensor) and not (targets.is_floating_point() or targets.is_complex())
+    return Batch(inputs, None, len(samples), has_negative_target=is_whole_numbers and bool((targets.long() < 0).any()))

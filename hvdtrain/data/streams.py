@@ -11,7 +11,9 @@ from torch.utils.data import IterableDataset
 
 from hvdtrain import randomness
 from hvdtrain.cluster.team import Team
-from hvdtrain.data.split import Batch, Collate, Split, UserSplit, collated
+from hvdtrain.data.own.dataset import UserSplit
+from hvdtrain.data.own.generators import Generators
+from hvdtrain.data.split import Batch, Collate, Split, collated
 from hvdtrain.plan import BatchRequest, assign
 from hvdtrain.system import heartbeat
 from hvdtrain.system.seeding import seed_generators
@@ -37,9 +39,15 @@ class Stream(Split):
     def fingerprint(self) -> str:
         return "a stream"
 
-    def examine(self, asked: str, team: Team) -> None:
+    def examine(self, asked: str, team: Team, *, exact: bool) -> None:
         """All workers call it together, before anything else."""
-        lengths, digests = zip(*team.gather(team.each(self._describe)), strict=True)
+        with Generators(self._dataset).preserved():
+            lengths, digests = zip(*team.gather(team.each(self._describe)), strict=True)
+            if exact and team.gather(team.each(self._describe)[1]) != list(digests):
+                team.fail_together(
+                    f"--exact needs a stream that repeats, but {self.title} began differently when it was read again. "
+                    "Draw from the global generators, or seed your own in set_epoch() or __iter__()."
+                )
         self.is_shared = len(digests) == 1 or (len(set(digests)) == 1 if asked == "auto" else asked == "shared")
         self._length = lengths[0] if self.is_shared else sum(lengths)
 
@@ -72,7 +80,8 @@ class Stream(Split):
 
     def load(self, request: BatchRequest) -> Batch:
         """As many of the first samples, to try the model on."""
-        samples = list(itertools.islice(self.samples(0), len(request.indices)))
+        with Generators(self._dataset).preserved():
+            samples = list(itertools.islice(self.samples(0), len(request.indices)))
         return self.batch(samples) if samples else Batch(None, None, 0)
 
     def shard(self, batch_size: int, rank: int, workers: int) -> Iterator[Batch]:
@@ -99,7 +108,7 @@ def examine(splits: list[Split | None], asked: StreamSettings, team: Team) -> No
         team.fail_together("Only some workers' data is an IterableDataset. Give all the same kind.")
     for split in splits:
         if isinstance(split, Stream):
-            split.examine(asked.streams, team)
+            split.examine(asked.streams, team, exact=asked.exact)
     if asked.exact and (asked.streams == "own" or any(isinstance(x, Stream) and not x.is_shared for x in splits)):
         team.fail_together(
             "--exact does not work with a stream for each worker: the number of workers would decide what a step "

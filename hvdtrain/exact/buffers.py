@@ -17,7 +17,7 @@ from hvdtrain.models import buffers
 
 
 class ExactBuffers:
-    """It stands in for `RunningStatistics`, with nothing to merge and no step to repeat."""
+    """It stands in for `RunningStatistics`, with nothing to merge."""
 
     has_news = False
 
@@ -81,7 +81,11 @@ class ExactBuffers:
                 after_first.restore()
             buffers.share(self._model, self._cluster)
 
-    def abandon_step(self) -> None: ...
+    def abandon_step(self) -> None:
+        """All workers call it together."""
+        self._after_first = None
+        if self._layers:
+            self._sums.finish(self._likes, [False])
 
     def merge(self) -> None: ...
 

@@ -91,7 +91,7 @@ def _stretches(job: Job, split: Unlabelled, outputs: Outputs, team: Team) -> Ite
     starts = range(0, len(batches), length)
     mine = [batches[start : start + length] for start in starts[cluster.rank :: cluster.size]]
     requests = (BatchRequest(np.arange(n * size, min((n + 1) * size, len(split)))) for n in itertools.chain(*mine))
-    loaded, own_buffers = job.prefetcher.batches(split, requests), buffers.Own(job.model)
+    loaded, own_buffers = job.prefetcher.batches(split, requests), buffers.Own(job.model, with_attributes=True)
 
     def answered(number: int, batch: Batch) -> tuple[list[Row], Tensor]:
         found: list[Answer] = []

@@ -3,7 +3,9 @@
 Nothing says how the workers' values would combine, so rank 0's are the model's, as with DistributedDataParallel.
 """
 
+import contextlib
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -57,10 +59,13 @@ def statistics(layers: list[nn.Module]) -> list[Tensor]:
 class Own:
     """A copy of them as they are now. It is false if there are none."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, with_attributes: bool = False) -> None:
+        """`with_attributes` also restores a flag that changed along with them, such as one for a filled cache."""
         of_norms = {id(x) for layer in norms(model) for x in layer.buffers(False)}
         own = {name: x for name, x in _saved(model).items() if id(x) not in of_norms and not x.is_sparse}
         self._model, self._buffers, self._values = model, own, {name: x.detach().clone() for name, x in own.items()}
+        owners = {model.get_submodule(name.rpartition(".")[0]) for name in own} if with_attributes else ()
+        self._attributes = [(vars(owner), dict(vars(owner))) for owner in owners]
 
     def __bool__(self) -> bool:
         return bool(self._values)
@@ -70,7 +75,33 @@ class Own:
         return mine.keys() != theirs.keys() or not all(torch.equal(mine[name], theirs[name]) for name in mine)
 
     def restore(self) -> None:
+        changed = [(live, kept) for live, kept in self._attributes if not _is_same_table(live, kept)]
+        if changed and Own(self._model).differs_from(self):  # this waits for a GPU
+            for live, kept in changed:
+                live.clear()
+                live.update(kept)
+        elif changed:
+            self._attributes = [(live, dict(live)) for live, _ in self._attributes]
         for name, buffer in self._buffers.items():
             owner, _, own_name = name.rpartition(".")
             self._model.get_submodule(owner)._buffers[own_name] = buffer
             buffer.data = self._values[name].clone()
+
+
+def _is_same_table(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    return first.keys() == second.keys() and all(value is second[name] for name, value in first.items())
+
+
+@contextlib.contextmanager
+def preserved(model: nn.Module) -> Iterator[None]:
+    """Afterwards all buffers and the layers' plain attributes are as they were, so that a pass leaves no trace."""
+    tables: list[dict[str, Any]] = [table for module in model.modules() for table in (vars(module), module._buffers)]
+    kept, values = [dict(table) for table in tables], [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+    try:
+        yield
+    finally:
+        for live, before in zip(tables, kept, strict=True):
+            live.clear()
+            live.update(before)
+        for buffer, value in values:
+            buffer.data = value

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,6 @@ from torch import nn
 
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.system import heartbeat
-from hvdtrain.system.terminal import note
 
 TIMM, HUB = "timm:", "hf:"
 
@@ -19,26 +19,13 @@ def is_factory(arch: str) -> bool:
     return ":" in arch and not arch.startswith((TIMM, HUB))
 
 
-def announce(arch: object, file: object, *, is_remote: bool = False) -> None:
-    """Before a factory is imported that a file has named, and not the user. Importing a module runs it."""
-    if not is_factory(text := str(arch)):
-        return
-    module, _, name = text.partition(":")
-    parts = module.split(".")
-    if not all(map(str.isidentifier, [*parts, name])):
-        reason = "is not of the form package.module:function"
-    elif parts[0] in sys.stdlib_module_names:
-        reason = "is in Python's standard library"
-    elif any(part.startswith("__") for part in (*parts, name)):
-        reason = "would run a program"
-    elif is_remote:
-        reason = "is a function to import, in a file from an address"
-    else:
-        return note(f"{file} names the model {text}, so the module {module} will be imported.")
-    raise InputError(
-        f"{file} names the model {text!r}, which {reason}, so nothing was imported. "
-        "If you trust the file, name its model yourself with --arch."
-    )
+def refuse_unasked(arch: object, file: object, flag: str = "--arch") -> None:
+    """Refuses a factory that a file names and the user has not. Importing a module runs it."""
+    if is_factory(text := str(arch)):
+        raise InputError(
+            f"{file} names the model {text!r}, and importing that would run its code, so nothing was imported. "
+            f"If you trust it, add {flag} {shlex.quote(text) if text.isprintable() else 'and the name'}"
+        )
 
 
 @heartbeat.doing("working", "importing the model")

@@ -1,5 +1,6 @@
 """A classifier's rows follow their classes by name, wherever the data has put them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -11,8 +12,9 @@ from hvdtrain.data.naming import some
 from hvdtrain.errors import InputError
 
 AUXILIARY = ("aux1", "aux2", "AuxLogits")
-# What torchvision's, timm's and transformers' models call the heads that they have beside their last.
-_HEADS = (*AUXILIARY, "head", "head_dist", "aux_head", "classifier", "cls_classifier")
+# Such as head_dist, aux_head and cls_classifier, but not multihead_attn.
+_HEAD_NAME = re.compile(r"(^|_)(heads?|classifiers?|aux|logits)\d*(_|$)", re.IGNORECASE)
+_LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
 def last_layer(model: nn.Module, classes: int) -> tuple[str, nn.Linear | nn.Conv2d] | None:
@@ -26,17 +28,45 @@ def size(model: nn.Module | None) -> int | None:
     return len(last[1].weight) if model is not None and (last := last_layer(model, 0)) else None
 
 
+def _is_named_as_head(name: str) -> bool:
+    return name in AUXILIARY or bool(_HEAD_NAME.search(name))
+
+
 def _named_as_heads(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
-        if name in _HEADS or isinstance(module, nn.ModuleList):
+        if _is_named_as_head(name) or (prefix and isinstance(module, _LISTS)):
             yield prefix + name, child
             yield from _named_as_heads(child, f"{prefix}{name}.")
+        elif not prefix:  # a whole model inside a wrapper
+            yield from ((f"{name}.{x}", part) for x, part in child.named_children() if _is_named_as_head(x))
+
+
+def _side_heads(model: nn.Module, classes: int) -> Iterator[tuple[str, nn.Module]]:
+    """Yields the parts of the model itself that end in a linear layer whose outputs no later layer could take."""
+    children = [] if isinstance(model, nn.Sequential) else list(model.named_children())
+    for place, (name, child) in enumerate(children):
+        later = (layer for _, part in children[place + 1 :] for layer in part.modules())
+        if any(classes in (getattr(x, "in_features", 0), getattr(x, "in_channels", 0)) for x in later):
+            continue
+        parts = [(f"{name}.{x}", part) for x, part in child.named_children()] if isinstance(child, _LISTS) else []
+        for part_name, part in parts or [(name, child)]:
+            last = last_layer(part, 0)
+            if last and isinstance(last[1], nn.Linear) and last[1].out_features == classes:
+                yield part_name, part
+
+
+def layers(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Conv2d]:
+    """Returns the last layer of each head, by name. The model's last comes first."""
+    found = {}
+    for name, part in [("", model), *_named_as_heads(model), *_side_heads(model, classes)]:
+        if last := last_layer(part, classes):
+            found[f"{name}.{last[0]}".strip(".")] = last[1]
+    return found
 
 
 def tensor_names(model: nn.Module, classes: int) -> list[str]:
-    """Of those with a row for each class: the last layer's, any after it, and the other heads'."""
-    lasts = [(name, last_layer(part, classes)) for name, part in [("", model), *_named_as_heads(model)]]
-    prefixes = tuple(f"{name}.{last[0]}.".replace("..", ".").lstrip(".") for name, last in lasts if last)
+    """Returns those with a row for each class: the heads', and any after the last layer."""
+    prefixes = tuple(f"{name}.".lstrip(".") for name in layers(model, classes))
     names, is_behind = list[str](), False
     for name, tensor in model.state_dict().items():
         is_behind |= name.startswith(prefixes[:1])

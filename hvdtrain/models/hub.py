@@ -62,7 +62,7 @@ def origin(arch: str) -> Origin:
     found = config(arch)
     names = [str(found.id2label.get(index, index)) for index in range(found.num_labels)]
     settings = {"multi_label": True} if found.problem_type == "multi_label_classification" else {}
-    return Origin(settings, None if names[:1] in ([], ["LABEL_0"]) else names)
+    return Origin(settings, None if names[:1] in ([], ["LABEL_0"]) else names, is_from_hub=True)
 
 
 @heartbeat.doing("patient", "asking the hub for a model")

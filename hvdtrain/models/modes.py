@@ -1,47 +1,102 @@
-"""A model's modes, and changes to it that last for one `with` block."""
+"""A model's training and evaluation modes, and changes to it that last for one `with` block.
+
+Modes change only through `train()` and `eval()`, never by setting `.training`. Models override those methods: to fold
+an adapter into its weights, to clear a cache, or to keep a layer frozen.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 
-class Switches(NamedTuple):
-    """What decides which parts of a model learn, and is not in its state dict. By name."""
+def _modes_of(model: nn.Module) -> dict[str, bool]:
+    return {name: module.training for name, module in model.named_modules()}
 
-    requires_grad: dict[str, bool]
-    training: dict[str, bool]
 
-    @classmethod
-    def of(cls, model: nn.Module, *, modes: bool = True) -> "Switches":
-        training = {name: module.training for name, module in model.named_modules()} if modes else {}
-        return cls({name: parameter.requires_grad for name, parameter in model.named_parameters()}, training)
+def _switch(model: nn.Module, modes: Mapping[str, bool]) -> None:
+    """Parents come before their children, so a child's own mode has the last word."""
+    for name, module in model.named_modules():
+        if module.training != modes.get(name, module.training):
+            module.train(modes[name])
 
-    def since(self, before: "Switches") -> "Switches":
-        """Those that have changed."""
-        return Switches(*(dict(sorted(now.items() - then.items())) for now, then in zip(self, before, strict=True)))
 
-    def then(self, later: "Switches") -> "Switches":
-        return Switches(self.requires_grad | later.requires_grad, self.training | later.training)
+def _frozen_norms(model: nn.Module) -> dict[str, bool]:
+    """Returns the layers in evaluation mode if all are normalisation layers: someone has frozen those on purpose."""
+    resting = {name: module for name, module in model.named_modules() if not module.training}
+    inside_norms = {part for module in resting.values() if isinstance(module, _NormBase) for part in module.modules()}
+    return dict.fromkeys(resting, False) if inside_norms.issuperset(resting.values()) else {}
 
-    def apply(self, model: nn.Module) -> None:
-        for name, parameter in model.named_parameters():
-            parameter.requires_grad = self.requires_grad.get(name, parameter.requires_grad)
-        for name, module in model.named_modules():
-            module.training = self.training.get(name, module.training)
+
+class Modes:
+    """Keeps a model in training mode as a plain loop does, apart from the layers that were frozen on purpose."""
+
+    def __init__(self, model: nn.Module, backbone_norms: Iterable[nn.Module] = ()) -> None:
+        """`backbone_norms` stay in evaluation mode for as long as their parameters do not learn."""
+        self._model, self._backbone_norms = model, list(backbone_norms)
+        held = {part for norm in self._backbone_norms for part in norm.modules()}
+        self._at_start = _frozen_norms(model) | {name: False for name, x in model.named_modules() if x in held}
+        self._chosen = self._at_start  # the modes that differ from what train() gives
+        self._usual: dict[str, bool] = {}
+        self.train()
+
+    def train(self) -> None:
+        """Calls the model's `train()`, as at the start of an epoch."""
+        self._model.train()
+        self._usual = _modes_of(self._model)
+        _switch(self._model, self._chosen)
+
+    def after_user_code(self) -> None:
+        """Remembers which layers a callback has switched. If it has left the whole model in evaluation, ends that."""
+        if self._model.training != self._usual[""]:
+            self.train()
+            return
+        for norm in self._backbone_norms:
+            if norm.training and not any(parameter.requires_grad for parameter in norm.parameters()):
+                norm.eval()
+        modes = _modes_of(self._model).items()
+        self._chosen = {name: mode for name, mode in modes if mode != self._usual.get(name, True)}
+
+    def state_dict(self) -> dict[str, bool]:
+        """Returns the modes that have changed during the run. The others follow the script, also on a resume."""
+        undone = {name: not mode for name, mode in self._at_start.items() if name not in self._chosen}
+        return undone | {name: mode for name, mode in self._chosen.items() if self._at_start.get(name) != mode}
+
+    def load_state_dict(self, changed: Mapping[str, bool]) -> None:
+        self._chosen = self._at_start | dict(changed)
+        self.train()
+
+    def reset(self) -> None:
+        """Forgets the run's changes."""
+        self.load_state_dict({})
 
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode, and then each layer's own mode again: some may be frozen on purpose."""
-    modes = [(module, module.training) for module in model.modules()]
+    """Puts the model into evaluation mode, and afterwards each layer back into its own."""
+    modes = _modes_of(model)
     model.eval()
     try:
         yield
     finally:
-        for module, training in modes:
-            module.training = training
+        model.train(modes[""])
+        _switch(model, modes)
+
+
+@contextlib.contextmanager
+def training(model: nn.Module) -> Iterator[None]:
+    """Puts the model into training mode, and afterwards each layer back into its own.
+
+    Weights are saved and loaded in this mode, in which no adapter is folded into them.
+    """
+    modes = _modes_of(model)
+    model.train()
+    try:
+        yield
+    finally:
+        _switch(model, modes)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Changes to a model before it trains: how it starts, and which parts of it learn."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -21,8 +22,8 @@ class StartSettings(NamedTuple):
     zero_init_residual: bool
 
 
-def head(model: nn.Module, classes: int) -> tuple[str, nn.Linear | nn.Conv2d]:
-    if found := heads.last_layer(model, classes):
+def require_heads(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Conv2d]:
+    if found := heads.layers(model, classes):
         return found
     raise InputError(
         f"The model has no linear layer with {classes} outputs, so its classifier cannot be found. "
@@ -30,19 +31,27 @@ def head(model: nn.Module, classes: int) -> tuple[str, nn.Linear | nn.Conv2d]:
     )
 
 
-def prepare(model: nn.Module, asked: StartSettings, classes: int) -> list[str]:
-    """Before any weights are loaded. Returns notices."""
+def frozen_norms(model: nn.Module, asked: StartSettings) -> list[nn.Module]:
+    """Returns the layers that must stay in evaluation mode, or a frozen backbone's statistics would still move."""
+    return [module for module in model.modules() if asked.freeze_backbone and isinstance(module, _NormBase)]
+
+
+def prepare(model: nn.Module, asked: StartSettings, classes: int, trained: Collection[str] | None = None) -> list[str]:
+    """Call it before any weights are loaded. Returns notices.
+
+    A run that is resumed goes on with its last head and the others that it has `trained`.
+    """
     if asked.head_init_std is not None:
-        layer, chance = head(model, classes)[1], torch.Generator().manual_seed(randomness.derive("head", asked.seed))
-        layer.weight.data.copy_(torch.randn(layer.weight.shape, generator=chance) * asked.head_init_std)
-        if layer.bias is not None:
-            nn.init.zeros_(layer.bias)
+        chance = torch.Generator().manual_seed(randomness.derive("head", asked.seed))
+        for layer in require_heads(model, classes).values():
+            layer.weight.data.copy_(torch.randn(layer.weight.shape, generator=chance) * asked.head_init_std)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
     if asked.freeze_backbone:
-        model.train().requires_grad_(False)
-        head(model, classes)[1].requires_grad_(True)
-        for module in model.modules():
-            if isinstance(module, _NormBase):  # or its statistics would still move
-                module.eval()
+        model.requires_grad_(False)
+        for place, (name, layer) in enumerate(require_heads(model, classes).items()):
+            if place == 0 or trained is None or f"{name}.weight" in trained:
+                layer.requires_grad_(True)
     if asked.zero_init_residual:
         blocks = [getattr(block, _LAST_NORMS.get(type(block).__name__, ""), None) for block in model.modules()]
         for norm in filter(None, blocks):

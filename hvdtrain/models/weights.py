@@ -30,19 +30,30 @@ from hvdtrain.system.files import missing
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 _WRAPPERS = re.compile(r"(?:module\.|_orig_mod\.|model\.)")
 _DESCRIBE_THE_MODEL = ("arch", "model_kwargs", "multi_label", "hold_out", *Preprocessing._fields)
+NEEDED_PREPROCESSING = ("image_size", "resize_size", "mean", "std")
 EXPORT_VERSION = 1
 _AUXILIARY_HEADS = tuple(f"{name}." for name in heads.AUXILIARY)
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What one of our own checkpoints says about its model."""
+    """What one of our own checkpoints, or the hub, says about a model."""
 
     settings: dict[str, Any] = field(default_factory=dict)
     classes: list[str] | None = None
     step: int = 0
     epoch: int = 0
     is_average: bool = False
+    unknown_preprocessing: tuple[str, ...] = ()  # settings whose values are mere defaults, since it had its own data
+    is_from_hub: bool = False
+    trained: tuple[str, ...] | None = None  # the parameters in the optimizer of a run that is resumed
+
+    @classmethod
+    def of_run(cls, saved: Mapping[str, Any]) -> "Origin":
+        """Takes the checkpoint of a run that is resumed."""
+        groups = saved.get("parameters", {}).get("groups", [])
+        trained = tuple(name for group in groups for name in group)
+        return cls(saved["settings"], saved["classes"], unknown_preprocessing=_unknown(saved), trained=trained)
 
     @property
     def predates_pixel_range(self) -> bool:
@@ -92,7 +103,14 @@ def _origin(saved: Mapping[str, Any], ema: bool | None) -> Origin:
         settings.pop("multi_label", None)
     epoch = Progress(saved["epoch"], saved["consumed"]).last_epoch
     is_average = bool(saved.get("ema_is_better")) if ema is None else ema
-    return Origin(settings, saved["classes"], saved["step"], epoch, is_average)
+    return Origin(settings, saved["classes"], saved["step"], epoch, is_average, _unknown(saved))
+
+
+def _unknown(saved: Mapping[str, Any]) -> tuple[str, ...]:
+    """A checkpoint without the key shows by its fingerprint whether it was trained on the user's own data set."""
+    data = saved.get("fingerprints", {}).get("training data") or ""
+    is_own_data = data == "a stream" or " samples, " in data
+    return tuple(saved.get("unknown_preprocessing", NEEDED_PREPROCESSING if is_own_data else ()))
 
 
 @heartbeat.doing("working", "reading weights")

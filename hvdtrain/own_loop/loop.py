@@ -15,6 +15,7 @@ from hvdtrain.config.resolve import resolve
 from hvdtrain.config.schema import TrainConfig, part, without_effect
 from hvdtrain.data import streams
 from hvdtrain.data.loading.prefetch import Prefetcher
+from hvdtrain.data.own import checks
 from hvdtrain.data.split import Collate, Split
 from hvdtrain.errors import InputError
 from hvdtrain.own_loop.backward import Backward
@@ -63,7 +64,8 @@ class Loop:
             split = self._split(self._dataset, "train_data")
             team.each(lambda: session.load(config, split, Prefetcher(hardware)))
             data = consistency.agreed_data(lambda: {"training": split.fingerprint()}, team)
-            self._state = LoopState(team, data["training"])
+            sampled = checks.require_same_samples([split], team, exact=config.exact)
+            self._state = LoopState(team, data["training"], sampled)
             hardware.seed(randomness.derive("weights", config.seed))
             session.cleanup = cleanup.pop_all()
         return self
@@ -133,7 +135,7 @@ class Loop:
         batch = summary.batch(session.plan, cluster.size, session.config.adaptive_batch)
         splits, is_over = [session.step_loader.split], self._is_over()
         workers = partial(summary.workers, cluster, session.prefetcher)  # once the loaders have started
-        session.begin(splits, lambda: [workers(), batch], is_over=is_over, has_bar=False)
+        session.begin(splits, lambda: [workers(), batch], is_over=is_over, has_bar=False, runs_user_code=True)
         self._steps = session.step_loader.steps(session.progress, contextlib.nullcontext())
         while not self._is_over():
             yield (epoch := state.finished_epochs)
@@ -154,8 +156,11 @@ class Loop:
         """The steps that remain of the present epoch. Checkpoints and stop signals are dealt with between them."""
         if not (session := self._session).is_running:
             raise InputError("steps() belongs inside `for epoch in loop.epochs():`.")
+        is_first = True
         while session.progress.epoch == self._state.finished_epochs and not session.plan.is_over(session.progress):
             self._count()
+            session.step_loader.follow_changes(thorough=is_first)
+            is_first = False
             session.batch.begin_step()
             step, loading = next(self._steps)
             mine, session.progress = list(loading), step.after

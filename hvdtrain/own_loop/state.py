@@ -8,6 +8,7 @@ from torch import nn
 
 from hvdtrain.checkpoint import Checkpoint, StateDict, copied, plain_state
 from hvdtrain.cluster.team import Team
+from hvdtrain.data.own import checks
 from hvdtrain.models import buffers
 from hvdtrain.models.weights import load_state
 from hvdtrain.own_loop.collectives import Accumulator
@@ -17,8 +18,8 @@ from hvdtrain.step.update import Update
 
 
 class LoopState:
-    def __init__(self, team: Team, data: str | None) -> None:
-        self._team, self._data = team, data
+    def __init__(self, team: Team, data: str | None, sampled_targets: checks.SampledTargets) -> None:
+        self._team, self._data, self._sampled_targets = team, data, sampled_targets
         self.modules: list[nn.Module] = []
         self.updates: list[Update] = []
         self.kept: dict[str, Any] = {}
@@ -44,6 +45,7 @@ class LoopState:
     def snapshot(self, copy: Callable[[Any], Any]) -> Checkpoint:
         return Checkpoint(
             finished_epochs=self.finished_epochs,
+            sampled_targets=self._sampled_targets,
             models=[copy(module.state_dict()) for module in self.modules],
             optimizers=[copy(update.optimizer.state_dict()) for update in self.updates],
             parameter_lists=[copy(update.parameters.state_dict()) for update in self.updates],
@@ -52,7 +54,11 @@ class LoopState:
             | self._summed,
         )
 
+    def prepare(self, saved: Checkpoint) -> None:
+        """The models' modes are the user's, so there is nothing to do."""
+
     def restore(self, saved: Checkpoint) -> None:
+        checks.require_same_targets(saved.get("sampled_targets", {}), self._sampled_targets, "--output")
         with consistency.fitting("the run"):
             for module, state in self.models(saved):
                 load_state(module, state)

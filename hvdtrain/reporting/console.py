@@ -20,7 +20,7 @@ def scores(result: ValidationResult) -> str:
         return f"loss {result.loss:.4f}{own} ({result.total:,} samples)"
     metrics = result.metrics
     return (
-        f"top-1 {metrics['acc1']:.2f}% ({result.correct_top1:,} of {result.total:,})  "
+        f"top-1 {metrics['acc1']:.2f}% ({result.correct_top1:,} of {result.total - result.unlabelled:,})  "
         f"top-5 {metrics['acc5']:.2f}% ({result.correct_top5:,})  {shares}loss {result.loss:.4f}{own}{left_out}"
     )
 

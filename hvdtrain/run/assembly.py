@@ -17,14 +17,16 @@ from hvdtrain.data import opening, shuffling, streams
 from hvdtrain.data.classes import Known, order
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.loading.prefetch import Prefetcher
+from hvdtrain.data.own import checks
+from hvdtrain.data.own.checks import SampledTargets
 from hvdtrain.data.remote import surveys
 from hvdtrain.data.remote.patterns import is_pattern
-from hvdtrain.data.split import Data
+from hvdtrain.data.split import Batch, Data
 from hvdtrain.errors import InputError, did_you_mean
-from hvdtrain.models import catalogue, factory, heads, hub, pretrained, surgery, weights
-from hvdtrain.models.modes import evaluating
+from hvdtrain.models import catalogue, factory, heads, modes, pretrained, surgery, weights
+from hvdtrain.models.modes import Modes
 from hvdtrain.plan import BatchRequest
-from hvdtrain.run import balancing, best, consistency, defaults, epoch_files, fitting, teacher
+from hvdtrain.run import balancing, best, consistency, defaults, epoch_files, fitting, memory_format, origins, teacher
 from hvdtrain.run.data import open_data
 from hvdtrain.step import mixing
 from hvdtrain.step.losses import LossSettings
@@ -47,7 +49,10 @@ class Job:
     validator: Validator
     origin: weights.Origin
     notices: list[str]
+    sampled_targets: SampledTargets
+    unknown_preprocessing: tuple[str, ...]
     class_weights: list[float] | None = None
+    modes: Modes | None = None  # in training
 
 
 def assemble(
@@ -70,12 +75,14 @@ def assemble(
         if team.is_leader and not resumed and config.weights:
             tensors, origin = weights.read(config.weights, config.ema)
             if overrides.model is None and "arch" not in asked:
-                factory.announce(
-                    origin.settings.get("arch"), f"--weights {config.weights}", is_remote=is_address(config.weights)
-                )
-        elif team.is_leader and overrides.open_data and config.arch.startswith(factory.HUB) and not config.classes:
-            origin = hub.origin(config.arch)  # for predict and export, where no data names the classes
+                factory.refuse_unasked(origin.settings.get("arch"), f"--weights {config.weights}")
+            if not (training or overrides.has_own_data):
+                origins.require_preprocessing(origin, asked, f"--weights {config.weights}")
+        elif team.is_leader and not resumed and overrides.model is None:
+            origin = origins.of_hub_model(config, training=training)
     origin = team.gather(origin)[0]
+    unknown = origins.unknown_preprocessing(asked) if overrides.has_own_data else ()
+    unknown = resumed.unknown_preprocessing if resumed else unknown
 
     def resolved() -> TrainConfig:
         if config.ema and not config.weights:
@@ -102,6 +109,7 @@ def assemble(
         predates_pixel_range=origin.predates_pixel_range and not training,
         outputs=None if training or not config.weights else heads.size(overrides.model),
         is_resumed=bool(resumed),
+        is_from_hub=origin.is_from_hub,
         sorts_as_text=bool(
             training and config.checkpoint_format and epoch_files.latest(config.checkpoint_format, config.epochs)
         ),
@@ -116,6 +124,8 @@ def assemble(
     if overrides.has_data:
         streams.examine([data.train, data.val, data.test], part(config, streams.StreamSettings), team)
     fingerprints = consistency.agreed_data(data.fingerprints, team)
+    sampled = checks.require_same_samples(data.splits.values(), team, exact=training and config.exact)
+    origin = origins.beside(origin, data.classes)
     with team.guard():
         model, prefetcher = model.to(hardware.device), Prefetcher(hardware, per_host)
         loss = overrides.loss.to(hardware.device) if isinstance(overrides.loss, nn.Module) else overrides.loss
@@ -123,26 +133,32 @@ def assemble(
         size = config.val_batch_size or config.batch_size
         validator = Validator(model, task, overrides.metrics, prefetcher, size, team)
         notices = [*hardware.notices, *data.notices, *_without_effect(config, overrides)]
-        job = Job(config, data, fingerprints, model, task, hardware, prefetcher, validator, origin, notices)
+        job = Job(
+            config, data, fingerprints, model, task, hardware, prefetcher, validator, origin, notices, sampled, unknown
+        )
         _choose_layout(job, is_unknown=overrides.model is not None or ":" in config.arch)
     # A worker with an empty stream has nothing to try the model on, and gradients must lie alike on all.
     hardware.channels_last = all(team.gather(hardware.channels_last))
     with team.guard():
         hardware.lay_out_model(model)
         if training:
-            job.notices += surgery.prepare(model, part(config, surgery.StartSettings), len(data.classes))
+            start = part(config, surgery.StartSettings)
+            job.notices += surgery.prepare(model, start, len(data.classes), resumed.trained if resumed else None)
             job.notices += resolve.in_vain(config)
             task.augmentations = mixing.augmentations(part(config, mixing.MixSettings), len(data.classes))
         if tensors:
-            _load(job, tensors, training=training)
+            with modes.training(model):
+                _load(job, tensors, training=training)
+        if training:
+            job.modes = Modes(model, surgery.frozen_norms(model, start))
     team.check()
-    if training and data.train and not (overrides.loss or overrides.step):
+    if training and data.train and overrides.loss is None and overrides.step is None:
         job.class_weights, remarks = balancing.class_weights(config, data, team)
         job.notices += remarks
         if job.class_weights:
             task.losses.weigh(job.class_weights, team.each(data.train.targets), hardware.device)
-    if training and config.teacher and not overrides.step:
-        task.distillation = teacher.distillation(config, data.classes, hardware, team)
+    if training and config.teacher and overrides.step is None:
+        task.distillation = teacher.distillation(config, data.classes, unknown, hardware, team)
         task.distillation.prepare(model)
     return job
 
@@ -183,7 +199,7 @@ def _data_and_model(
 def _load(job: Job, tensors: dict[str, torch.Tensor], *, training: bool) -> None:
     config, classes, afresh = job.config, len(job.data.classes), []
     if training and config.new_head:
-        surgery.head(job.model, classes)  # which refuses a model that has none
+        surgery.require_heads(job.model, classes)  # which refuses a model that has none
         afresh = heads.tensor_names(job.model, classes)
     source = f"--weights {config.weights}" if config.weights else f"The pretrained {config.arch}"
     rows, notices = heads.matched(None if afresh else job.origin.classes, job.data.classes, source, training=training)
@@ -242,25 +258,13 @@ def _model(config: TrainConfig, overrides: Overrides, data: Data) -> nn.Module:
 
 
 def _choose_layout(job: Job, *, is_unknown: bool) -> None:
-    """channels_last where there are convolutions for oneDNN or for tensor cores, and the model can take it."""
+    def example() -> Batch:
+        if not (split := job.data.train or job.data.val):
+            return Batch(None, None, 0)
+        return next(job.prefetcher.batches(split, [BatchRequest(np.arange(min(2, len(split) or 2)))]))
+
     hardware, asked = job.hardware, job.config.channels_last
-    pays = hardware.device.type == "cpu" or hardware.precision != "fp32"
-    has_convolutions = any(isinstance(module, nn.Conv2d) for module in job.model.modules())
-    is_lazy = any(isinstance(p, nn.parameter.UninitializedParameter) for p in job.model.parameters())
-    if is_lazy:
-        _try_forward(job)
-    hardware.channels_last = pays and has_convolutions if asked is None else asked
-    hardware.lay_out_model(job.model)
+    memory_format.give_shapes(job.model, job.task, example)
+    hardware.channels_last = memory_format.pays(job.model, hardware) if asked is None else asked
     if asked is None and hardware.channels_last and is_unknown:
-        try:
-            _try_forward(job)
-        except RuntimeError:  # as a rule, from x.view(len(x), -1)
-            hardware.channels_last = False
-
-
-def _try_forward(job: Job) -> None:
-    if split := job.data.train or job.data.val:
-        batch = next(job.prefetcher.batches(split, [BatchRequest(np.arange(min(2, len(split) or 2)))]))
-        with torch.no_grad(), evaluating(job.model):
-            if batch.size:
-                job.task.try_out(job.model, batch)
+        hardware.channels_last = memory_format.can_take_it(job.model, job.task, hardware, example)

@@ -9,6 +9,7 @@ from hvdtrain.data.classes import Known, for_head
 from hvdtrain.data.decoding.transforms import Augmentation, Preprocessing
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.labels import class_file
+from hvdtrain.data.own import checks
 from hvdtrain.data.sources.detect import detect
 from hvdtrain.data.sources.layout import DataSettings
 from hvdtrain.data.split import Data
@@ -52,6 +53,7 @@ def _users_data(config: TrainConfig, overrides: Overrides, training: bool, known
     present, wanted = list(datasets.values()), [name for name in datasets if training or name == "val_data"]
     splits = {name: streams.of_user(datasets[name], name, overrides.collate, config.seed) for name in wanted}
     train, val, test = map(splits.get, _ARGUMENTS)
-    named = next(filter(None, (list(getattr(dataset, "classes", None) or ()) for dataset in present)), known_classes)
-    classes = class_file.read(config.classes).names if config.classes else list(map(str, named or ()))
+    listed = class_file.read(config.classes).names if config.classes else []
+    checks.require_same_classes(datasets, listed)
+    classes = listed or next(filter(None, map(checks.class_names, present)), list(known_classes or ()))
     return Data(train, val, classes, type(present[0]).__name__, test=test)

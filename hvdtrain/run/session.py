@@ -24,7 +24,7 @@ from hvdtrain.cluster.gradients import summed_gradients
 from hvdtrain.cluster.reduction import Reduction
 from hvdtrain.cluster.team import Votes
 from hvdtrain.config.resolve import require_adaptable, resumed
-from hvdtrain.config.schema import TrainConfig, given, part
+from hvdtrain.config.schema import TrainConfig, flag, given, part
 from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.loading.steps import step_loader
 from hvdtrain.data.split import Split
@@ -42,7 +42,6 @@ from hvdtrain.sampling import Balanced
 from hvdtrain.step.parameters import Parameters
 from hvdtrain.step.update import Update
 from hvdtrain.system import heartbeat, limits
-from hvdtrain.system.address import is_address
 from hvdtrain.system.terminal import say
 
 # An elastic job commits as often as it can for a fiftieth of its time, within these seconds.
@@ -66,6 +65,9 @@ class State(Protocol):
     def snapshot(self, copy: Callable[[Any], Any]) -> Checkpoint:
         """With all that is large passed through `copy`."""
 
+    def prepare(self, saved: Checkpoint) -> None:
+        """Gets ready for `restore`. The checkpoint's tensors may not have arrived yet."""
+
     def restore(self, saved: Checkpoint) -> None: ...
 
     def models(self, snapshot: Checkpoint) -> list[tuple[nn.Module, StateDict]]: ...
@@ -87,9 +89,10 @@ class Session:
         config, self.notices = launch.config, list[str]()
         if saved:
             config, self.notices = team.each(lambda: resumed(launch.config, saved["settings"], self.path))
-        self.origin = Origin(saved["settings"], saved["classes"]) if saved and "classes" in saved else None
-        if self.origin and "arch" not in given(launch.config):
-            team.lead(lambda: factory.announce(config.arch, f"The run in {self.path}", is_remote=is_address(self.path)))
+        self.origin = Origin.of_run(saved) if saved and "classes" in saved else None
+        for name in ("arch", "teacher") if self.origin else ():
+            if name not in given(launch.config):
+                team.each(partial(factory.refuse_unasked, getattr(config, name), f"The run in {self.path}", flag(name)))
         self.config = config.replace(output=self.path)
         self.is_resumed, self._is_regrouped, self.is_running = bool(saved), bool(committed), False
         self.progress, self.saved_step = Progress(), 0
@@ -164,6 +167,7 @@ class Session:
             self.exactness.require_like_workers()
         start = self._start = self._start or self._outline(self._snapshot)
         assert start
+        self.team.each(partial(state.prepare, start))
         if not self._is_regrouped:
             start = self._start = self.team.cluster.fill(self.team.each(partial(self._destinations, start)))
         # An optimizer takes over the tensors that it is given, and an elastic job may have to go back to these.
@@ -193,7 +197,13 @@ class Session:
         self.progress = self.step_loader.resume(progress, saved.get("stream_positions", []), self.notices.append)
 
     def begin(
-        self, splits: Sequence[Split | None], header: Callable[[], list[str]], *, is_over: bool, has_bar: bool
+        self,
+        splits: Sequence[Split | None],
+        header: Callable[[], list[str]],
+        *,
+        is_over: bool,
+        has_bar: bool,
+        runs_user_code: bool,
     ) -> None:
         """Starts the loaders and the records, unless the run has nothing left to do."""
         start, self._start = self._start, None
@@ -203,7 +213,9 @@ class Session:
             return
         with self.team.guard():
             self.cleanup.callback(self.prefetcher.close)
-            self.notices += self.prefetcher.start(splits, must=bool(self.config.loader_workers))
+            self.notices += self.prefetcher.start(
+                splits, must=bool(self.config.loader_workers), may_change=runs_user_code
+            )
             if self._folder:
                 self._folder.begin(self.config)
         self.team.check()

@@ -15,8 +15,6 @@ from hvdtrain.step.train_step import StepSettings, TrainStep
 
 def assemble_step(job: Job, overrides: Overrides, session: Session) -> TrainStep:
     config, model, grouping = job.config, job.model, part(job.config, GroupSettings)
-    if not model.training:
-        model.train()
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("The model has no parameter that requires a gradient, so there is nothing to train.")
     factory, scheduler = overrides.optimizer, overrides.scheduler
@@ -27,13 +25,15 @@ def assemble_step(job: Job, overrides: Overrides, session: Session) -> TrainStep
         peak, _ = peak_lr(of_lr) or (1.0, "")
         optimizer = optimizers.build(decay_groups(model, grouping), part(config, optimizers.OptimizerSettings), peak)
     lr = LearningRate(optimizer, of_lr, scheduler)
-    assert job.data.train
+    assert job.data.train and job.modes
     session.load(config, job.data.train, job.prefetcher)
     update = session.distribute(model, optimizer, whole_model=True)
     statistics = (
         session.exactness.buffers(model) if session.exactness else RunningStatistics(model, session.team.cluster)
     )
-    step = TrainStep(model, job.task, update, lr, statistics, job.hardware, session.team, part(config, StepSettings))
+    step = TrainStep(
+        model, job.modes, job.task, update, lr, statistics, job.hardware, session.team, part(config, StepSettings)
+    )
     session.cleanup.callback(step.close)
     if not factory:
         step.before_update.append(optimizers.Unfreezing(model, optimizer, grouping, can_grow=not scheduler))

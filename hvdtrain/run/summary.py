@@ -8,7 +8,8 @@ from hvdtrain.cluster.base import Cluster
 from hvdtrain.config.resolve import show
 from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.naming import some
-from hvdtrain.data.split import Data, Split, UserSplit
+from hvdtrain.data.own.dataset import UserSplit
+from hvdtrain.data.split import Data, Split
 from hvdtrain.data.streams import Stream
 from hvdtrain.plan import Plan, Progress, even_batch_size
 from hvdtrain.reporting.console import scores

@@ -1,5 +1,6 @@
 """Builds --teacher on every worker. Only rank 0 reads or downloads its weights."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -7,16 +8,23 @@ from torch import Tensor
 
 from hvdtrain.cluster.team import Team
 from hvdtrain.config.schema import TrainConfig, layered, part
+from hvdtrain.data.indexing.listing import is_number
 from hvdtrain.data.naming import some
 from hvdtrain.errors import InputError
-from hvdtrain.models import catalogue, factory, heads, pretrained, weights
+from hvdtrain.models import catalogue, factory, heads, hub, pretrained, weights
 from hvdtrain.models.digest import model_digest
 from hvdtrain.models.outputs import logits
+from hvdtrain.run import origins
 from hvdtrain.step.distillation import Distillation, DistillationSettings
 from hvdtrain.system.device import Hardware
 
+_STATISTICS = {"mean", "std"}
 
-def distillation(config: TrainConfig, classes: list[str], hardware: Hardware, team: Team) -> Distillation:
+
+def distillation(
+    config: TrainConfig, classes: list[str], unknown: Collection[str], hardware: Hardware, team: Team
+) -> Distillation:
+    """`unknown` names what the run does not know of its own preprocessing."""
     arch, side = str(config.teacher), config.train_size or config.image_size
     assert side
 
@@ -26,7 +34,9 @@ def distillation(config: TrainConfig, classes: list[str], hardware: Hardware, te
             return weights.read(config.teacher_weights, flag="--teacher-weights")
         if arch == "small_cnn" or factory.is_factory(arch):
             raise InputError(f"The teacher {arch} has no published weights. Give --teacher-weights FILE.")
-        return pretrained.download(arch, catalogue.arguments(arch, side, ()), "--teacher-weights"), weights.Origin()
+        is_named = arch.startswith(factory.HUB) and not all(map(is_number, classes))
+        origin = origins.beside(hub.origin(arch), classes) if is_named else weights.Origin()
+        return pretrained.download(arch, catalogue.arguments(arch, side, ()), "--teacher-weights"), origin
 
     def build() -> Distillation:
         source = f"--teacher-weights {config.teacher_weights}" if config.teacher_weights else f"The teacher {arch}"
@@ -44,7 +54,15 @@ def distillation(config: TrainConfig, classes: list[str], hardware: Hardware, te
         weights.load_into(model, tensors, source, classes=len(classes), training=False, rows=rows, flag="--teacher")
         model.to(hardware.device).eval().requires_grad_(False)
         hardware.lay_out_model(model)
-        ours, theirs = (_statistics(x, hardware.device) for x in (config, own))
+        is_ours_known, is_theirs_known = (_STATISTICS.isdisjoint(x) for x in (unknown, origin.unknown_preprocessing))
+        if is_ours_known and not is_theirs_known:
+            raise InputError(
+                f"{source} was trained on a data set with transforms of its own, so its preprocessing is unknown. "
+                "State that in an export, with hvdtrain export --image-size, --resize-size, --mean and --std, "
+                "and give the export as the teacher's weights."
+            )
+        # The user's own inputs go to the teacher as they are.
+        ours, theirs = (_statistics(x, hardware.device) for x in (config, own if is_ours_known else config))
         scale, shift = ours[1] / theirs[1], (ours[0] - theirs[0]) / theirs[1]  # to the teacher's own normalisation
 
         def teacher(images: Tensor) -> Tensor:

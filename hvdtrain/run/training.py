@@ -5,7 +5,7 @@ import functools
 import math
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -17,6 +17,7 @@ from hvdtrain.checkpoint import Checkpoint, StateDict
 from hvdtrain.cluster.base import Regroup
 from hvdtrain.cluster.team import Votes
 from hvdtrain.data.loading.steps import LoadedMicroBatch
+from hvdtrain.data.own import checks
 from hvdtrain.data.split import most_unreadable
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.models import weights
@@ -66,7 +67,8 @@ class Run:
 
     def begin(self) -> None:
         self.session.notices += self.job.notices
-        self.session.begin(list(self.job.data.splits.values()), self.header, is_over=self.has_ended, has_bar=True)
+        splits, has_callbacks = list(self.job.data.splits.values()), bool(self._callbacks)
+        self.session.begin(splits, self.header, is_over=self.has_ended, has_bar=True, runs_user_code=has_callbacks)
         self.train_step.meter.restart()
 
     def header(self) -> list[str]:
@@ -99,13 +101,16 @@ class Run:
         is_untested = self._scores.tested_step < self.session.progress.step
         return self._is_over and self.job.data.test is not None and is_untested
 
-    def steps(self) -> Iterator[tuple[Step, Iterator[LoadedMicroBatch]]]:
+    def steps(self) -> Iterator[tuple[Step, Iterable[LoadedMicroBatch]]]:
         """Those that remain, each with this worker's micro-batches."""
         steps = self.session.step_loader.steps(self.session.progress, self.train_step.meter.waiting_for_data)
         while not self._is_over:
             step, my_micro_batches = next(steps)
             self.job.task.losses.begin_step(self.session.plan, step)
-            yield step, my_micro_batches
+            if not step.before.consumed:
+                with self._team.guard():
+                    self.train_step.modes.train()
+            yield step, self.train_step.measured(my_micro_batches)
 
     def repeat_step(self, votes: Votes) -> None:
         """Drops the step, so that it is taken again: in smaller micro-batches, or with merged statistics."""
@@ -135,6 +140,8 @@ class Run:
             with self._team.guard():
                 for callback in self._callbacks.values():
                     getattr(callback, hook)(*arguments)
+                    self.train_step.modes.after_user_code()
+                self.session.step_loader.follow_changes(thorough=not self.session.progress.consumed)
 
     def save_if_due(self, step: Step, votes: Votes) -> None:
         """A validation has saved its step already."""
@@ -213,12 +220,17 @@ class Run:
             raise
 
     def record(self, plain: Scores, ema: Scores | None = None) -> None:
+        if (wanted := self._config.best_metric) and wanted not in plain.result.metrics:
+            self._team.fail_together(
+                f"best_metric is {wanted}, but the outputs are not a row of class scores for each sample with one "
+                "class as its target. Use the loss or a metric of your own."
+            )
         self._scores.record(plain.result, ema.result if ema else None, self.session.progress, criterion(self._config))
         self._report_scores("validation", plain)
         self._report_scores("validation_ema", ema)
         if not self.session.progress.consumed:  # not for the extra validation at --max-steps
             with self._team.guard():
-                self.train_step.lr.after_validation(plain.result, self._config.best_metric)
+                self.train_step.lr.after_validation(plain.result, criterion(self._config))
 
     def test(self) -> None:
         """Scores the best model, or without validation the last, on the test split."""
@@ -284,16 +296,24 @@ class Run:
     def snapshot(self, copy: Callable[[Any], Any]) -> Checkpoint:
         callbacks = {name: checkpoint.plain_state(callback) for name, callback in self._callbacks.items()}
         own = Checkpoint(arch=self._config.arch, classes=self.job.data.classes, unreadable=sorted(self._unreadable))
+        own["unknown_preprocessing"] = list(self.job.unknown_preprocessing)
+        own["sampled_targets"] = self.job.sampled_targets
         return own | self._scores.state_dict() | self.train_step.snapshot(copy) | {"callbacks": callbacks}
+
+    def prepare(self, saved: Checkpoint) -> None:
+        """A change of mode may fold an adapter into the weights, so it comes before they arrive."""
+        self.train_step.modes.load_state_dict(saved["parameters"]["training"] if "parameters" in saved else {})
 
     def restore(self, saved: Checkpoint) -> None:
         if saved["classes"] != self.job.data.classes:
             raise InputError(
                 f"{self.session.path} holds a run with other classes. Use its --classes, or another --output."
             )
+        checks.require_same_targets(saved.get("sampled_targets", {}), self.job.sampled_targets, self.session.path)
         with consistency.fitting(self.session.path):
             self.train_step.restore(saved)
         for name, callback in self._callbacks.items():
             if state := saved["callbacks"].get(name):
                 callback.load_state_dict(checkpoint.copied(state))
+                self.train_step.modes.after_user_code()
         self._unreadable, self._scores = set(saved.get("unreadable", ())), BestTracker.of(saved)

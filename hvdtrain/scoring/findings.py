@@ -14,6 +14,7 @@ from hvdtrain.reporting.mistakes import Wrong
 
 @dataclass
 class Findings:
+    labelled: int = 0  # samples whose targets are classes
     correct_top1: int = 0
     correct_top5: int = 0
     metrics: dict[str, float] = field(default_factory=dict)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hvdtrain.cluster.team import Team
-from hvdtrain.metrics import are_class_scores
+from hvdtrain.metrics import true_classes
 from hvdtrain.reporting.mistakes import Wrong
 from hvdtrain.scoring.findings import Findings
 
@@ -31,10 +31,13 @@ class OneLabel:
         self._batches: list[Tensor] = []  # for each image: its class, the answer, its confidence, and a top-5 hit
 
     def add(self, rows: Sequence[int], scores: Tensor | None, targets: Tensor) -> None:
-        if scores is not None and are_class_scores(scores, targets) and len(scores) == len(rows):
+        truths = true_classes(scores, targets)
+        if scores is not None and truths is not None and len(scores) == len(rows):
+            truths = truths.long()
+            truths = truths.where(truths < scores.shape[1], -1)  # such as 255, which a loss is told to ignore
             best = scores.topk(min(5, scores.shape[1])).indices
             confidence = scores.float().softmax(1).gather(1, best[:, :1])[:, 0]
-            columns = targets, best[:, 0], confidence, (best == targets[:, None]).any(1)
+            columns = truths, best[:, 0], confidence, (best == truths[:, None]).any(1)
             self._rows += rows
             self._batches.append(torch.stack([column.double() for column in columns], 1))
 
@@ -52,6 +55,7 @@ class OneLabel:
         wrong = np.concatenate(mistakes) if team.is_leader else wrong[:0]
         ranked = wrong[np.lexsort((wrong[:, 0], -wrong[:, 3]))].tolist()
         return Findings(
+            labelled=confusion.total(),
             correct_top1=sum(count for (truth, answer), count in confusion.items() if truth == answer),
             correct_top5=sum(top5),
             metrics=class_metrics(confusion),

@@ -42,7 +42,7 @@ class SeveralLabels:
             theirs = team.cluster.broadcast(mine, root)
             parts += [theirs] if team.is_leader and len(theirs[0]) else []
         found = team.each(lambda: _findings(*map(torch.cat, zip(*parts, strict=True))) if parts else Findings())
-        found.metrics = team.cluster.broadcast(found.metrics)
+        found.labelled, found.metrics = team.cluster.broadcast((found.labelled, found.metrics))
         return found
 
 
@@ -70,4 +70,4 @@ def _findings(rows: Tensor, logits: Tensor, marks: Tensor) -> Findings:
         )
         for at in ranked
     ]
-    return Findings(metrics=metrics, labels=labels, wrong=wrong)
+    return Findings(labelled=len(rows), metrics=metrics, labels=labels, wrong=wrong)

@@ -73,10 +73,19 @@ class LearningRate:
         if self.scheduler and is_due and not isinstance(self.scheduler, ReduceLROnPlateau):
             self.scheduler.step()
 
-    def after_validation(self, result: ValidationResult, metric: str | None) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            usual = "loss" if self.scheduler.mode == "min" else "acc1" if "acc1" in result.metrics else "mAP"
-            self.scheduler.step(result.metrics[metric or usual])
+    def after_validation(self, result: ValidationResult, criterion: tuple[str, str]) -> None:
+        """A plateau scheduler watches the metric that picks the best model, if that improves in its own direction."""
+        if not isinstance(self.scheduler, ReduceLROnPlateau):
+            return
+        (name, mode), metrics = criterion, result.metrics
+        usual = ["loss"] if self.scheduler.mode == "min" else ["acc1", "mAP"]
+        candidates = [name, *usual] if mode == self.scheduler.mode else usual
+        if not (watched := [metrics[name] for name in candidates if name in metrics]):
+            raise InputError(
+                "ReduceLROnPlateau(mode='max') needs a value that rises, and the targets give no accuracy. "
+                "Use mode='min' to watch the loss, or name a metric of yours with best_metric and best_mode='max'."
+            )
+        self.scheduler.step(watched[0])
 
     def state_dict(self) -> StateDict | None:
         return plain_state(self.scheduler) if self.scheduler else None

@@ -11,7 +11,7 @@ from torch import Tensor
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.data.split import Batch
 from hvdtrain.exact.total import DIGITS, digits, total
-from hvdtrain.metrics import are_class_scores
+from hvdtrain.metrics import true_classes
 from hvdtrain.system.timing import Stopwatch
 
 _MOST_WAITING = 64
@@ -28,6 +28,19 @@ class Reading(NamedTuple):
     skipped: list[str]
 
 
+class _MicroBatch(NamedTuple):
+    images: int
+    loss: Tensor
+    answers: Tensor | None
+    truths: Tensor | None
+    classes: int
+    factor: float = 1.0  # for the loss
+
+    def kind(self) -> tuple[float, ...]:
+        """Those of one kind can be stacked."""
+        return self.images, 0 if self.answers is None else len(self.answers), self.classes, self.factor
+
+
 class Meter:
     def __init__(self, cluster: Cluster, device: torch.device) -> None:
         self._cluster = cluster
@@ -39,38 +52,53 @@ class Meter:
     def restart(self) -> None:
         self._losses: list[Tensor] = []  # each micro-batch's sum
         self._correct: list[Tensor] = []
-        self._waiting: list[tuple[int, Tensor, Tensor | None, Any]] = []  # images, loss, answers, targets
-        self._images = self._classified = 0
+        self._labelled: list[Tensor] = []
+        self._waiting: list[_MicroBatch] = []
+        self._of_step: list[_MicroBatch] = []
+        self._images = 0
         self.skipped: list[str] = []
         self._began = time.perf_counter()
 
-    def add(self, batch: Batch, outputs: Any, loss: Tensor) -> None:
-        self._images += batch.size
-        answers = outputs.detach().argmax(1) if are_class_scores(outputs, batch.targets) else None
-        self._waiting.append((batch.size, loss, answers, None if answers is None else batch.targets))
+    def begin_step(self) -> None:
+        """Forgets the micro-batches of a step that was dropped."""
+        self._of_step = []
+
+    def add(self, batch: Batch, scores: Any, loss: Tensor) -> None:
+        if (truths := true_classes(scores, batch.targets)) is None:
+            self._of_step.append(_MicroBatch(batch.size, loss, None, None, 0))
+        else:
+            self._of_step.append(_MicroBatch(batch.size, loss, scores.detach().argmax(1), truths, scores.shape[1]))
+
+    def end_step(self, factor: float) -> None:
+        """Counts the step's micro-batches, with their losses multiplied by `factor`."""
+        self._images += sum(one.images for one in self._of_step)
+        self._waiting += self._of_step if factor == 1 else [one._replace(factor=factor) for one in self._of_step]
+        self._of_step = []
         if len(self._waiting) >= _MOST_WAITING:
             self._stack()
 
     def _stack(self) -> None:
         """Many micro-batches at once, which leaves a step one kernel of the meter's instead of five."""
         waiting, self._waiting = self._waiting, []
-        for (images, rows), alike in itertools.groupby(waiting, lambda x: (x[0], 0 if x[2] is None else len(x[2]))):
-            _, losses, answers, targets = zip(*alike, strict=True)
-            self._losses.append(torch.stack(losses).double() * images)
+        for (images, rows, classes, factor), alike in itertools.groupby(waiting, _MicroBatch.kind):
+            _, losses, answers, targets, *_ = zip(*alike, strict=True)
+            self._losses.append(torch.stack(losses).double() * (images * factor))
             if rows:
-                self._classified += images * len(losses)
-                hits = (torch.stack(answers) == torch.stack(targets)).sum(1, dtype=torch.float64)
-                self._correct.append(hits * (images / rows))
+                truths = torch.stack(targets).long()
+                self._correct.append((torch.stack(answers) == truths).sum(1, dtype=torch.float64) * (images / rows))
+                is_class = (truths >= 0) & (truths < classes)
+                self._labelled.append(is_class.sum(1, dtype=torch.float64) * (images / rows))
 
     def read(self, *, carries_on: bool = False) -> Reading:
         """The sums over all workers since the last reading that did not carry on. All must call it together."""
         self._stack()
         cluster = self._cluster
         exact = [x for some in (self._losses, self._correct) for x in digits(torch.cat(some).tolist() if some else ())]
+        labelled = round(sum(torch.cat(self._labelled).tolist())) if self._labelled else 0
         data, communication = self.waiting_for_data.take_seconds(), self.waiting_for_workers.take_seconds()
         paces = [0.0] * cluster.size
         paces[cluster.rank] = self._images and (time.perf_counter() - self._began - communication) / self._images
-        sums = [*exact, self._images, self._classified, data / cluster.size, communication / cluster.size]
+        sums = [*exact, self._images, labelled, data / cluster.size, communication / cluster.size]
         mine = torch.tensor([*sums, len(self.skipped), *paces], dtype=torch.float64, device="cpu")
         summed = cluster.sum(mine, "meter").tolist()
         any_skipped, *paces = summed[len(sums) :]

@@ -44,7 +44,7 @@ class Overrides:
         for name, example in _FACTORIES.items():
             if not callable(getattr(self, name) or print):
                 raise InputError(f"{name}= takes a function, such as {example}.")
-        if self.loss and self.step:
+        if self.loss is not None and self.step is not None:
             raise InputError("step= computes the loss itself, so loss= would not be used. Pass one of them.")
         for name, metric in self.metrics.items():
             if name in _RESERVED:
@@ -55,5 +55,9 @@ class Overrides:
                 )
 
     @property
+    def has_own_data(self) -> bool:
+        return any(data is not None for data in (self.train_data, self.val_data, self.test_data))
+
+    @property
     def has_data(self) -> bool:
-        return any(data is not None for data in (self.train_data, self.val_data, self.test_data, self.open_data))
+        return self.has_own_data or self.open_data is not None

@@ -7,20 +7,29 @@ import torch
 from torch import nn
 
 from hvdtrain.checkpoint import ParametersState
-from hvdtrain.models.modes import Switches
 
 _OUTSIDE = "(outside the model) "
 
 
+def learning(model: nn.Module) -> dict[str, bool]:
+    """Returns each parameter's `requires_grad`, by name."""
+    return {name: parameter.requires_grad for name, parameter in model.named_parameters()}
+
+
+def set_learning(model: nn.Module, switches: Mapping[str, bool]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = switches.get(name, parameter.requires_grad)
+
+
 class Parameters:
-    """The optimizer's and, with `whole_model`, the model's others too, whose modes are then also remembered."""
+    """The optimizer's and, with `whole_model`, the model's others too."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, *, whole_model: bool) -> None:
         self.model, self.optimizer, self._whole_model = model, optimizer, whole_model
         self._held: list[int] | None = None
         self._named: dict[str, nn.Parameter] = {}
-        self._switches = Switches.of(model, modes=whole_model)
-        self._switched = Switches({}, {})  # during the run. The others follow the script, also on a resume.
+        self._learning = learning(model)
+        self._switched: dict[str, bool] = {}  # during the run. The others follow the script, also on a resume.
 
     def named(self) -> Mapping[str, nn.Parameter]:
         """The same object for as long as the optimizer holds the same parameters."""
@@ -43,19 +52,18 @@ class Parameters:
         return [[names[parameter] for parameter in group["params"]] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> ParametersState:
-        before, self._switches = self._switches, Switches.of(self.model, modes=self._whole_model)
-        self._switched = self._switched.then(self._switches.since(before))
+        before, self._learning = self._learning, learning(self.model)
+        self._switched = self._switched | dict(sorted(self._learning.items() - before.items()))
         outside: Any = {name: parameter for name, parameter in self.named().items() if name.startswith(_OUTSIDE)}
-        requires_grad, training = self._switched
-        return ParametersState(groups=self._groups(), outside=outside, requires_grad=requires_grad, training=training)
+        return ParametersState(groups=self._groups(), outside=outside, requires_grad=self._switched, training={})
 
     def load_state_dict(self, state: ParametersState | None) -> None:
         """Call it before the optimizer's own. Raises ValueError if the saved optimizer cannot be rebuilt."""
         if not state:  # the checkpoint is of a release that could not follow such changes
             return
-        self._switched = Switches(dict(state["requires_grad"]), dict(state["training"]))
-        self._switched.apply(self.model)
-        self._switches = Switches.of(self.model, modes=self._whole_model)
+        self._switched = dict(state["requires_grad"])
+        set_learning(self.model, self._switched)
+        self._learning = learning(self.model)
         if state["groups"] != self._groups():
             self._regroup(state["groups"])
         with torch.no_grad():

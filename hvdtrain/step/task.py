@@ -1,5 +1,6 @@
 """What is computed from a model and a batch: the outputs and the loss."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,28 +8,39 @@ from torch import Tensor, nn
 
 from hvdtrain.data.split import Batch, Collated
 from hvdtrain.errors import InputError
+from hvdtrain.metrics import true_classes
 from hvdtrain.models.outputs import Loss, find_logits, logits, main_output, with_auxiliary_heads
 from hvdtrain.step.distillation import Distillation
 from hvdtrain.step.losses import Losses, LossSettings
+from hvdtrain.step.means import Means
 from hvdtrain.step.mixing import Augment
 from hvdtrain.step.overrides import StepFunction
 
 
+def _without_column(targets: Any, scores: Tensor) -> Any:
+    """Classes of shape (N, 1) become (N,)."""
+    truths = true_classes(scores, targets)
+    return targets if truths is None else truths
+
+
 class Task:
     def __init__(self, settings: LossSettings, loss: Loss | None, step: StepFunction | None, classes: int) -> None:
-        self._step, self.classes = step, classes
+        self._step, self.classes, self.has_own_step = step, classes, step is not None
+        self.modules = [part for part in (loss, step) if isinstance(part, nn.Module)]
         self.augmentations: Sequence[Augment] = ()
         self.distillation: Distillation | None = None
         self.losses, self.is_multi_label = Losses(settings), settings.multi_label
 
         def built_in(outputs: Any, targets: Any) -> Tensor:
-            return self.losses.training(logits(outputs, classes), targets)
+            scores = logits(outputs, classes)
+            return self.losses.training(scores, _without_column(targets, scores))
 
         def exact(outputs: Any, targets: Any) -> Tensor:
-            return self.losses.validation(logits(outputs, classes), targets)
+            scores = logits(outputs, classes)
+            return self.losses.validation(scores, _without_column(targets, scores))
 
-        self._training_loss = with_auxiliary_heads(loss or built_in)
-        self._validation_loss = loss or exact
+        self._training_loss = with_auxiliary_heads(built_in if loss is None else loss)
+        self._validation_loss = exact if loss is None else loss
 
     def mix(self, batch: Batch) -> Batch:
         for augment in self.augmentations:
@@ -44,16 +56,18 @@ class Task:
         return find_logits(outputs, self.classes)
 
     def try_out(self, model: nn.Module, batch: Batch) -> None:
-        if self._step:
+        if self.has_own_step:
             self.loss(model, batch, training=False)
         else:
             self.outputs(model, batch)
 
-    def loss(self, model: nn.Module, batch: Batch, *, training: bool) -> tuple[Tensor, Any]:
-        """The mean over the batch, and the outputs."""
-        if self._step:
+    def loss(self, model: nn.Module, batch: Batch, *, training: bool, means: Means | None = None) -> tuple[Tensor, Any]:
+        """Returns the mean over the batch, and the outputs. `means` sees what the loss divides by."""
+        watching = means or contextlib.nullcontext()
+        if self._step is not None:
             whole = batch.inputs.whole if isinstance(batch.inputs, Collated) else (batch.inputs, batch.targets)
-            returned = self._step(model, whole)
+            with watching:
+                returned = self._step(model, whole)
             loss, outputs = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
         elif batch.targets is None:
             raise InputError(
@@ -63,13 +77,22 @@ class Task:
         elif training and self.distillation:
             outputs, for_teacher = self.distillation.heads(self.outputs(model, batch))
             images = batch.inputs.arguments()[0][0] if isinstance(batch.inputs, Collated) else batch.inputs
-            loss = self._training_loss(outputs, batch.targets)
+            with watching:
+                loss = self._training_loss(outputs, batch.targets)
             loss = self.distillation.loss(loss, logits(for_teacher, self.classes), images)
         else:
             outputs = self.outputs(model, batch)
-            loss = (self._training_loss if training else self._validation_loss)(outputs, batch.targets)
+            with watching:
+                loss = (self._training_loss if training else self._validation_loss)(outputs, batch.targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
-            wanted = "step= must return the mean loss, or (loss, outputs)" if self._step else "loss= must return a mean"
+            wanted = "loss= must return a mean"
+            if self.has_own_step:
+                wanted = "step= must return the mean loss, or (loss, outputs)"
             raise InputError(f"{wanted}, but the loss is {got}.")
-        return loss.reshape(()), main_output(outputs)
+        if means and any(loss is total for total in means.sums):
+            raise InputError(
+                "The loss is a sum over the batch, so the training would depend on the size of the micro-batches. "
+                "Use reduction='mean', and multiply the learning rate by the global batch size to keep the same steps."
+            )
+        return loss.reshape(()) if loss.ndim else loss, main_output(outputs)

@@ -1,7 +1,7 @@
 """The arithmetic of Trainer's step: forward and backward passes, the gradients' sum, and the update."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,20 +10,22 @@ from torch import nn
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.cluster.team import Team, Votes
 from hvdtrain.data.loading.steps import LoadedMicroBatch
+from hvdtrain.data.split import Batch
 from hvdtrain.errors import InputError, is_out_of_memory
 from hvdtrain.models import buffers, lean_batchnorm, small_maps
 from hvdtrain.models.compiling import Compiled
-from hvdtrain.models.modes import replacing_forwards
+from hvdtrain.models.modes import Modes, replacing_forwards
 from hvdtrain.models.weights import load_state
 from hvdtrain.plan import Step
 from hvdtrain.step.batchnorm import Statistics
+from hvdtrain.step.divisors import StepDivisors
 from hvdtrain.step.ema import Ema
 from hvdtrain.step.lr import LearningRate
 from hvdtrain.step.meter import Meter
 from hvdtrain.step.sync_batchnorm import Synchronised
 from hvdtrain.step.task import Task
 from hvdtrain.step.update import Update
-from hvdtrain.system.device import Hardware
+from hvdtrain.system.device import Hardware, map_tensors
 
 
 class StepSettings(NamedTuple):
@@ -33,12 +35,14 @@ class StepSettings(NamedTuple):
     compile: bool
     sync_bn: bool
     scheduler_interval: str
+    fp16_allreduce: bool
 
 
 class TrainStep:
     def __init__(
         self,
         model: nn.Module,
+        modes: Modes,
         task: Task,
         update: Update,
         lr: LearningRate,
@@ -49,6 +53,10 @@ class TrainStep:
     ) -> None:
         self._model, self._task, self._hardware, self._team, self._settings = model, task, hardware, team, settings
         self._update, self.optimizer, self.lr = update, update.optimizer, lr
+        self.modes = modes
+        self._divisors = StepDivisors(team, can_rescale=not (update.scaler.is_enabled() or settings.fp16_allreduce))
+        self._own_buffers: buffers.Own | None = None  # as they were before a step that may be taken again
+        self._is_first_step = True
         self.before_update: list[Callable[[], None]] = []
         self.meter = Meter(team.cluster, hardware.device)
         self.statistics = statistics
@@ -59,11 +67,38 @@ class TrainStep:
             self._forwards |= small_maps.forwards(model)
         self.is_open, self._lacks_memory, self._needs_merge = True, False, False
 
+    def measured(self, micro_batches: Iterable[LoadedMicroBatch]) -> Iterable[LoadedMicroBatch]:
+        """Finds the step's divisors beforehand, if its loss needs that. All workers call it together."""
+        if not self._divisors.must_measure:
+            return micro_batches
+        mine: list[LoadedMicroBatch] = []
+        with self._team.guard():
+            mine += micro_batches
+            for batch, seed, *_ in mine:
+                if batch.size:
+                    self._measure(map_tensors(torch.clone, batch), seed)
+        self._divisors.end_measuring()
+        return mine
+
+    def _measure(self, batch: Batch, seed: int) -> None:
+        self._hardware.seed(seed)
+        mixed, is_usual = self._task.mix(batch), batch.size == self._update.batch.sizes.batch_size
+        means = self._divisors.watch(mixed)
+        with (
+            buffers.preserved(nn.ModuleList([self._model, *self._task.modules])),
+            self._hardware.computing(training=True, is_usual=is_usual),
+            self._synchronising(),
+        ):
+            self._task.loss(self._model, mixed, training=True, means=means)
+        self._divisors.note(means, batch.size)
+
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
         """Around a step's passes. An error waits for the votes, as does a lack of memory if a smaller batch may do."""
         self._update.batch.begin_step()
         self._update.parameters.clear_gradients()
+        self.meter.begin_step()
+        self._own_buffers, self._is_first_step = buffers.Own(self._model) if self._is_first_step else None, False
         self._lacks_memory, self._needs_merge = False, self.statistics.begin_step()
         with self._team.guard():
             try:
@@ -87,10 +122,12 @@ class TrainStep:
                     raise InputError("--sync-bn met a micro-batch with no readable image. Run `hvdtrain check-data`.")
                 return
             mixed = self._task.mix(batch)
+            means = self._divisors.watch(mixed)
             # The backward pass is inside too, since checkpointed layers compute again there, and must do so alike.
             with self._compiled.active() if self._compiled and is_usual else replacing_forwards(self._forwards):
                 with self._hardware.computing(training=True, is_usual=is_usual), self._synchronising():
-                    loss, outputs = self._task.loss(self._model, mixed, training=True)
+                    loss, outputs = self._task.loss(self._model, mixed, training=True, means=means)
+                loss = self._divisors.weighed(loss, means, batch.size)
                 self._update.backward(loss, batch.size, is_last=is_last)
         self.meter.add(batch, self._task.scores(outputs), loss.detach())
 
@@ -101,10 +138,15 @@ class TrainStep:
     def allreduce(self, requests: Votes) -> Votes:
         own = {"out_of_memory": self._lacks_memory, "merge": self._needs_merge, "batchnorm": self.statistics.has_news}
         with self.meter.waiting_for_workers:
-            votes = self._update.allreduce(requests._replace(**own))
+            votes = self._update.allreduce(requests._replace(**own, divisors=self._divisors.may_be_uneven))
+        if not self._divisors.settle(may_be_uneven=bool(votes.divisors) and not votes.repeats_step):
+            votes = votes._replace(merge=True)
         if votes.repeats_step:
             self.statistics.abandon_step()
+            if self._own_buffers:
+                self._own_buffers.restore()
         else:
+            self.meter.end_step(self._divisors.factor)
             self.statistics.end_step(is_exchanged=bool(votes.batchnorm))
         return votes
 
@@ -113,7 +155,8 @@ class TrainStep:
         with self._team.guard():
             for action in self.before_update:
                 action()
-            self._update.finish_gradients(unscale=bool(limit := self._settings.clip_grad_norm))
+            limit = self._settings.clip_grad_norm
+            self._update.finish_gradients(unscale=bool(limit), factor=self._divisors.factor)
             if limit:  # every worker has the same sum, so this needs no communication
                 torch.nn.utils.clip_grad_norm_(self._update.parameters.named().values(), limit)
             lr = self._update.step(self.lr.applied(lr))
@@ -143,10 +186,11 @@ class TrainStep:
         state = Checkpoint(
             state_dict=self._model.state_dict(),
             optimizer=self.optimizer.state_dict(),
-            parameters=self._update.parameters.state_dict(),
+            parameters=self._update.parameters.state_dict() | {"training": self.modes.state_dict()},
             scaler=self._update.scaler.state_dict(),
             scheduler=self.lr.state_dict(),
             unlogged=self.meter.carried,
+            measures_divisors=self._divisors.must_measure,
         )
         state = copy(state)
         if self.ema:
@@ -155,6 +199,7 @@ class TrainStep:
         return state
 
     def restore(self, saved: Checkpoint) -> None:
+        self._divisors.must_measure = saved.get("measures_divisors", False)
         if self.ema:
             with self.ema.applied():
                 load_state(self._model, saved["state_dict_ema"])

@@ -46,11 +46,16 @@ class Update:
         with self.batch.waiting():
             return self._gradients.wait(votes)
 
-    def finish_gradients(self, *, unscale: bool) -> None:
-        """Once they are summed. A fused optimizer unscales for itself, so only what reads them needs `unscale`."""
+    def finish_gradients(self, *, unscale: bool, factor: float = 1.0) -> None:
+        """Multiplies the summed gradients by `factor`.
+
+        A fused optimizer undoes the loss's scale for itself, so only what reads them needs `unscale`.
+        """
         # A scaler that has scaled nothing, as on an idle worker, could not step.
         scale = self.scaler.scale(torch.ones((), device=self._device)) if self.scaler.is_enabled() else 1.0
-        self._measured.summed(scale)
+        self._measured.summed(scale / factor if factor != 1 else scale)
+        if factor != 1 and self._has_gradients:
+            torch._foreach_mul_([p.grad for p in self.parameters.named().values() if p.grad is not None], factor)
         if unscale and self._has_gradients:
             self.scaler.unscale_(self.optimizer)
 

@@ -33,17 +33,30 @@ def trained(own_folder, monkeypatch, capsys):
     assert (
         main(["--data", "d", "--arch", "own_models:net", "--image-size", "8", "--epochs", "1", "--output", "run"]) == 0
     )
-    assert "will be imported" not in capsys.readouterr().err
+    capsys.readouterr()
     del sys.modules["own_models"]
     yield
     sys.modules.pop("own_models", None)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_the_module_is_named_before_it_is_imported(command, capsys):
-    assert main(COMMANDS[command]) == 0
-    said = capsys.readouterr().err
-    assert said.index("the module own_models will be imported") < said.index("importing it")
+def test_the_module_is_imported_only_once_the_user_names_it(command, capsys):
+    assert main(COMMANDS[command]) == 2
+    assert "add --arch own_models:net" in capsys.readouterr().err
+    assert "own_models" not in sys.modules
+    assert main([*COMMANDS[command], "--arch", "own_models:net"]) == 0
+    assert "importing it" in capsys.readouterr().err
+
+
+def test_a_resume_imports_no_teacher_that_only_the_checkpoint_names(capsys):
+    student = ["--data", "d", "--arch", "small_cnn", "--image-size", "8", "--output", "student"]
+    teacher = ["--teacher", "own_models:net"]
+    assert main([*student, *teacher, "--teacher-weights", "run/last.pt", "--max-steps", "1"]) == 0
+    del sys.modules["own_models"]
+    assert main([*student, "--max-steps", "2"]) == 2
+    assert "add --teacher own_models:net" in capsys.readouterr().err
+    assert "own_models" not in sys.modules
+    assert main([*student, *teacher, "--max-steps", "2"]) == 0
 
 
 @pytest.mark.parametrize("command", COMMANDS)

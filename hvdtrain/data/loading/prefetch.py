@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 import torch
 
 from hvdtrain.cluster.base import Cluster
+from hvdtrain.data.loading.copies import Copies
 from hvdtrain.data.loading.loader import CannotSend, Loader
+from hvdtrain.data.own.dataset import UserSplit
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.data.streams import Stream
 from hvdtrain.plan import BatchRequest, validation_batches, validation_requests
-from hvdtrain.system import heartbeat
+from hvdtrain.system import heartbeat, seeding
 from hvdtrain.system.device import Hardware, map_tensors
 
 T = TypeVar("T")
@@ -53,28 +55,71 @@ def one_ahead(
                 yield handed_over(*(coming.popleft().result() if in_thread else coming.popleft()))
 
 
+class _Unlike(CannotSend):
+    """A loader's copy of the data set behaves differently."""
+
+
 class Prefetcher:
     """Until `start`, and for streams, the worker loads for itself."""
 
     def __init__(self, hardware: Hardware, local_workers: int = 1) -> None:
         self.hardware, self._local_workers, self._loader = hardware, local_workers, Loader([], 0)
+        self._splits: list[Split] = []
+        self._copies: Copies | None = None
 
     @property
     def processes(self) -> int:
         return self._loader.processes
 
-    def start(self, splits: Iterable[Split | None], *, must: bool) -> list[str]:
-        """Returns notices."""
-        hardware = self.hardware
-        numbered = [split for split in splits if split and not isinstance(split, Stream)]
+    def start(self, splits: Iterable[Split | None], *, must: bool, may_change: bool = False) -> list[str]:
+        """Starts the loaders, and returns notices. `may_change` says that the user's code runs between the steps."""
+        self._splits = [split for split in splits if split and not isinstance(split, Stream)]
+        own = [split for split in self._splits if isinstance(split, UserSplit)]
+        self._copies = Copies(own, may_change=may_change) if own else None
         try:
-            processes = hardware.loaders if numbered else 0
-            self._loader = Loader(numbered, processes, hardware.device, hardware.of_loaders, self._local_workers)
+            self._start_loaders()
         except CannotSend as error:
-            if must:
+            if must and not isinstance(error, _Unlike):
                 raise
+            if self._copies:
+                self._copies.postpone()
             return [f"{error} For now, each worker loads for itself."]
         return []
+
+    def _start_loaders(self) -> None:
+        hardware = self.hardware
+        processes = hardware.loaders if self._splits else 0
+        self._loader = Loader(self._splits, processes, hardware.device, hardware.of_loaders, self._local_workers)
+        if self._copies and processes:
+            with seeding.preserved():
+                unlike = self._copies.unlike_in(self._loader)
+            if unlike:
+                self.close()
+                raise _Unlike(
+                    f"{unlike.title} gives other samples in a loader process, which imports its modules afresh. "
+                    "Keep what the script changes in the data set's own attributes."
+                )
+            self._copies.sent()
+
+    def follow_changes(self, *, thorough: bool) -> bool:
+        """Call it after the user's code. Returns whether the batches that were loaded ahead must be dropped."""
+        if not (copies := self._copies):
+            return False
+        if copies.has_changed(thorough=thorough and bool(self.processes)) or (thorough and not self.processes):
+            for split in self._splits:
+                if isinstance(split, UserSplit):
+                    split.forget_generators()
+            if self.processes:
+                self.close()
+                copies.withdrawn()
+                return True
+        if self.processes or not (self.hardware.loaders and copies.is_due):
+            return False
+        try:
+            self._start_loaders()
+        except CannotSend:
+            copies.postpone()
+        return bool(self.processes)
 
     def close(self) -> None:
         with contextlib.closing(self._loader):
@@ -105,6 +150,8 @@ class Prefetcher:
             batch = split.to_device(batch, device)
             return batch._replace(inputs=self.hardware.lay_out(batch.inputs))
 
+        if isinstance(split, UserSplit) and not self.processes:
+            return map(prepare, loaded)  # a batch that is loaded ahead would miss a callback's change to the data set
         if device.type == "cuda" or split.needs_thread:
             return one_ahead(prepare, loaded, device, in_thread=split.needs_thread)
         return map(prepare, loaded)

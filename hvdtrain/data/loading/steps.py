@@ -40,6 +40,17 @@ class StepLoader:
         self.plan = dataclasses.replace(self.plan, batch_size=batch_size, global_batch=global_batch)
         self._repeats_step = again
 
+    def follow_changes(self, *, thorough: bool) -> None:
+        """Lets the next step see what the user's code has done to the data set. No communication."""
+        if not isinstance(self.split, Stream) and len(self.split) != self.plan.size:
+            raise InputError(
+                f"train_data had {self.plan.size:,} samples and now has {len(self.split):,}, but a run's steps are "
+                "planned from its length. Keep the length and change what an index stands for, or use an "
+                "IterableDataset, whose epochs may differ in length."
+            )
+        if self._prefetcher.follow_changes(thorough=thorough):
+            self.plan = dataclasses.replace(self.plan)  # for which `steps` asks for its batches anew
+
     def _following(self, step: Step) -> Progress:
         again, self._repeats_step = self._repeats_step, False
         return step.before if again else step.after

@@ -14,7 +14,7 @@ import torch
 from hvdtrain import HvdtrainError, InputError
 from hvdtrain.data.loading import wire
 from hvdtrain.data.loading.loader import Loader
-from hvdtrain.data.split import UserSplit
+from hvdtrain.data.own.dataset import UserSplit
 from hvdtrain.plan import Plan, Progress, validation_requests
 from hvdtrain.system.resources import Placement
 from tests.support import toy

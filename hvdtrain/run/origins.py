@@ -1,0 +1,39 @@
+"""What a run's starting weights say about their classes and their preprocessing."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+
+from hvdtrain.config.schema import TrainConfig, flag, given
+from hvdtrain.data.classes import are_imagenet_ids
+from hvdtrain.errors import InputError
+from hvdtrain.models import hub
+from hvdtrain.models.factory import HUB
+from hvdtrain.models.weights import NEEDED_PREPROCESSING, Origin
+
+
+def of_hub_model(config: TrainConfig, *, training: bool) -> Origin:
+    """Returns the class names of the published weights, if --arch names a model of the hub with its weights."""
+    if not config.arch.startswith(HUB) or not given(config).get("pretrained", True):
+        return Origin()
+    origin = hub.origin(config.arch)
+    return dataclasses.replace(origin, settings={}) if training else origin
+
+
+def beside(origin: Origin, classes: Sequence[str]) -> Origin:
+    """A hub model calls ImageNet's classes by words, which data with WordNet's ids can match only by position."""
+    is_by_position = origin.is_from_hub and are_imagenet_ids(classes) and len(classes) == len(origin.classes or ())
+    return dataclasses.replace(origin, classes=None) if is_by_position and origin.classes != classes else origin
+
+
+def unknown_preprocessing(stated: Collection[str]) -> tuple[str, ...]:
+    """Returns what we cannot know of the transforms in the user's own data set, unless their settings state it."""
+    return tuple(name for name in NEEDED_PREPROCESSING if name not in stated)
+
+
+def require_preprocessing(origin: Origin, stated: Collection[str], file: object) -> None:
+    if lacking := [name for name in origin.unknown_preprocessing if name not in stated]:
+        raise InputError(
+            f"{file} was trained on a data set with transforms of its own, so its preprocessing is unknown. "
+            f"State it with {', '.join(map(flag, lacking))}, and with --squash and --interpolation where they apply. "
+            "If those cannot describe it, use Trainer.validate() or predict() with your own data set."
+        )
