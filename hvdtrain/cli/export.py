@@ -19,8 +19,6 @@ def main(words: Sequence[str]) -> int:
     require_alone()
     if options["file"].suffix not in (*_FORMATS, "") or not options["file"].name.strip("."):
         raise InputError(f"The ending of --output {options['file']} chooses the format: {endings}.")
-    if config.weights and Path(config.weights).resolve() == options["file"].resolve():
-        raise InputError("--output is the file of --weights, which would be lost. Choose another name.")
     config = require_weights(only(config, MODEL_SETTINGS))
     from hvdtrain.inference.export import export
 

@@ -12,10 +12,12 @@ import torch
 from hvdtrain.cluster.placement import HardwareSettings, claim
 from hvdtrain.cluster.reduction import Reduction
 from hvdtrain.cluster.team import Team
+from hvdtrain.config.inputs import input_paths
 from hvdtrain.config.schema import TrainConfig, part
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.remote import surveys
 from hvdtrain.errors import HvdtrainError
+from hvdtrain.forecast import calibration
 from hvdtrain.forecast.calibration import Allreduce, Calibration, Worker
 from hvdtrain.forecast.scaling import GBIT
 from hvdtrain.forecast.wording import span
@@ -23,9 +25,10 @@ from hvdtrain.plan import BatchRequest
 from hvdtrain.run.bottleneck import SLOWER
 from hvdtrain.run.data import open_without_model
 from hvdtrain.run.summary import count
-from hvdtrain.system import files, heartbeat, timing
+from hvdtrain.system import heartbeat, timing
 from hvdtrain.system.device import Hardware
 from hvdtrain.system.limits import shown
+from hvdtrain.system.outputs import Output
 from hvdtrain.system.terminal import say
 
 _SIZES = (1 << 10, 1 << 16, 1 << 20, 1 << 22, 1 << 24, 1 << 25)  # bytes, up to the largest bucket's
@@ -34,8 +37,9 @@ _ROUNDS, _ROUND_SECONDS = 7, 0.4
 _MOST_ROWS = 64
 
 
-def calibrate(config: TrainConfig, output: Path, team: Team) -> None:
-    team.lead(partial(files.require_writable, output))
+def calibrate(config: TrainConfig, path: Path, team: Team) -> None:
+    output = Output(path, "--output", "a calibration", lambda earlier: calibration.read(str(earlier)))
+    team.lead(partial(output.require_free, input_paths(config)))
     hardware = claim(part(config, HardwareSettings), team)
     data = surveys.together(team, partial(open_without_model, config))
     split = data.train or data.val
@@ -54,9 +58,8 @@ def calibrate(config: TrainConfig, output: Path, team: Team) -> None:
     def write() -> None:
         source = "the demo's images; --data reads yours" if data.is_demo else data.description
         say("\n".join(_lines(found, f"Matrix products are in {hardware.precision}. One process reads {source}.")))
-        with files.writing(output):
-            files.write_text(output, found.model_dump_json(indent=1) + "\n")
-        say(f"Wrote {output}. For a forecast with it: --dry-run --workers N --calibration {output}")
+        output.write_text(found.model_dump_json(indent=1) + "\n")
+        say(f"Wrote {path}. For a forecast with it: --dry-run --workers N --calibration {path}")
 
     team.lead(write)
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from hvdtrain.errors import InputError, extra
 from hvdtrain.models import heads
-from hvdtrain.system import files
+from hvdtrain.system.outputs import Output
 
 Add = Callable[[list[str], NDArray[np.float32]], None]
 
@@ -40,15 +40,27 @@ def caught(model: nn.Module, classes: int) -> Iterator[list[Tensor]]:
         yield last
 
 
+def output(path: Path) -> Output:
+    return Output(path, "--embeddings", "a file of embeddings", _holds_embeddings)
+
+
+def _holds_embeddings(path: Path) -> bool:
+    if path.suffix.lower() == ".npz":
+        with zipfile.ZipFile(path) as archive:
+            return archive.namelist() == ["embeddings.npy", "files.npy"]
+    return extra("pyarrow.parquet", "parquet", "Writing Parquet").read_schema(path).names == ["file", "embedding"]
+
+
 def writing(path: Path) -> contextlib.AbstractContextManager[Add]:
-    return _npz(path) if path.suffix.lower() == ".npz" else _parquet(path)
+    return _npz(output(path)) if path.suffix.lower() == ".npz" else _parquet(output(path))
 
 
 @contextlib.contextmanager
-def _npz(path: Path) -> Iterator[Add]:
+def _npz(result: Output) -> Iterator[Add]:
     """An array's header has its shape, which is known only at the end. Until then the rows wait on the disk."""
     count = width = longest = 0
-    with tempfile.TemporaryFile(dir=path.parent) as values, tempfile.TemporaryFile("w+", dir=path.parent) as texts:
+    folder = result.target.parent
+    with tempfile.TemporaryFile(dir=folder) as values, tempfile.TemporaryFile("w+", dir=folder) as texts:
 
         def add(names: list[str], rows: NDArray[np.float32]) -> None:
             nonlocal count, width, longest
@@ -59,7 +71,7 @@ def _npz(path: Path) -> Iterator[Add]:
         yield add
         values.seek(0)
         texts.seek(0)
-        with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        with result.writing() as file, zipfile.ZipFile(file, "w") as archive:
             with _array(archive, "embeddings", "<f4", (count, width)) as member:
                 shutil.copyfileobj(values, member)
             with _array(archive, "files", kind := f"<U{max(1, longest)}", (count,)) as member:
@@ -75,10 +87,10 @@ def _array(archive: zipfile.ZipFile, name: str, kind: str, shape: tuple[int, ...
 
 
 @contextlib.contextmanager
-def _parquet(path: Path) -> Iterator[Add]:
+def _parquet(result: Output) -> Iterator[Add]:
     arrow, parquet = (extra(name, "parquet", "Writing Parquet") for name in ("pyarrow", "pyarrow.parquet"))
     schema = arrow.schema([("file", arrow.string()), ("embedding", arrow.list_(arrow.float32()))])
-    with files.replacing(path) as file, parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
+    with result.writing() as file, parquet.ParquetWriter(file, schema, use_dictionary=False) as writer:
 
         def add(names: list[str], rows: NDArray[np.float32]) -> None:
             lists = arrow.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32) * rows.shape[1], rows.ravel())

@@ -5,6 +5,7 @@ import copy
 import io
 import json
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -18,10 +19,12 @@ from torch import Tensor, nn
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
+from hvdtrain.config.inputs import input_paths
 from hvdtrain.data.decoding.transforms import Preprocessing
 from hvdtrain.data.split import Data
 from hvdtrain.errors import HvdtrainError, InputError, extra
 from hvdtrain.inference import evaluate, folders
+from hvdtrain.inference.export_files import KEY, ExportedFile, ExportedFolder
 from hvdtrain.inference.folders import Forward
 from hvdtrain.models import weights
 from hvdtrain.models.outputs import Logits
@@ -29,21 +32,17 @@ from hvdtrain.step.overrides import Overrides
 from hvdtrain.system import files
 from hvdtrain.system.terminal import note, say
 
-_KEY = "hvdtrain"
 _TOLERANCE = 1e-3  # of the largest output
 _ANY_BATCH = ({0: torch.export.Dim.DYNAMIC},)
 
 
 def export(config: TrainConfig, output: Path) -> None:
-    if write := {".safetensors": _safetensors, ".pt2": _program, ".onnx": _onnx}.get(output.suffix):
-        files.require_writable(output)
-    else:
-        files.require_writable(output.with_name(f".{output.name}"))
-        if output.exists() and (not output.is_dir() or any(output.iterdir())):
-            raise InputError(f"{output} is not an empty folder. Delete it, or choose another --output.")
+    write = {".safetensors": _safetensors, ".pt2": _program, ".onnx": _onnx}.get(output.suffix)
     if output.suffix == ".onnx":
         for module in ("onnxscript", "onnxruntime"):
             extra(module, "onnx", "ONNX")
+    destination = (ExportedFile if write else ExportedFolder)(output)
+    destination.require_free(input_paths(config))
     overrides = Overrides(open_data=lambda _, classes, __: Data(None, None, classes, "", is_numbered=True))
     job = evaluate.assemble_for_scoring(config, overrides, Team(Cluster()))
     model, side = job.model.eval(), job.config.image_size
@@ -60,7 +59,8 @@ def export(config: TrainConfig, output: Path) -> None:
     scoring = Logits(model, len(job.data.classes)).eval()
     if not write:
         folders.require_library(job.config.arch)
-    with files.writing(output), tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as folder:
+    beside = os.path.dirname(os.path.realpath(output))
+    with files.writing(output), tempfile.TemporaryDirectory(dir=beside, prefix=".export-") as folder:
         trial = Path(folder, output.name)
         with (
             _quietly(f"{job.config.arch} cannot be exported as {output.suffix if write else 'a folder'}"),
@@ -77,10 +77,7 @@ def export(config: TrainConfig, output: Path) -> None:
                 f"The exported model's outputs differ from the original's by {difference:.2g} of their size, so "
                 f"{output} was not written. Try another format."
             )
-        for written in Path(folder).rglob("*"):
-            files.sync(written)
-        for written in list(Path(folder).iterdir()):  # a large ONNX model has a second file
-            written.replace(output.with_name(written.name))
+        destination.put_in_place(trial)
     for notice in job.notices:
         note(notice)
     say(f"Wrote {output}. Its outputs are within {difference:.1e} of the original's.")
@@ -112,7 +109,7 @@ def _safetensors(scoring: Logits, _example: Tensor, about: str, path: Path) -> F
     model = scoring.model
     # Copies, because safetensors refuses tied weights.
     tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in model.state_dict().items()}
-    path.write_bytes(safetensors.torch.save(tensors, {_KEY: about}))
+    path.write_bytes(safetensors.torch.save(tensors, {KEY: about}))
     twin = copy.deepcopy(scoring)
     for parameter in twin.parameters():
         parameter.zero_()
@@ -127,7 +124,7 @@ def _traced(scoring: Logits, example: Tensor) -> nn.Module:
 
 def _program(scoring: Logits, example: Tensor, about: str, path: Path) -> Forward:
     program = torch.export.export(_traced(scoring, example), (example,), dynamic_shapes=_ANY_BATCH)
-    torch.export.save(program, path, extra_files={_KEY: about})
+    torch.export.save(program, path, extra_files={KEY: about})
     return torch.export.load(path).module()
 
 
@@ -136,7 +133,7 @@ def _onnx(scoring: Logits, example: Tensor, about: str, path: Path) -> Forward:
     model = _traced(scoring, example)
     program = torch.onnx.export(model, (example,), dynamic_shapes=({0: "batch"},), verbose=False, **names)
     assert program
-    program.model.metadata_props[_KEY] = about
+    program.model.metadata_props[KEY] = about
     program.save(path)
     session = extra("onnxruntime", "onnx", "ONNX").InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])

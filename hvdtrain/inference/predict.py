@@ -3,9 +3,11 @@
 The images are cut into stretches, which the workers take in turn. So each holds one stretch's results at most.
 """
 
+import codecs
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,6 +20,7 @@ from torch import Tensor
 from hvdtrain import randomness
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
+from hvdtrain.config.inputs import input_paths
 from hvdtrain.data.classes import Known
 from hvdtrain.data.decoding.transforms import Preprocessing
 from hvdtrain.data.split import Batch, Data
@@ -33,9 +36,11 @@ from hvdtrain.run import summary
 from hvdtrain.run.assembly import Job
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.system import files, heartbeat
+from hvdtrain.system.outputs import Output, beginning
 from hvdtrain.system.terminal import note, say
 
 _LONGEST_STRETCH = 2048  # images
+_COLUMNS = re.compile(r"file(,labels)?,class,confidence(,class_\d+,confidence_\d+)*,error")
 
 Row = dict[str, Any]
 
@@ -47,8 +52,10 @@ class Outputs(NamedTuple):
 
 
 def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> None:
-    for path in filter(None, (outputs.table, outputs.embeddings)):
-        team.lead(partial(files.require_writable, path))
+    inputs = [images, *input_paths(config)]
+    team.lead(partial(_table_output(outputs.table).require_free, inputs))
+    if outputs.embeddings:
+        team.lead(partial(embeddings.output(outputs.embeddings).require_free, [*inputs, outputs.table]))
 
     def opened(of_model: Preprocessing, classes: list[str], known: Known) -> Data:
         split = Unlabelled(images, of_model, known)
@@ -133,12 +140,26 @@ def _row(name: str, answer: Answer | None, top_k: int, job: Job) -> Row:
     return row
 
 
+def _table_output(path: Path) -> Output:
+    return Output(path, "--output", "a table of predictions", _has_our_columns)
+
+
+def _has_our_columns(path: Path) -> bool:
+    """A spreadsheet drops the quotes around the titles, so a table that was corrected in one is not taken for ours."""
+    line = beginning(path).removeprefix(codecs.BOM_UTF8).partition(b"\n")[0]
+    titles = json.loads(line if line.startswith(b"{") else b"[%b]" % line)
+    return bool(_COLUMNS.fullmatch(",".join(titles)))
+
+
 @contextlib.contextmanager
 def _writing(outputs: Outputs) -> Iterator[Callable[[list[Row], Tensor], None]]:
     """The files appear when they are whole."""
     is_csv, has_header = outputs.table.suffix.lower() == ".csv", False
     with files.writing(outputs.table), contextlib.ExitStack() as cleanup:
-        table: Any = cleanup.enter_context(writing_csv(outputs.table) if is_csv else files.replacing(outputs.table))
+        output = _table_output(outputs.table)
+        table: Any = cleanup.enter_context(
+            writing_csv(output.target.parent, output.writing) if is_csv else output.writing()
+        )
         add_features = cleanup.enter_context(embeddings.writing(outputs.embeddings)) if outputs.embeddings else None
 
         @heartbeat.doing("working", "writing the predictions")

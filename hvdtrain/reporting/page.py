@@ -9,16 +9,17 @@ import jinja2
 from hvdtrain.reporting import charts, classes, history
 from hvdtrain.reporting.divergence import divergence
 from hvdtrain.reporting.history import History
-from hvdtrain.system import files
+from hvdtrain.system.outputs import Output, beginning
 from hvdtrain.system.terminal import duration
 
 _MOST_ROWS, _FEW_CLASSES = 10, 25
 
 
-def write(folders: Sequence[Path], output: Path, addresses: Mapping[Path, str] | None = None) -> list[str]:
+def write(folders: Sequence[Path], path: Path, addresses: Mapping[Path, str] | None = None) -> list[str]:
     """Returns where each further run departs from the first, which the page says too."""
     runs = [history.read(folder) for folder in folders]
-    files.require_writable(output)
+    output = Output(path, "--output", "a report", _is_report)
+    output.require_free()
     names = dict.fromkeys(name for run in runs for name in run.settings if name != "format_version")
     settings = {name: [run.settings.get(name, "") for run in runs] for name in names}
     differing = {name: values for name, values in settings.items() if any(value != values[0] for value in values)}
@@ -34,9 +35,13 @@ def write(folders: Sequence[Path], output: Path, addresses: Mapping[Path, str] |
         differing=differing,
         divergences=divergences,
     )
-    with files.writing(output):
-        files.write_text(output, page)
+    output.write_text(page)
     return divergences
+
+
+def _is_report(path: Path) -> bool:
+    text = beginning(path)
+    return text.lstrip().startswith(b"<!doctype html>") and b" - hvdtrain</title>" in text
 
 
 def _facts(run: History) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from hvdtrain.system import files
 
@@ -21,9 +21,11 @@ def _inert(cell: Any) -> Any:
 
 
 @contextlib.contextmanager
-def writing_csv(path: Path) -> Iterator[Callable[[Sequence[Any]], None]]:
-    """Yields a function that adds a row. The file appears when it is whole."""
-    with tempfile.TemporaryFile(dir=path.parent) as body:
+def writing_csv(
+    folder: Path, open_table: Callable[[], contextlib.AbstractContextManager[BinaryIO]]
+) -> Iterator[Callable[[Sequence[Any]], None]]:
+    """Yields a function that adds a row. The rows wait in `folder`, and the table is opened when all are there."""
+    with tempfile.TemporaryFile(dir=folder) as body:
         line, is_ascii = io.StringIO(), True
         # Quoted, so that a spreadsheet that splits at semicolons or tabs finds no formula inside a name.
         writer = csv.writer(line, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
@@ -36,7 +38,7 @@ def writing_csv(path: Path) -> Iterator[Callable[[Sequence[Any]], None]]:
             body.write(line.getvalue().encode(errors="backslashreplace"))
 
         yield add
-        with files.replacing(path) as file:
+        with open_table() as file:
             # Excel needs the mark to read UTF-8. Other readers may trip over it, so it is there only when needed.
             file.write(b"" if is_ascii else codecs.BOM_UTF8)
             body.seek(0)
@@ -44,6 +46,6 @@ def writing_csv(path: Path) -> Iterator[Callable[[Sequence[Any]], None]]:
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> None:
-    with writing_csv(path) as add:
+    with writing_csv(path.parent, lambda: files.replacing(path)) as add:
         for row in rows:
             add(row)

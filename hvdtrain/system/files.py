@@ -3,8 +3,11 @@
 import codecs
 import contextlib
 import fcntl
+import glob
 import io
 import os
+import secrets
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +19,7 @@ from hvdtrain.system.address import require_local
 
 _PARSED_BYTES = 30  # of memory for each byte of a table
 _SYNC_EVERY = 256 << 20
+_ACL = "system.posix_acl_access"
 
 
 def missing(path: str | Path, flag: str) -> InputError:
@@ -87,31 +91,89 @@ def _wait_for_lock(descriptor: int) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Yields False on a file system without locks, as some NFS mounts are. Without `wait`, raises BlockingIOError."""
+def locked(path: Path) -> Iterator[bool]:
+    """Saves processes from doing the same work twice. Yields False on a file system without locks."""
     with open(path, "ab") as file:
         try:
-            _wait_for_lock(file.fileno()) if wait else fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _wait_for_lock(file.fileno())
             is_held = True
-        except BlockingIOError:
-            raise
         except OSError:
             is_held = False
         yield is_held
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Writes beside `path` and then takes its place. The caller must be the only writer."""
-    partial = path.with_name(f".{path.name}.partial")
+def is_same(one: str | Path, other: str | Path) -> bool:
+    """Returns whether two paths name one file, through links or other spellings. The file need not exist yet."""
     try:
-        with io.BufferedWriter(_Syncing(partial, "w")) as file:
-            yield file
-        sync(partial)
-        partial.replace(path)
+        return os.path.samefile(one, other)
+    except OSError:
+        return os.path.realpath(one) == os.path.realpath(other)
+
+
+def permissions(path: Path) -> tuple[int, int, int]:
+    """Returns the mode, the owner and the group."""
+    status = path.stat()
+    return stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
+
+
+def keep_permissions(new: Path, old: Path) -> None:
+    """Gives `new` the mode, owner, group and access list of `old`, as far as the user and the file system may."""
+    try:
+        mode, owner, group = permissions(old)
+    except FileNotFoundError:
+        return
+    with contextlib.suppress(OSError):
+        os.chown(new, -1, group)
+        os.chown(new, owner, -1)  # which only root may change
+    with contextlib.suppress(OSError):
+        os.setxattr(new, _ACL, os.getxattr(old, _ACL))
+    with contextlib.suppress(OSError):
+        new.chmod(mode)
+
+
+def _draft_prefix(path: Path) -> str:
+    return f".{path.name[:50]}."  # shortened, since a name has a limit of 255 bytes
+
+
+@contextlib.contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """Yields an empty file beside `path` that no other writer has. It is deleted unless it has been renamed."""
+    draft = path.with_name(f"{_draft_prefix(path)}{secrets.token_hex(6)}.partial")
+    draft.touch(0o600 if path.exists() else 0o666, exist_ok=False)  # the file that it replaces may be private
+    try:
+        yield draft
     finally:
         with contextlib.suppress(OSError):
-            partial.unlink()
+            draft.unlink()
+
+
+def remove_drafts(path: Path) -> None:
+    """Deletes what killed writers of `path` have left behind. The caller must be its only writer now."""
+    for draft in path.parent.glob(f"{glob.escape(_draft_prefix(path))}*partial"):
+        draft.unlink(missing_ok=True)
+
+
+def open_syncing(path: Path) -> BinaryIO:
+    return io.BufferedWriter(_Syncing(path, "w"))
+
+
+def put_in_place(draft: Path, path: Path) -> None:
+    """Renames a finished file to `path`, once it is on the disk and has the permissions of the file there."""
+    sync(draft)
+    keep_permissions(draft, path)
+    draft.replace(path)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Writes beside `path` and then takes its place. Of several writers, the last one's file stays, whole.
+
+    This is for names that hvdtrain owns. A path that the user has named goes through `outputs.Output`.
+    """
+    with draft_of(path) as draft:
+        with open_syncing(draft) as file:
+            yield file
+        put_in_place(draft, path)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -120,19 +182,17 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Around the writing of a command's --output file."""
+def writing(path: Path, flag: str = "--output") -> Iterator[None]:
+    """Turns a failure to write a command's output into a message."""
     try:
         yield
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another --output.") from None
+        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another {flag}.") from None
 
 
-def require_writable(path: Path) -> None:
-    """Before the work whose result it is to hold."""
-    require_local(path, "--output")
-    with writing(path):
-        if path.is_dir():
-            raise IsADirectoryError("it is a folder")
+def require_writable(path: Path, flag: str = "--output") -> None:
+    """Makes the folder in which `path` is to lie, and refuses one that takes no new files."""
+    require_local(path, flag)
+    with writing(path, flag):
         path.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path.parent).close()
+        tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))).close()

@@ -17,6 +17,7 @@ from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
 from hvdtrain.plan import BatchRequest, validation_requests
 from hvdtrain.system import heartbeat
+from hvdtrain.system.outputs import Output
 from hvdtrain.system.terminal import progress, say
 
 _MOST_LISTED = 20
@@ -49,7 +50,9 @@ class _Inspector(ImageWork):
 @heartbeat.doing("working", "checking the data")
 def check(data: Data[ImageSplit], sheet: Path, processes: int) -> int:
     """Prints the report. Returns the number of unreadable images."""
-    splits = data.splits
+    splits, output = data.splits, Output(sheet, "--sheet", "a contact sheet", _is_sheet)
+    image_files = (split.name(index) for split in splits.values() for index in range(len(split)))
+    output.require_free(image_files if sheet.exists() else ())
     inspectors = {name: _Inspector(split) for name, split in splits.items()}
     seen: dict[str, list[_Seen]] = {name: [] for name in splits}
     with contextlib.closing(Loader(list(inspectors.values()), processes)) as loader:
@@ -66,7 +69,7 @@ def check(data: Data[ImageSplit], sheet: Path, processes: int) -> int:
     leaked, contradictory = _duplicates(splits, seen)
     _list("validation images that are also training images", leaked)
     _list("identical training images with different labels", contradictory)
-    _draw_sheet(next(iter(splits.values())), data.classes, sheet)
+    _draw_sheet(next(iter(splits.values())), data.classes, output)
     say(f"Samples as the model sees them: {sheet}")
     return len(unreadable)
 
@@ -122,7 +125,7 @@ def _list(title: str, lines: list[str], most: int = _MOST_LISTED) -> None:
     say("\n  ".join([f"{title}: {len(lines):,}", *lines[:most], *more]))
 
 
-def _draw_sheet(split: ImageSplit, classes: list[str], path: Path) -> None:
+def _draw_sheet(split: ImageSplit, classes: list[str], output: Output) -> None:
     rows = randomness.permutation(0, len(split))[: _COLUMNS * _ROWS]
     batches = [
         split.load(BatchRequest(rows[n : n + 1], randomness.sequence(0, range(n, n + 1)))) for n in range(len(rows))
@@ -136,6 +139,16 @@ def _draw_sheet(split: ImageSplit, classes: list[str], path: Path) -> None:
         ImageDraw.Draw(tile).text((2, _TILE + 1), label.encode(errors="replace").decode(), "black")
         sheet.paste(tile, (1 + place % _COLUMNS * (_TILE + 2), place // _COLUMNS * (_TILE + _CAPTION)))
     try:
-        sheet.save(path)
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot write the contact sheet {path} ({error}). Choose another --sheet FILE.png.") from None
+        with output.writing() as file:
+            sheet.save(file, Image.registered_extensions()[output.path.suffix.lower()])
+    except KeyError:  # Pillow reads more formats than it writes
+        raise InputError(f"Cannot write a contact sheet as {output.path}. Give --sheet FILE.png.") from None
+
+
+def _is_sheet(path: Path) -> bool:
+    """Recognises a sheet by its size, and by the white lines between its columns."""
+    with Image.open(path) as image:
+        rows, rest = divmod(image.height, _TILE + _CAPTION)
+        if image.width != _COLUMNS * (_TILE + 2) or rest or rows > _ROWS:
+            return False
+        return bool(np.asarray(image.convert("L"))[:, :: _TILE + 2].mean() > 220)  # JPEG blurs them
