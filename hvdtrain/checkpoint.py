@@ -19,6 +19,7 @@ from hvdtrain.system import files, heartbeat
 
 FORMAT_VERSION = 1
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
+_NEW = ".new.pt"
 
 StateDict = dict[str, Any]  # as some object's state_dict() has made it
 
@@ -43,6 +44,7 @@ class Checkpoint(TypedDict, total=False):
     exact: StateDict | None
     settings: dict[str, Any]
     fingerprints: dict[str, str | None]
+    weights_digest: str | None
     # A Trainer's, with the fields of BestTracker.
     arch: str
     classes: list[str]
@@ -107,36 +109,42 @@ def require_readable_version(version: object, path: Path) -> None:
 
 def write(folder: Path, checkpoint: Checkpoint, *, is_best: bool) -> None:
     """When this returns, the checkpoint is on the disk. Until then, the earlier ones are whole."""
-    new = folder / ".new.pt"
-    try:
-        with files.replacing(new) as file:
+    with files.draft_of(folder / _NEW) as new:
+        with files.open_syncing(new) as file:
+            files.keep_permissions(new, folder / LAST)
             try:
                 torch.save(checkpoint, file)
             except RuntimeError as error:
                 # Closing the archive after a failed write raises again, which hides the reason.
                 raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        files.sync(new)
         if is_best:  # first, so that last.pt never names a best score that best.pt lacks
             _also_name(new, folder / BEST)
         if (folder / LAST).exists():
             _also_name(folder / LAST, folder / PREVIOUS)
         new.replace(folder / LAST)
         files.sync(folder)
-    finally:
-        with contextlib.suppress(OSError):
-            new.unlink()
+
+
+def remove_drafts(folder: Path) -> None:
+    """Deletes the half-written checkpoints of jobs that were killed."""
+    for name in (_NEW, PREVIOUS, BEST):
+        files.remove_drafts(folder / name)
 
 
 def _also_name(source: Path, target: Path) -> None:
-    link = target.with_name(".link.pt")
-    link.unlink(missing_ok=True)
-    try:
-        os.link(source, link)
-    except OSError:  # object stores and FAT have no hard links
-        with files.replacing(target) as twin, source.open("rb") as original:
-            shutil.copyfileobj(original, twin)
-    else:
-        link.replace(target)
-        link.unlink(missing_ok=True)  # a rename does nothing if both names are of one file
+    """Makes a hard link, or a copy where the two names have different permissions to keep."""
+    if not target.exists() or files.permissions(target) == files.permissions(source):
+        link = target.with_name(".link.pt")
+        link.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # object stores and FAT have no hard links
+            os.link(source, link)
+        if link.exists():
+            link.replace(target)
+            link.unlink(missing_ok=True)  # a rename does nothing if both names are of one file
+            return
+    with files.replacing(target) as twin, source.open("rb") as original:
+        shutil.copyfileobj(original, twin)
 
 
 def read_latest(folder: Path) -> tuple[Checkpoint | None, Path | None]:

@@ -4,6 +4,7 @@ import json
 import secrets
 import socket
 import time
+from abc import ABC, abstractmethod
 from typing import Any
 
 from hvdtrain.errors import HvdtrainError, InputError
@@ -20,22 +21,67 @@ class Lost(HvdtrainError):
     """Another job has the address now."""
 
 
-class Lease:
+class BaseLease(ABC):
     """An owner that was only slow finds the new one's mark before it writes again, so one of the two always ends."""
 
+    def __init__(self, shown: str) -> None:
+        self._shown, self._token = shown, secrets.token_hex(8)
+
+    @abstractmethod
+    def _read(self) -> dict[str, Any]:
+        """Returns the present owner's mark, which is empty if there is no owner."""
+
+    def _mark(self) -> dict[str, Any]:
+        return {"token": self._token, "host": socket.gethostname(), "time": time.time()}
+
+    def _is_abandoned(self, mark: dict[str, Any]) -> bool:
+        return time.time() - mark.get("time", 0) >= _LONG_GONE_SECONDS
+
+    def _busy(self, host: str | None) -> InputError:
+        where = f", on {host}," if host else ""
+        return InputError(f"Another job{where} is using {self._shown}. Stop it, or choose another --output.")
+
+    @heartbeat.doing("patient", "waiting for the run's lock")
+    def require_free(self, patience: float) -> bool:
+        """Waits until the owner has left or is silent, and returns whether its mark is still there."""
+        seen, since = self._read(), time.monotonic()
+        deadline = since + patience
+        while seen and not self._is_abandoned(seen) and time.monotonic() < since + WATCH_SECONDS:
+            time.sleep(RENEW_SECONDS / 6)
+            if (now := self._read()) != seen:
+                seen, since = now, time.monotonic()
+                if now and since > deadline:
+                    raise self._busy(now.get("host"))
+        return bool(seen)
+
+    def check(self) -> None:
+        self._require_own(self._read())
+
+    def _require_own(self, mark: dict[str, Any]) -> None:
+        if mark.get("token") == self._token:
+            return
+        if host := mark.get("host"):
+            event = f"Another job, on {host}, has taken over {self._shown}"
+        else:
+            event = f"Another job has taken over {self._shown}, or it was moved or deleted"
+        raise Lost(f"{event}, so this one writes there no more. Start only one job for each --output.")
+
+
+class Lease(BaseLease):
+    """The lease on a folder in a bucket."""
+
     def __init__(self, store: Store, folder: str) -> None:
-        self._store, self._key, self._address = store, f"{folder}/{NAME}".lstrip("/"), store.address(folder)
-        self._token = secrets.token_hex(8)
+        super().__init__(store.address(folder))
+        self._store, self._key = store, f"{folder}/{NAME}".lstrip("/")
 
     def _read(self) -> dict[str, Any]:
         try:
             return dict(json.loads(self._store.get(self._key) or b"{}"))
-        except (json.JSONDecodeError, TypeError):
+        except (ValueError, TypeError):
             return {}
 
     def _write(self, *, is_held: bool) -> None:
-        mark = {"token": self._token, "host": socket.gethostname(), "time": time.time()} if is_held else {}
-        self._store.put(self._key, json.dumps(mark).encode())
+        self._store.put(self._key, json.dumps(self._mark() if is_held else {}).encode())
 
     def take(self, patience: float) -> None:
         self.require_free(patience)
@@ -43,26 +89,6 @@ class Lease:
 
     def require_writable(self) -> None:
         self._store.try_put(self._key)
-
-    @heartbeat.doing("patient", "waiting for the run's lock")
-    def require_free(self, patience: float) -> None:
-        seen, since = self._read(), time.monotonic()
-        deadline = since + patience
-        while seen and time.time() - seen["time"] < _LONG_GONE_SECONDS and time.monotonic() < since + WATCH_SECONDS:
-            time.sleep(RENEW_SECONDS / 6)
-            if (now := self._read()) != seen:
-                seen, since = now, time.monotonic()
-                if now and since > deadline:
-                    raise InputError(
-                        f"Another job, on {now['host']}, is using {self._address}. Stop it, or choose another --output."
-                    )
-
-    def check(self) -> None:
-        if (mark := self._read()).get("token") != self._token:
-            raise Lost(
-                f"Another job{f', on {host},' if (host := mark.get('host')) else ''} has taken over {self._address}, "
-                "so this one writes there no more. Start only one job for each --output."
-            )
 
     def renew(self) -> None:
         self.check()

@@ -6,8 +6,10 @@ from pathlib import Path
 from torch import profiler
 
 from hvdtrain.reporting.events import Reporter, Started
+from hvdtrain.system import files
 from hvdtrain.system.terminal import note
 
+TRACE = "trace.json"
 _SKIPPED, _TRACED = 5, 5
 
 
@@ -30,6 +32,8 @@ class Profile(Reporter):
     def ended(self, summary: list[str], exit_code: int) -> None:
         if self._profiler:
             self._profiler.stop()
-            self._profiler.export_chrome_trace(str(self._path))
+            with files.draft_of(self._path) as draft:
+                self._profiler.export_chrome_trace(str(draft))
+                files.put_in_place(draft, self._path)
             self._profiler = None
             note(f"Wrote a trace from step {self._first + 1} on to {self._path}. Open it in Perfetto.")

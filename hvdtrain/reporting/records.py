@@ -20,8 +20,9 @@ METRICS, STARTS = "metrics.jsonl", "starts.jsonl"
 
 
 class Records(Reporter):
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / METRICS
+    def __init__(self, folder: Path, tables: Path | None = None) -> None:
+        """The tables of classes and mistakes go into `tables`, by default beside the logs."""
+        self._folder, self._path, self._tables = folder, folder / METRICS, tables or folder
 
     @heartbeat.doing("working", "reading the records")
     def started(self, event: Started) -> None:
@@ -57,12 +58,13 @@ class Records(Reporter):
         del values["custom"], values["class_metrics"]
         _append(self._path, place | values | place | {"command": event.command, "model_digest": event.model_digest})
         if event.classes and (event.confusion or event.labels) and (event.is_best or event.command == "eval"):
+            self._tables.mkdir(exist_ok=True)
             if event.labels:
-                classes.write_labels(self._folder, event.labels, event.classes, event.step)
+                classes.write_labels(self._tables, event.labels, event.classes, event.step)
             else:
-                classes.write(self._folder, event.confusion, event.classes, event.step)
+                classes.write(self._tables, event.confusion, event.classes, event.step)
             if event.images:
-                mistakes.write(self._folder, event.wrong, event.images, event.classes)
+                mistakes.write(self._tables, event.wrong, event.images, event.classes)
 
 
 def _finite(record: Mapping[str, Any]) -> dict[str, Any]:

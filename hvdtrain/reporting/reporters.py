@@ -7,7 +7,7 @@ from typing import Any
 from hvdtrain.reporting.console import Console
 from hvdtrain.reporting.dashboards import Mlflow, TensorBoard, Wandb
 from hvdtrain.reporting.events import Reporter
-from hvdtrain.reporting.profile import Profile
+from hvdtrain.reporting.profile import TRACE, Profile
 from hvdtrain.reporting.records import Records
 
 
@@ -16,4 +16,4 @@ def reporters(settings: Mapping[str, Any], folder: Path, *, has_bar: bool) -> li
     chosen += [TensorBoard(Path(settings["log_dir"] or folder / "tensorboard"))] * settings["tensorboard"]
     chosen += [Wandb(folder, settings["wandb"], settings)] if settings["wandb"] else []
     chosen += [Mlflow(folder, settings["mlflow"], settings)] if settings["mlflow"] else []
-    return chosen + [Profile(folder / "trace.json")] * settings["profile"]
+    return chosen + [Profile(folder / TRACE)] * settings["profile"]

@@ -12,9 +12,11 @@ from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.plan import Progress
 from hvdtrain.remote import lease, retries
 from hvdtrain.remote.cache import key_of
-from hvdtrain.remote.store import locate
+from hvdtrain.remote.folder_lease import LEASE, LOCK
+from hvdtrain.remote.store import Store, locate
 from hvdtrain.reporting.records import METRICS, STARTS
-from hvdtrain.run.folder import LOCK, STATUS, RunFolder
+from hvdtrain.run.folder import RunFolder
+from hvdtrain.run.run_files import ALL_BUT_CHECKPOINTS, STATUS
 from hvdtrain.system import heartbeat
 from hvdtrain.system.address import Address, is_address
 from hvdtrain.system.resources import cache_folder
@@ -23,7 +25,7 @@ from hvdtrain.system.terminal import note
 _LOG_SECONDS, _LAST_WORDS_SECONDS = 60.0, 15.0
 _CHECKPOINTS = (checkpoint.BEST, checkpoint.LAST)  # in the order of their upload
 _OF_CHECKPOINTS = (".pt", ".damaged")
-_CONTINUED = ("config.yaml", METRICS, STARTS, "wandb-id", "mlflow-id", STATUS, *_CHECKPOINTS)
+_LOCAL_ONLY = (LOCK, LEASE, "wandb")  # an offline W&B run is synced from there
 
 
 def require_bucket(address: Address) -> None:
@@ -31,13 +33,22 @@ def require_bucket(address: Address) -> None:
         raise InputError(f"--output {address} cannot be written to. Give s3://, gs://, az:// or a folder.")
 
 
+def download_run(store: Store, folder: str, into: Path) -> list[str]:
+    """Downloads each object that a run would continue or overwrite, and returns their names."""
+    found = []
+    for name in (*ALL_BUT_CHECKPOINTS, *_CHECKPOINTS):
+        if listed := store.stat(f"{folder}/{name}".lstrip("/")):
+            store.download(listed, into / name)
+            found.append(name)
+    return found
+
+
 class BucketFolder(RunFolder):
     """The bucket alone says what the run is: nothing that an earlier job has left on this disk is used."""
 
     def __init__(self, address: Address, *, lock_patience: float = 0) -> None:
         require_bucket(address)
-        super().__init__(cache_folder("runs") / key_of(address), lock_patience=lock_patience)
-        self.shown = address
+        super().__init__(cache_folder("runs") / key_of(address), shown=address, lock_patience=lock_patience)
         self._store, self._folder = locate(address)
         self._lease = lease.Lease(self._store, self._folder)
         self._uploaded: dict[str, tuple[int, ...]] = {}  # each file's stamp
@@ -51,8 +62,18 @@ class BucketFolder(RunFolder):
     def _exists(self) -> bool:
         return next(self._store.list(self._folder), None) is not None
 
+    def _has(self, name: str) -> bool:
+        key = self._key(name)
+        return super()._has(name) or bool(self._store.stat(key) or next(self._store.list(key), None))
+
+    def _keep_copy(self, name: str, copy: str) -> None:
+        """Uploads the copy at once, since the original is overwritten next."""
+        super()._keep_copy(name, copy)
+        with self._uploading:
+            self._upload(copy)
+
     def _take_lock(self) -> None:
-        if self._lock is not None:
+        if self.is_held:
             return
         with self.disk_errors(InputError):
             self.path.mkdir(exist_ok=True)
@@ -63,15 +84,12 @@ class BucketFolder(RunFolder):
         self._threads[0].start()
         with self.disk_errors(InputError):
             self._clear()
-            for name in _CONTINUED:
-                if listed := self._store.stat(self._key(name)):
-                    self._store.download(listed, self.path / name)
-                    self._uploaded[name] = self._stamp(name)
+            self._uploaded = {name: self._stamp(name) for name in download_run(self._store, self._folder, self.path)}
         self._threads[1].start()
 
     def _clear(self) -> None:
         for path in self.path.iterdir():
-            if path.name != LOCK:
+            if path.name not in _LOCAL_ONLY:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def _every(self, seconds: float, task: Callable[[], None]) -> None:
@@ -101,7 +119,7 @@ class BucketFolder(RunFolder):
     def _upload_logs(self) -> None:
         """The status is last, so that whoever finds `finished` finds the rest."""
         with self._uploading:
-            paths = [*self.path.glob("*"), *self.path.glob("tensorboard/*")]
+            paths = [*self.path.glob("*"), *self.path.glob("tensorboard/*"), *self.path.glob("eval*/*")]
             names = [
                 str(x.relative_to(self.path))
                 for x in paths
@@ -143,8 +161,7 @@ class BucketFolder(RunFolder):
                 with retries.at_most(_LAST_WORDS_SECONDS):
                     self._upload_logs()
                     self._lease.release()
-                if not (self.path / "wandb").exists():  # an offline run is synced from there
-                    self._clear()
+                self._clear()
         except lease.Lost:
             pass
         except HvdtrainError as error:

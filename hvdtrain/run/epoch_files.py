@@ -1,11 +1,14 @@
 """--checkpoint-format: a file for each epoch, as Horovod's ImageNet example keeps them and resumes from them."""
 
+import contextlib
+import os
 import re
 from pathlib import Path
 
 import torch
 
 from hvdtrain.checkpoint import Checkpoint
+from hvdtrain.config.schema import about
 from hvdtrain.errors import InputError
 from hvdtrain.models import weights
 from hvdtrain.system import files
@@ -18,12 +21,36 @@ def default_folder(pattern: str) -> Path:
 
 
 def write(pattern: str, snapshot: Checkpoint) -> None:
+    """Never replaces a file: it may be the old script's, or that of an epoch that has been done again."""
     path = Path(pattern.format(epoch=snapshot["epoch"]))
-    if path.exists():  # the old script's, or that of an epoch that has been done again
-        return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with files.replacing(path) as file:
-        torch.save({**snapshot, "model": snapshot.get("state_dict")}, file)
+    if not os.path.lexists(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with files.draft_of(path) as draft:
+            with files.open_syncing(draft) as file:
+                torch.save({**snapshot, "model": snapshot.get("state_dict")}, file)
+            files.sync(draft)
+            with contextlib.suppress(OSError):
+                os.link(draft, path)  # which fails, unlike a rename, if another job was first
+                return
+            if not os.path.lexists(path):  # this file system has no hard links
+                draft.replace(path)
+                return
+    if _is_of_another_run(path, snapshot):
+        raise FileExistsError(f"{path} belongs to another run; give this one another --checkpoint-format")
+
+
+def _is_of_another_run(path: Path, snapshot: Checkpoint) -> bool:
+    """Returns whether the file is a checkpoint of other data, or with settings that no resume can change."""
+    try:
+        content = weights.load_file(path)
+    except InputError:
+        return False
+    if not (isinstance(content, dict) and {"format_version", "settings", "fingerprints"} <= content.keys()):
+        return False
+    fixed = [name for name in snapshot["settings"] if about(name).resume == "fixed" and name in content["settings"]]
+    if any(content["settings"][name] != snapshot["settings"][name] for name in fixed):
+        return True
+    return any(content["fingerprints"].get(name, own) != own for name, own in snapshot["fingerprints"].items())
 
 
 def latest(pattern: str, epochs: int) -> tuple[int, Path] | None:

@@ -2,8 +2,8 @@
 
 import contextlib
 import errno
-import fcntl
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -22,13 +22,17 @@ from hvdtrain.config import TrainConfig, yaml_file
 from hvdtrain.config.schema import about, given
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.plan import Progress
-from hvdtrain.reporting.records import METRICS
-from hvdtrain.run import epoch_files
+from hvdtrain.remote.folder_lease import FolderLease
+from hvdtrain.remote.lease import Lost
+from hvdtrain.reporting.profile import TRACE
+from hvdtrain.reporting.records import METRICS, STARTS
+from hvdtrain.run import epoch_files, run_files
+from hvdtrain.run.run_files import CHECKPOINTS, CONFIG, RECORDS, STATUS, RunFiles
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.address import Address
 from hvdtrain.system.resources import return_freed_memory
+from hvdtrain.system.terminal import say
 
-STATUS, LOCK = "status.json", ".lock"
 _ended_runs = 0  # of this process, with no --output
 
 
@@ -46,10 +50,21 @@ def default_path(arch: str, group: str, resumes: TrainConfig | None = None, *, c
     if job and resumes:
         return _claimed(path, resumes, claims) if job.startswith("slurm") else path
     attempt = 1
-    while path.exists():
+    while os.path.lexists(path):
         attempt += 1
         path = first.with_name(f"{first.name}-{attempt}")
     return path
+
+
+def new_default_folder(arch: str, group: str) -> Path:
+    """Makes the folder at once, so that two commands that end in the same second get one each."""
+    while True:
+        path = default_path(arch, group)
+        with files.writing(path):
+            path.parent.mkdir(exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                path.mkdir()
+                return path
 
 
 def _claimed(path: Path, config: TrainConfig, claims: bool) -> Path:
@@ -79,15 +94,17 @@ def status_of(state: str, exit_code: int | None, progress: Progress, message: st
 
 
 class RunFolder:
-    """Nothing is created before `create`, so that a mistyped flag leaves no empty run behind."""
+    """Nothing is created before `begin`, so that a mistyped flag leaves no empty run behind."""
 
-    def __init__(self, path: Path, *, lock_patience: float = 0) -> None:
+    def __init__(self, path: Path, *, shown: Address | None = None, lock_patience: float = 0) -> None:
         self.path = path
-        self.shown: Path | Address = path  # as --output names it
+        self.shown: Path | Address = shown or path  # as --output names it
         self.notices: list[str] = []
         self._patience = lock_patience
-        self._lock: int | None = None
-        self._damaged: list[Path] = []
+        self._lock, self._files = FolderLease(path, self.shown), RunFiles(path, self.shown)
+        self._is_new = False  # `latest` has found no checkpoint
+        self._saved_step: int | None = None  # of the checkpoint that it has found
+        self._damaged: list[Path] = []  # the checkpoints that `latest` has passed over
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
 
@@ -105,6 +122,17 @@ class RunFolder:
                 "again, or choose another --output. Earlier checkpoints are unharmed."
             ) from None
 
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Surrounds each write of a running job, which must still own the folder."""
+        with self.disk_errors():
+            self._lock.confirm()
+            yield
+
+    @property
+    def is_held(self) -> bool:
+        return self._lock.is_held
+
     def _exists(self) -> bool:
         return self.path.is_dir()
 
@@ -114,71 +142,135 @@ class RunFolder:
     @heartbeat.doing("working", "reading the checkpoint")
     def latest(self) -> Checkpoint | None:
         """Takes the folder, if there is one, and reads what it can resume from."""
+        self._is_new = True
         if not self._exists():
             return None
         self._take_lock()
+        self._files.require_regular()
         try:
             saved, source = checkpoint.read_latest(self.path)
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
-        if saved and source and source.name != checkpoint.LAST:
-            names = [checkpoint.LAST, checkpoint.PREVIOUS, checkpoint.BEST]
-            self._damaged = [self.path / name for name in names[: names.index(source.name)]]
+        if not (saved and source):
+            self._files.require_room_for_a_new_run()
+            return None
+        self._is_new, self._saved_step = False, saved["step"]
+        self._damaged = [self.path / name for name in CHECKPOINTS[: CHECKPOINTS.index(source.name)]]
+        if self._damaged:
             problem = "damaged" if self._damaged[0].exists() else "missing"
             self.notices.append(
-                f"{self.shown / names[0]} is {problem}; resuming from {source.name}, at step {saved['step']}."
+                f"{self.shown / checkpoint.LAST} is {problem}; resuming from {source.name}, at step {saved['step']}."
             )
         return saved
 
-    def create(self) -> None:
+    def _create(self, config: TrainConfig) -> None:
         with self.disk_errors(InputError):
             self.path.mkdir(parents=True, exist_ok=True)
         self._take_lock()
+        self._files.require_regular()
+        self._files.require_no_inputs(config)
+
+    def _take_lock(self) -> None:
+        if not self.is_held:
+            with self.disk_errors(InputError):
+                self._lock.take(self._patience)
 
     def begin(self, config: TrainConfig) -> None:
-        self.create()
+        """Makes the folder ready for training. Whatever the run would overwrite and cannot make again is kept."""
+        self._create(config)
         with self.disk_errors(InputError):
-            # Left in place, a damaged last.pt would replace the good previous.pt at the next save.
-            for path in filter(Path.exists, self._damaged):
-                path.replace(path.with_suffix(".damaged"))
-            settings = self.path / "config.yaml"
-            if settings.exists() and not self.status():
-                shutil.copy(settings, settings.with_suffix(".yaml.orig"))  # the user's own
-            files.write_text(settings, yaml_file.dump(config))
+            self._lock.check()
+            if self._is_new:
+                self._make_room()
+            elif self._saved_step is not None:
+                self._prepare_to_resume(self._saved_step)
+            checkpoint.remove_drafts(self.path)
+            for name in (CONFIG, *RECORDS):
+                files.remove_drafts(self.path / name)
+            self._unshare_logs()
+            if config.profile and self._files.present([TRACE]):
+                self._keep_copy(TRACE, self._unused_name(f"{TRACE}.orig"))
+            self._write_config(yaml_file.dump(config))
 
-    def _open_lock(self) -> int:
-        return os.open(self.path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-
-    @heartbeat.doing("patient", "waiting for the run's lock")
-    def _take_lock(self) -> None:
-        """The kernel drops this lock with the process, so a killed job leaves none behind."""
-        if self._lock is not None:
-            return
+    def begin_scoring(self, config: TrainConfig) -> Path:
+        """Makes the folder ready for `eval`, and returns where its tables go. A training run's own tables stay."""
+        self._create(config)
         with self.disk_errors(InputError):
-            self._lock = self._open_lock()
-        deadline = time.monotonic() + self._patience
-        while True:
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return
-            except BlockingIOError:
-                if time.monotonic() >= deadline:
-                    raise InputError(
-                        f"Another job is using {self.shown}. Stop it, or choose another --output."
-                    ) from None
-                time.sleep(0.1)
-            except OSError:
-                self.notices.append(f"{self.path} is on a file system without locks. Start only one job in it.")
-                return
+            self._files.require_room_for_scores()
+            self._unshare_logs()
+            return self.path / self._unused_name("eval") if self._files.has_training() else self.path
+
+    def _make_room(self) -> None:
+        """Looks again, since the folder may not have existed when `latest` looked, and a start can take long."""
+        if self._files.present(CHECKPOINTS):
+            raise InputError(
+                f"Another job has saved a run in {self.shown} while this one was starting. "
+                "Choose another --output, or run the command again to resume that run."
+            )
+        self._files.require_room_for_a_new_run()
+        outdated = self._files.present(run_files.TABLES)  # they describe another model
+        if self._files.has_training():
+            outdated += self._files.present(run_files.DASHBOARD_IDS)
+            self._keep_records(self._files.present([CONFIG, *run_files.DASHBOARD_IDS, *RECORDS]))
+        else:
+            self._keep_records(outdated)  # an `eval`'s lines stay in metrics.jsonl
+        for name in outdated:
+            (self.path / name).unlink()
+
+    def _prepare_to_resume(self, step: int) -> None:
+        """A resume drops the records after its checkpoint. They are kept if they are more than a kill's lost steps."""
+        is_behind = bool(self._damaged) or self._files.last_saved_step() > step
+        if (is_behind or not self._files.has_training()) and self._files.present(RECORDS):
+            self._keep_records(self._files.present([CONFIG, *RECORDS]))
+        # Left in place, a damaged last.pt would replace the good previous.pt at the next save.
+        for path in filter(Path.exists, self._damaged):
+            path.rename(self.path / self._unused_name(f"{path.stem}.damaged"))
+
+    def _keep_records(self, names: list[str]) -> None:
+        if names:
+            folder = self._unused_name("earlier")
+            (self.path / folder).mkdir()
+            for name in names:
+                self._keep_copy(name, f"{folder}/{name}")
+            say(f"The records that {self.shown} held are kept in {self.shown / folder}.")
+
+    def _keep_copy(self, name: str, copy: str) -> None:
+        if (self.path / name).exists():  # and not a link that leads nowhere
+            shutil.copyfile(self.path / name, self.path / copy)
+            files.keep_permissions(self.path / copy, self.path / name)
+            files.sync(self.path / copy)
+
+    def _unused_name(self, name: str) -> str:
+        """Returns `name`, or else the first of `name-2`, `name-3` and so on that the folder does not have."""
+        stem, suffix = os.path.splitext(name)
+        numbered = (f"{stem}-{number}{suffix}" for number in itertools.count(2))
+        return next(one for one in itertools.chain([name], numbered) if not self._has(one))
+
+    def _has(self, name: str) -> bool:
+        return os.path.lexists(self.path / name)
+
+    def _unshare_logs(self) -> None:
+        """Logs are changed in place. In a folder that was copied with links, that would change the original's."""
+        for path in (self.path / METRICS, self.path / STARTS):
+            if path.exists() and (path.is_symlink() or path.stat().st_nlink > 1):
+                with path.open("rb") as shared, files.replacing(path) as own:
+                    shutil.copyfileobj(shared, own)
+
+    def _write_config(self, text: str) -> None:
+        path = self.path / CONFIG
+        if path.exists() and path.read_bytes() != text.encode(errors="backslashreplace"):
+            is_this_runs = not self._is_new or self._files.has_training()
+            if not (is_this_runs and self._files.has_generated_config()):
+                self._keep_copy(CONFIG, self._unused_name(f"{CONFIG}.orig"))
+        files.write_text(path, text)
 
     def status(self) -> dict[str, Any]:
-        with contextlib.suppress(OSError, ValueError):
-            return dict(json.loads((self.path / STATUS).read_bytes()))
-        return {}
+        return self._files.status()
 
     def set_status(self, state: str, exit_code: int | None, progress: Progress, message: str = "") -> None:
         status = status_of(state, exit_code, progress, message)
-        with contextlib.suppress(OSError):  # a full disk is reported by the write that matters
+        with contextlib.suppress(OSError, Lost):  # these are reported by the write that matters
+            self._lock.confirm()
             files.write_text(self.path / STATUS, json.dumps(status, indent=2) + "\n")
 
     def save(self, snapshot: Checkpoint, *, is_best: bool) -> None:
@@ -187,7 +279,7 @@ class RunFolder:
         self._writing = self._writer.submit(self._write, snapshot, is_best)
 
     def _write(self, snapshot: Checkpoint, is_best: bool) -> None:
-        with self.disk_errors():
+        with self.writing():
             if (self.path / METRICS).exists():  # a checkpoint must never be ahead of the log
                 files.sync(self.path / METRICS)
             checkpoint.write(self.path, snapshot, is_best=is_best)
@@ -210,9 +302,4 @@ class RunFolder:
     @heartbeat.doing("working", "saving a checkpoint")
     def close(self) -> None:
         self._writer.shutdown()
-        self._drop_lock()
-
-    def _drop_lock(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
+        self._lock.close()

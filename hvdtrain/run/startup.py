@@ -1,6 +1,7 @@
 """Finds what a run starts from: nothing, its folder's checkpoint, or in an elastic job a worker's last commit."""
 
 import contextlib
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +22,8 @@ from hvdtrain.data.remote import mirror
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.plan import Progress
 from hvdtrain.run.bucket_folder import run_folder
-from hvdtrain.run.folder import STATUS, RunFolder, next_default_path, status_of
+from hvdtrain.run.folder import RunFolder, next_default_path, status_of
+from hvdtrain.run.run_files import STATUS
 from hvdtrain.system import seeding
 from hvdtrain.system.address import Address, is_address
 
@@ -87,19 +89,27 @@ class Launch:
 
     @contextlib.contextmanager
     def telling_stalls(
-        self, output: Path | Address, folder: RunFolder | None, progress: Callable[[], Progress]
+        self,
+        output: Path | Address,
+        folder: RunFolder | None,
+        progress: Callable[[], Progress],
+        has_begun: Callable[[], bool],
     ) -> Iterator[None]:
         """Has the watchdog write the run's status. It outlives the block, and must not keep the model alive."""
         place = folder.path if folder else output if isinstance(output, Path) else None
 
         def status(state: str, code: int, message: str) -> tuple[Path, dict[str, Any]] | None:
-            return (place / STATUS, status_of(state, code, progress(), message)) if place else None
+            # Until this run has begun, a status in the folder is another run's.
+            if not place or (not has_begun() and os.path.lexists(place / STATUS)):
+                return None
+            return place / STATUS, status_of(state, code, progress(), message)
 
         self.watchdog.status, self.watchdog.publish = status, folder.publish if folder else None
         try:
             yield
         finally:
-            progress, self.watchdog.publish = partial(Progress, *progress()), None
+            progress, has_begun = partial(Progress, *progress()), partial(bool, has_begun())
+            self.watchdog.publish = None
 
 
 def join(config: TrainConfig, comm: Any) -> Team:
