@@ -1,6 +1,7 @@
 """Uses a model without training it: `Trainer.validate`, `Trainer.predict` and the `eval` command."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ from hvdtrain.results import ValidationResult
 from hvdtrain.run import summary
 from hvdtrain.run.assembly import Job, assemble
 from hvdtrain.run.bucket_folder import run_folder
-from hvdtrain.run.folder import default_path
+from hvdtrain.run.folder import RunFolder, new_default_folder
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.system.device import on_host
 from hvdtrain.system.terminal import note, say
@@ -80,11 +81,16 @@ def evaluate(config: TrainConfig, team: Team) -> None:
     job = assemble_for_scoring(config, Overrides(), team)
     share_model(job)
     split = team.each(lambda: _validation_split(job))
-    folder = team.each(lambda: run_folder(config.output or default_path(job.config.arch, team.cluster.group)))
+    cleanup = contextlib.ExitStack()
+
+    @functools.cache
+    def own_folder() -> RunFolder:
+        path = config.output or new_default_folder(job.config.arch, team.cluster.group)
+        return cleanup.enter_context(contextlib.closing(run_folder(path)))
 
     def announce() -> None:
         if config.output:  # a folder that cannot be had should not cost a whole pass
-            folder.create()
+            own_folder().begin_scoring(config)
         say("\n".join(summary.data_and_workers(job, team.cluster)))
         for notice in job.notices + (
             [] if job.origin.classes else [class_order.assumed(job.data.classes, config.classes)]
@@ -99,14 +105,15 @@ def evaluate(config: TrainConfig, team: Team) -> None:
             note(doubt)
         if flawed := classes.worst(confusion, names, 5):
             say("worst classes  " + ", ".join(f"{one.name} ({one.correct} of {one.total})" for one in flawed))
-        folder.create()
-        with folder.disk_errors():
-            Records(folder.path).validated(scored.event(job.origin.step, job.origin.epoch, names, command="eval"))
-        say(
-            f"Recorded in {folder.shown / METRICS}, each class in {classes.TABLE}, and the mistakes in {mistakes.TABLE}"
-        )
+        folder = own_folder()
+        tables = folder.begin_scoring(config)
+        with folder.writing():
+            event = scored.event(job.origin.step, job.origin.epoch, names, command="eval")
+            Records(folder.path, tables).validated(event)
+        by_class, wrong = (tables.relative_to(folder.path) / name for name in (classes.TABLE, mistakes.TABLE))
+        say(f"Recorded in {folder.shown / METRICS}, each class in {by_class}, and the mistakes in {wrong}")
 
-    with contextlib.closing(folder), loading(job, split):
+    with cleanup, loading(job, split):
         team.lead(announce)
         scored = job.validator.validate(split)
         team.lead(record)

@@ -37,7 +37,7 @@ from hvdtrain.models.weights import Origin
 from hvdtrain.plan import Plan, Progress, Step
 from hvdtrain.reporting.events import Reporter, Started
 from hvdtrain.reporting.reporters import reporters
-from hvdtrain.run import consistency, startup, summary
+from hvdtrain.run import consistency, start_weights, startup, summary
 from hvdtrain.sampling import Balanced
 from hvdtrain.step.parameters import Parameters
 from hvdtrain.step.update import Update
@@ -88,7 +88,13 @@ class Session:
         self._start = saved = committed or self._outline(lambda: self._folder.latest() if self._folder else None)
         config, self.notices = launch.config, list[str]()
         if saved:
-            config, self.notices = team.each(lambda: resumed(launch.config, saved["settings"], self.path))
+            asked = launch.config.replace(weights=None)  # the run keeps the record of its own start
+            config, self.notices = team.each(lambda: resumed(asked, saved["settings"], self.path))
+            if not committed:
+                team.lead(lambda: start_weights.require_same(launch.config.weights, saved, self.path))
+            self._weights_digest = saved.get("weights_digest")
+        else:
+            self._weights_digest = team.lead(lambda: start_weights.digest(config.weights))
         self.origin = Origin.of_run(saved) if saved and "classes" in saved else None
         for name in ("arch", "teacher") if self.origin else ():
             if name not in given(launch.config):
@@ -98,7 +104,9 @@ class Session:
         self.progress, self.saved_step = Progress(), 0
         self._reporters: list[Reporter] = []
         self._updates = 0
-        cleanup.enter_context(launch.telling_stalls(self.path, self._folder, lambda: self.progress))
+        self._owns_status = self.is_resumed
+        stalls = launch.telling_stalls(self.path, self._folder, lambda: self.progress, lambda: self._owns_status)
+        cleanup.enter_context(stalls)
 
     @property
     def files(self) -> Path:
@@ -219,6 +227,7 @@ class Session:
             if self._folder:
                 self._folder.begin(self.config)
         self.team.check()
+        self._owns_status = True
         if self.team.cluster.elastic:
             startup.require_shared_folder(self.path, self.team)
         self.cleanup.enter_context(self._ending())
@@ -250,7 +259,7 @@ class Session:
 
     def report(self, tell: Callable[[Reporter], None]) -> None:
         if self._folder:
-            with self.team.guard(), self._folder.disk_errors():
+            with self.team.guard(), self._folder.writing():
                 for reporter in self._reporters:
                     tell(reporter)
 
@@ -306,6 +315,7 @@ class Session:
             exact=self.exactness.state_dict() if self.exactness else None,
             settings=self.config.model_dump(),
             fingerprints=self._state.fingerprints(),
+            weights_digest=self._weights_digest,
         )
 
     def _keep(self, snapshot: Checkpoint, *, save: bool) -> None:

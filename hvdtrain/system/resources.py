@@ -98,8 +98,19 @@ def made_once(folder: Path, make: Callable[[Path], object]) -> Path:
     return folder
 
 
+def _private_folder(folder: Path) -> Path:
+    """A cache holds copies of private images and weights. Where users share its root, each gets a folder."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.stat().st_uid != os.getuid():
+        folder = folder.with_name(f"{folder.name}-{os.getuid()}")
+        folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
 def cache_folder(name: str) -> Path:
-    """A writable folder for files that can be made again."""
+    """Returns a writable folder for files that can be made again. Only this user can enter it."""
     if chosen := os.environ.get("HVDTRAIN_CACHE"):
         roots = [Path(chosen)]
     else:
@@ -111,9 +122,9 @@ def cache_folder(name: str) -> Path:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Wheels are installed from here, so a folder that someone else planted will not do.
             if chosen or root.stat().st_uid == os.getuid():
-                (root / name).mkdir(exist_ok=True)
-                if os.access(root / name, os.W_OK):
-                    return root / name
+                folder = _private_folder(root / name)
+                if os.access(folder, os.W_OK):
+                    return folder
         except OSError:
             continue
     raise InputError(f"Cannot write to the cache folder {roots[0]}. Set HVDTRAIN_CACHE to a writable folder.")

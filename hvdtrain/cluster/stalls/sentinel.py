@@ -40,6 +40,7 @@ def _kill(worker: int, orders: dict[str, Any], seconds: float) -> None:
             if json.loads(Path(status["path"]).read_bytes())["state"] == "running":
                 new = Path(status["path"]).with_name(".status.new")
                 new.write_text(json.dumps(status["content"] | {"message": message}, indent=2) + "\n")
+                new.chmod(os.stat(status["path"]).st_mode)
                 new.replace(status["path"])
         os._exit(0)
     victims = [pid for pid in _descendants(worker) if pid != os.getpid()]

@@ -26,6 +26,7 @@ from hvdtrain.data.sources.base import Reader
 from hvdtrain.data.split import Data, most_unreadable
 from hvdtrain.errors import InputError
 from hvdtrain.plan import BatchRequest
+from hvdtrain.remote.folder_lease import FolderLease
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.terminal import progress, say
 
@@ -87,7 +88,14 @@ def pack(
             say(f"{root} is already packed.")
             return
         work.mkdir(parents=True, exist_ok=True)
-        with files.locked(work / "lock", wait=False):
+        with contextlib.closing(FolderLease(work, root)) as lease:
+            try:
+                lease.take(0)
+            except InputError:
+                raise InputError(f"Another `hvdtrain pack` is writing to {root}. Wait for it, or stop it.") from None
+            _is_done(root, manifest)  # which refuses another pack that was begun since the first look
+            for draft in root.glob(".*.partial"):  # of a pack that was killed
+                draft.unlink()
             files.write_text(work / "plan.json", json.dumps(manifest))
             encoders = {name: _Encoder(split, size, quality) for name, split in splits.items()}
             with contextlib.closing(Loader(list(encoders.values()), processes)) as loader:
@@ -97,8 +105,6 @@ def pack(
             files.sync(root)
             files.write_text(root / pack_format.MANIFEST, json.dumps(manifest, indent=1) + "\n")
         shutil.rmtree(work, ignore_errors=True)
-    except BlockingIOError:
-        raise InputError(f"Another `hvdtrain pack` is writing to {root}. Wait for it, or stop it.") from None
     except OSError as error:
         raise InputError(f"Cannot write to {root}: {error.strerror}. Mend that, and run the command again.") from None
     megabytes = sum(path.stat().st_size for path in root.glob("*.tar")) / 1e6
