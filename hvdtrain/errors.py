@@ -5,11 +5,16 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from hvdtrain.redaction.text import redacted, redacted_value
+
 
 class HvdtrainError(RuntimeError):
     """A failure whose message is the whole story, so it is shown without a traceback."""
 
     exit_code = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*redacted_value(args))
 
 
 class InputError(HvdtrainError, ValueError):
@@ -38,7 +43,8 @@ def did_you_mean(word: str, known: Iterable[str], spell: Callable[[str], str] = 
 
 
 def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:200]
+    """Returns the beginning of the error's message. Secrets are masked first, since half of one cannot be found."""
+    return " ".join(redacted(str(error)).split())[:200]
 
 
 def extra(module: str, name: str, purpose: str) -> Any:

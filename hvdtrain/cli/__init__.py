@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from hvdtrain.cluster import ending, launcher
 from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.redaction.output import redacting
+from hvdtrain.system.address import admit, public
 
 COMMANDS = {
     "train": ("train", "train a model, or resume a run (the default)"),
@@ -21,8 +23,16 @@ COMMANDS = {
 }
 
 
+def _flag_and_value(word: str) -> tuple[str, str]:
+    """Splits --flag=value after its sign. Any other word is all value."""
+    flag, sign, value = word.partition("=")
+    return (flag + sign, value) if word.startswith("-") else ("", word)
+
+
+@redacting()
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    given = [_flag_and_value(word) for word in (sys.argv[1:] if arguments is None else arguments)]
+    words = [flag + public(value) for flag, value in given]  # No parser or message sees an address's secrets.
     if words == ["--version"]:
         print(f"hvdtrain {importlib.metadata.version('hvdtrain')}")
         return 0
@@ -31,6 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name = words.pop(0) if words and not words[0].startswith("-") and not is_timms else "train"
     launcher.processes()  # noted now, since the launcher may be gone by the time that torch has loaded
     try:
+        admit(value for _, value in given)
         if name not in COMMANDS:
             hint = did_you_mean(name, COMMANDS) or f" The commands are {', '.join(COMMANDS)}; data goes after --data."
             raise InputError(f"There is no command called {name}.{hint}")

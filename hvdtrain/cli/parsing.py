@@ -12,7 +12,9 @@ from hvdtrain.cluster import launcher
 from hvdtrain.config import yaml_file
 from hvdtrain.config.resolve import show
 from hvdtrain.config.schema import TrainConfig, about, flag, given, layered
+from hvdtrain.config.secrets import require_no_secrets
 from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.system.address import is_address
 from hvdtrain.system.terminal import note
 
 MODEL_SETTINGS = (
@@ -77,6 +79,8 @@ class Parser(argparse.ArgumentParser):
             words, theirs = reading.separate(words, self._option_string_actions)
         options = self.parse(words)
         flags = given(TrainConfig(**{name: options.pop(name) for name in TrainConfig.model_fields if name in options}))
+        if is_address(options["config"]):
+            raise InputError(f"--config {options['config']} is an address, but must be on a disk. Download it first.")
         entries = {} if options["config"] is None else yaml_file.read(options["config"])
         of_timm = entries if is_training and reading.is_timms_file(entries) else {}
         from_file = {} if of_timm else yaml_file.settings(entries, options["config"])
@@ -87,7 +91,9 @@ class Parser(argparse.ArgumentParser):
             )
             for notice in () if launcher.rank() else notices:
                 note(notice)
-        return layered(levels), options
+        config = layered(levels)
+        require_no_secrets(config)
+        return config, options
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from hvdtrain.cluster import launcher
 from hvdtrain.errors import HvdtrainError, InputError, is_out_of_memory
+from hvdtrain.redaction.output import redacting
+from hvdtrain.redaction.text import redacted
 from hvdtrain.system import heartbeat
 from hvdtrain.system.terminal import say
 
@@ -29,7 +31,7 @@ _TIME_TO_SPEAK = 5.0
 
 @dataclass(frozen=True)
 class Failure:
-    """An error in a form that can travel between workers."""
+    """An error in a form that can travel between workers and be written to status.json. It holds no secret."""
 
     message: str
     exit_code: int
@@ -55,7 +57,7 @@ class Failure:
                 else "\nLower --batch-size, or in an adaptive run --max-batch-size. "
                 "The run can resume with it, and keeps its global batch."
             )
-        return cls(message, 1, "".join(traceback.format_exception(error)))
+        return cls(redacted(message), 1, redacted("".join(traceback.format_exception(error))))
 
     def on_worker(self, rank: int, host: str) -> "Failure":
         return Failure(f"Worker {rank} on {host} failed: {self.message}", self.exit_code, self.trace)
@@ -167,8 +169,12 @@ def _end_job_after_foreign_hook() -> None:
 
 @contextlib.contextmanager
 def reported_once() -> Iterator[None]:
-    """Around a run. Libraries that start during it, such as wandb, set an excepthook of their own."""
+    """Around a run: an error that ends it is shown once for the job, and nothing that it shows holds a secret.
+
+    Libraries that start during it, such as wandb, set an excepthook of their own.
+    """
     try:
-        yield
+        with redacting():
+            yield
     finally:
         take_over_uncaught_errors()

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,8 +22,9 @@ from hvdtrain.inference.answers import answers
 from hvdtrain.models import catalogue, factory, weights
 from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
+from hvdtrain.redaction.output import redacting
 from hvdtrain.remote.store import locate
-from hvdtrain.system.address import is_address
+from hvdtrain.system.address import inside, is_address, public
 
 ImageLike = str | os.PathLike[str] | Image.Image
 _BATCH = 32
@@ -91,7 +93,7 @@ def _file_of(path: str) -> str:
         if Path(path).suffix in (".pt", ".safetensors"):
             return path
         store, key = locate(path)
-        return next((f"{path.rstrip('/')}/{name}" for name in names if store.stat(f"{key}/{name}")), path)
+        return next((inside(path, name) for name in names if store.stat(posixpath.join(key, name))), path)
     if not os.path.isdir(path):
         return path
     if found := next((file for name in names if os.path.exists(file := os.path.join(path, name))), None):
@@ -99,6 +101,7 @@ def _file_of(path: str) -> str:
     raise InputError(f"{path} has no {' or '.join(names)}. Name a run's folder, a checkpoint or a safetensors export.")
 
 
+@redacting()
 def load(
     path: str | os.PathLike[str],
     *,
@@ -112,7 +115,7 @@ def load(
     A `module:function` model is imported only if `arch` names it. A model that was handed to `Trainer` is given here
     as `model`, and receives the weights.
     """
-    file = _file_of(os.path.expanduser(path))
+    file = _file_of(public(os.path.expanduser(path)))
     tensors, origin = weights.read(file, ema, flag="The file")
     if not origin.classes:
         raise InputError(

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from hvdtrain.errors import HvdtrainError, InputError, extra, one_line
-from hvdtrain.system.address import Secret, scrubbed
+from hvdtrain.redaction.text import Secret
 
 EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure", "https": "https", "http": "https", "hf": "hub"}
 QUICK = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "120s"}
@@ -47,7 +47,7 @@ def _client(url: str, scheme: str, secret: Secret, for_uploads: bool, _: object)
     except HvdtrainError:
         raise
     except Exception as error:
-        reason = scrubbed(one_line(error)).partition(" Debug source")[0]
+        reason = one_line(error).partition(" Debug source")[0]
         raise InputError(f"{url} cannot be opened: {reason}. Check its credentials and settings.") from None
 
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.redaction.text import redacted
 from hvdtrain.system import heartbeat
-from hvdtrain.system.address import scrubbed
 from hvdtrain.system.terminal import note
 
 T = TypeVar("T")
@@ -76,7 +76,8 @@ def _reason(error: Exception, status: int | None) -> str:
         code = re.search(r"<Code>(\w+)</Code>", str(error))
         return f"{status} {code[1]}" if code else f"status {status}"
     causes = re.findall(r'(?:message|error): "([^"]+)"|(TimedOut)', str(error))
-    return scrubbed("".join(causes[-1]) if causes else str(error).partition("\n")[0])[-200:]
+    reason = "".join(causes[-1]) if causes else str(error).partition("\n")[0]
+    return redacted(reason)[-200:]  # It is masked before it is cut, since half of a secret cannot be found.
 
 
 def _lasting(address: str, status: int | None, reason: str) -> InputError | None:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from hvdtrain.errors import InputError, extra, one_line
+from hvdtrain.redaction.text import Secret
 from hvdtrain.remote import clients, retries
 from hvdtrain.remote.retries import Changed, Missing
 from hvdtrain.system import files, heartbeat, limits
-from hvdtrain.system.address import Secret, secret_of
+from hvdtrain.system.address import secret_of
 
 T = TypeVar("T")
 

@@ -6,15 +6,16 @@ import os
 import re
 import secrets
 import socket
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from hvdtrain.errors import Stopped, extra
+from hvdtrain.redaction.text import redacted
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
 from hvdtrain.system import files, heartbeat
-from hvdtrain.system.address import has_secrets
 from hvdtrain.system.terminal import note
 
 
@@ -87,6 +88,16 @@ class TensorBoard(Dashboard):
         self._writer.close()
 
 
+@contextlib.contextmanager
+def _redacted_command_line() -> Iterator[None]:
+    """W&B records `sys.argv` when a run starts, and has no setting that takes its place."""
+    typed, sys.argv = sys.argv, [redacted(word) for word in sys.argv]
+    try:
+        yield
+    finally:
+        sys.argv = typed
+
+
 class Wandb(Dashboard):
     def __init__(self, folder: Path, project: str, settings: Mapping[str, Any]) -> None:
         self._folder, self._project, self._settings = folder, project, settings
@@ -95,19 +106,18 @@ class Wandb(Dashboard):
         wandb, name = extra("wandb", "wandb", "--wandb"), self._folder / "wandb-id"
         if not name.exists():
             files.write_text(name, os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6))
-        self._run = wandb.init(
-            project=self._project,
-            id=name.read_text().strip(),
-            resume="allow",
-            name=os.environ.get("WANDB_NAME") or Path(self._settings.get("output") or self._folder).resolve().name,
-            dir=self._folder,
-            config=self._settings,
-            allow_val_change=True,
-            reinit="create_new",
-            settings=wandb.Settings(
-                console="off", quiet=True, x_disable_meta=has_secrets()
-            ),  # which has the command line
-        )
+        with _redacted_command_line():
+            self._run = wandb.init(
+                project=self._project,
+                id=name.read_text().strip(),
+                resume="allow",
+                name=os.environ.get("WANDB_NAME") or Path(self._settings.get("output") or self._folder).resolve().name,
+                dir=self._folder.absolute(),  # W&B's service stays in the folder where its first run began.
+                config=self._settings,
+                allow_val_change=True,
+                reinit="create_new",
+                settings=wandb.Settings(console="off", quiet=True),
+            )
         # W&B's own step cannot go back, as a resumed run does.
         self._run.define_metric("*", step_metric="step")
 

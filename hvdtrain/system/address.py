@@ -1,21 +1,20 @@
 """Addresses such as s3://bucket/key. Their secrets are taken out at once, and stay in this process's memory."""
 
 import re
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import PurePath
+from typing import Self, TypeVar
 
 from hvdtrain.errors import InputError
+from hvdtrain.redaction.text import Secret, remember, remember_address, split_address
+
+T = TypeVar("T")
 
 _ADDRESS = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
-_MANGLED = re.compile(r"(s3|gs|az|https?|hf):/(?!/)", re.IGNORECASE)  # as pathlib leaves one
-_WEB_LOGIN, _KEYS = re.compile(r"([^/?]*)@"), re.compile(r"([^/@:]+:[^@]*)@")
+_MANGLED = re.compile(r"^(s3|gs|az|https?|hf):/(?!/)", re.IGNORECASE)  # as pathlib leaves one
 
-
-class Secret(NamedTuple):
-    login: str = ""
-    query: str = ""
-
-
-_secrets: dict[str, Secret] = {}
+_secrets: dict[str, Secret] = {}  # by public address
 
 
 class Address(str):
@@ -29,20 +28,25 @@ def is_address(text: object) -> bool:
     return isinstance(text, str) and bool(_ADDRESS.match(text))
 
 
+def _split(text: str) -> tuple[str, Secret]:
+    """Returns the public address and its secrets, which from now on are masked in all output."""
+    if not is_address(address := _MANGLED.sub(r"\1://", text)):
+        return text, Secret()
+    remember_address(address)
+    shown, secret = split_address(address)
+    scheme, _, rest = shown.partition("://")
+    return f"{scheme}://{rest.rstrip('/')}", secret
+
+
+def _keep(address: str, secret: Secret) -> None:
+    if any(secret):
+        _secrets[address] = secret
+
+
 def public(text: str) -> str:
-    """Without a password or a signed query. A path stays as it is."""
-    text = _MANGLED.sub(r"\1://", text, 1) if _MANGLED.match(text) else text
-    if not is_address(text):
-        return text
-    scheme, _, rest = text.partition("://")
-    scheme, query = scheme.lower(), ""
-    login = None if scheme == "hf" else (_WEB_LOGIN if scheme.startswith("http") else _KEYS).match(rest)
-    rest = rest[login.end() :] if login else rest
-    if scheme.startswith("http") or re.search(r"\?[\w-]+=", rest):  # in a bucket, a lone ? is a wildcard
-        rest, _, query = rest.partition("?")
-    shown = f"{scheme}://{rest.rstrip('/')}"
-    if login or query:
-        _secrets[shown] = Secret(login[1] if login else "", query)
+    """Returns an address without its login and its query, and keeps those for `secret_of`. A path stays as it is."""
+    shown, secret = _split(text)
+    _keep(shown, secret)
     return shown
 
 
@@ -50,13 +54,37 @@ def secret_of(address: str) -> Secret:
     return _secrets.get(address, Secret())
 
 
-def has_secrets() -> bool:
-    return bool(_secrets)
+def inside(folder: str, name: str) -> str:
+    """Returns the address of a file in the folder at a public address. The folder's secrets open it too."""
+    _keep(address := f"{folder}/{name}", secret_of(folder))
+    return address
 
 
-def scrubbed(message: str) -> str:
-    """For another library's words, which may repeat an address whole."""
-    return re.sub(r"(://)(?:[^/\s@]*@)?([^\s?]*)\??\S*", r"\1\2", message)
+def with_secrets(function: Callable[[], T]) -> Callable[[], T]:
+    """Returns a function for another process of ours, which there opens the addresses that this process can open."""
+    return partial(_call_with, dict(_secrets), function)
+
+
+def _call_with(secrets: dict[str, Secret], function: Callable[[], T]) -> T:
+    for address, secret in secrets.items():
+        _keep(address, secret)
+        remember(secret)
+    return function()
+
+
+def admit(values: Iterable[object]) -> None:
+    """Takes the values of one command or config, and has the secrets of the addresses among them masked from now on.
+
+    It refuses addresses that differ only in their queries, since the last of them would be read in place of each.
+    """
+    queries: dict[str, str] = {}
+    items = (item for value in values for item in (value if isinstance(value, list | tuple) else [value]))
+    for shown, secret in (_split(str(item)) for item in items if isinstance(item, str | PurePath)):
+        if secret.query and queries.setdefault(shown, secret.query) != secret.query:
+            raise InputError(
+                f"{shown} is given with two different queries. A query counts as a secret and is not stored, so it "
+                "cannot tell files apart. Give addresses with different paths, or download the files first."
+            )
 
 
 def require_local(path: object, flag: str) -> None:

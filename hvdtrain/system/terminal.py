@@ -9,12 +9,14 @@ from typing import TextIO
 
 from rich.progress import Progress
 
+from hvdtrain.redaction.text import redacted
+
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    """Prints whole lines, one write each, because MPI puts its prefix before every write."""
+    """Prints whole lines without secrets, one write each, because MPI puts its prefix before every write."""
     stream = stream or sys.stdout
     try:
-        for line in text.splitlines():
+        for line in redacted(text).splitlines():
             # File names need not be valid text, nor the locale able to show them.
             encoding = stream.encoding or "utf-8"
             stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")

@@ -11,7 +11,7 @@ from hvdtrain.cli import main
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.remote import clients, retries
 from hvdtrain.remote.store import locate
-from hvdtrain.system.address import public, scrubbed, secret_of
+from hvdtrain.system.address import public, secret_of
 from tests.support import jobs, needs, pictures, s3, shards
 
 QUICK = ["--arch", "small_cnn", "--image-size", "16", "--epochs", "1", "--device", "cpu", "--no-tensorboard"]
@@ -22,6 +22,10 @@ QUICK = ["--arch", "small_cnn", "--image-size", "16", "--epochs", "1", "--device
     [
         ("https://me:pw@host:8/a@b/x-{0..3}.tar?sig=1&e=2", "https://host:8/a@b/x-{0..3}.tar", ("me:pw", "sig=1&e=2")),
         ("S3://key:se/cr+et@bucket/data/", "s3://bucket/data", ("key:se/cr+et", "")),
+        ("http://me:p/a?s#s w@rd@host/x.pt", "http://host/x.pt", ("me:p/a?s#s w@rd", "")),
+        ("https://token@[::1]:8/x@2.png", "https://[::1]:8/x@2.png", ("token", "")),
+        ("https://[::1]:9/x@2.png", "https://[::1]:9/x@2.png", ("", "")),
+        ("s3://key:12/cret@other/data", "s3://other/data", ("key:12/cret", "")),
         ("az://box/data?sv=1&sig=2", "az://box/data", ("", "sv=1&sig=2")),
         ("s3://bucket/train-00?.tar", "s3://bucket/train-00?.tar", ("", "")),
         ("hf://datasets/org/name@v1:x/a@b", "hf://datasets/org/name@v1:x/a@b", ("", "")),
@@ -31,7 +35,6 @@ QUICK = ["--arch", "small_cnn", "--image-size", "16", "--epochs", "1", "--device
 )
 def test_an_address_is_parted_from_its_secrets(given, shown, secret):
     assert (public(given), secret_of(shown)) == (shown, secret)
-    assert scrubbed("GET https://me:pw@host/a?sig=1 failed") == "GET https://host/a failed"
 
 
 @pytest.mark.parametrize("fault", s3.FAULTS)

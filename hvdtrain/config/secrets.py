@@ -1,0 +1,17 @@
+"""Keeps secrets out of the settings, which config.yaml, checkpoints, exports, reports and dashboards all store."""
+
+from hvdtrain.config.schema import TrainConfig, about, flag, given
+from hvdtrain.errors import InputError
+from hvdtrain.redaction.text import redacted_value, remember_environment
+
+
+def require_no_secrets(config: TrainConfig) -> None:
+    """Refuses a secret in any setting but a path. The address of data or weights has already lost its own."""
+    remember_environment()
+    for name, value in given(config).items():
+        is_path = about(name).per_host
+        if not is_path and redacted_value(value) != value:
+            raise InputError(
+                f"{flag(name)} holds a login, a signature or a token, which would be stored with the run. Leave it "
+                "out, and have the code that needs it read it from the environment."
+            )

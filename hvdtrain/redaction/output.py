@@ -1,0 +1,110 @@
+"""Masks secrets where text leaves the process: on stdout and stderr, in log records and in errors.
+
+This holds for other libraries' words too, but only while hvdtrain is at work. Before and after that, a program prints
+what it likes.
+"""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from hvdtrain.redaction.text import redacted, redacted_value, remember_environment
+
+_open_blocks: list[object] = []
+
+
+@contextlib.contextmanager
+def redacting() -> Iterator[None]:
+    """Masks the secrets in all that any thread prints or logs meanwhile, and in an error that leaves the block.
+
+    Each command and each public function that takes an address runs inside it.
+    """
+    remember_environment()
+    for stream in (sys.stdout, sys.stderr):
+        _filter_stream(stream)
+    if not isinstance(make_record := logging.getLogRecordFactory(), _RecordFactory):
+        logging.setLogRecordFactory(_RecordFactory(make_record))
+    _open_blocks.append(block := object())
+    try:
+        yield
+    except BaseException as error:
+        _redact_error(error, set())
+        raise
+    finally:
+        _open_blocks.remove(block)
+
+
+def redact_uncaught_errors() -> None:
+    """Masks the secrets in Python's last traceback, which quotes the script's lines and so the addresses in them."""
+    sys.excepthook = redacting()(sys.excepthook)
+
+
+def _filter_stream(stream: Any) -> None:
+    """Replaces the stream's `write` and not the stream, which logging handlers and progress bars hold on to.
+
+    The filter stays and is idle between blocks, since W&B and others put their own `write` around the one they find.
+    """
+    if not hasattr(stream, "__dict__") or "_hvdtrain_is_filtered" in vars(stream):
+        return
+    write = stream.write
+
+    def write_redacted(text: Any) -> Any:
+        if not (_open_blocks and isinstance(text, str)):
+            return write(text)
+        write(redacted(text))
+        return len(text)
+
+    vars(stream).update(write=write_redacted, _hvdtrain_is_filtered=True)
+
+
+class _RecordFactory:
+    """Makes log records without secrets, for the handlers that write to a file or send them elsewhere."""
+
+    def __init__(self, make_record: Callable[..., logging.LogRecord]) -> None:
+        self._make_record = make_record
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> logging.LogRecord:
+        record = self._make_record(*arguments, **keywords)
+        if not _open_blocks:
+            return record
+        with contextlib.suppress(Exception):  # A message that cannot be formatted is for the handler to report.
+            if (message := record.getMessage()) != (masked := redacted(message)):
+                record.msg, record.args = masked, ()
+        if record.exc_info and record.exc_info[1]:
+            _redact_error(record.exc_info[1], set())
+        return record
+
+
+def _redact_error(error: BaseException, seen: set[int]) -> None:
+    """Changes the error in place, so that it keeps its class and its traceback, and then those that led to it."""
+    if id(error) in seen:
+        return
+    seen.add(id(error))
+    if notes := getattr(error, "__notes__", None):
+        error.__notes__ = redacted_value(notes)
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for other in (error.__cause__, error.__context__, *error.args, *members):
+        if isinstance(other, BaseException):
+            _redact_error(other, seen)
+    if not _shows_secret(error):
+        return
+    error.args = redacted_value(error.args)
+    vars(error).update(redacted_value(vars(error)))
+    for name in ("filename", "filename2", "strerror") if isinstance(error, OSError) else ():
+        if (value := getattr(error, name)) is not None:
+            setattr(error, name, redacted_value(value))
+    if _shows_secret(error):  # It takes its words from some other object, such as a request.
+        kind, message = type(error), redacted(str(error))
+        members_of_class = {"__str__": lambda _: message, "__module__": kind.__module__, "__slots__": ()}
+        with contextlib.suppress(TypeError):  # Classes that are written in C do not allow it.
+            error.__class__ = type(kind.__name__, (kind,), members_of_class)
+
+
+def _shows_secret(error: BaseException) -> bool:
+    try:
+        message = str(error)
+    except Exception:  # The error to report is this one, and not that of its broken __str__.
+        return False
+    return redacted(message) != message
