@@ -10,7 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from hvdtrain.config import fields as kinds
 from hvdtrain.config.fields import About, Amount, Count, PathText, Positive, Share, Whole, setting
 from hvdtrain.errors import InputError, did_you_mean
-from hvdtrain.system.address import public
+from hvdtrain.redaction.text import redacted_value
+from hvdtrain.system.address import admit
 
 Part = TypeVar("Part", bound=tuple[Any, ...])
 
@@ -239,6 +240,7 @@ class TrainConfig(BaseModel):
     # fmt: on
 
     def __init__(self, **settings: Any) -> None:
+        admit(settings.values())
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -297,6 +299,6 @@ def _explain(error: ValidationError) -> str:
     name = str(first["loc"][0])
     if first["type"] == "extra_forbidden":
         return f"There is no setting called {name}.{did_you_mean(name, TrainConfig.model_fields)}"
-    given = public(first["input"]) if isinstance(first["input"], str) else first["input"]
+    given = redacted_value(first["input"])  # before it is shortened, since half of a secret cannot be found
     reason = first["msg"].removeprefix("Input ").removeprefix("Value error, ").split(", unable")[0]
     return f"{flag(name)} is {reprlib.repr(given)}, but {reason[0].lower()}{reason[1:]}."

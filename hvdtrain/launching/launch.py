@@ -17,7 +17,9 @@ from hvdtrain.cluster import launcher
 from hvdtrain.errors import HvdtrainError, InputError, one_line
 from hvdtrain.launching import worker
 from hvdtrain.launching.processes import Workers
+from hvdtrain.redaction.output import redacting
 from hvdtrain.system import limits
+from hvdtrain.system.address import with_secrets
 
 T = TypeVar("T")
 
@@ -25,6 +27,7 @@ _SECONDS_FOR_THE_CAUSE = 5.0  # after a worker has only said that another has fa
 _numbers = itertools.count(1)
 
 
+@redacting()
 def launch(function: Callable[..., T], workers: int, *, args: Iterable[Any] = ()) -> T:
     """Calls `function(*args)` on so many new processes of this host, as one job, and returns rank 0's result.
 
@@ -41,7 +44,7 @@ def launch(function: Callable[..., T], workers: int, *, args: Iterable[Any] = ()
         )
     with tempfile.TemporaryDirectory(prefix="hvdtrain-") as scratch, _meeting(workers) as variables:
         folder, number = Path(scratch), {launcher.LAUNCH_NUMBER: str(next(_numbers))}
-        _send(partial(function, *args), folder)
+        _send(with_secrets(partial(function, *args)), folder)
         with Workers([own | number for own in variables], worker.__name__, folder) as job:
             failed: list[int] = []
             while job.running and all(worker.is_echo(folder, rank) for rank in failed):

@@ -18,6 +18,7 @@ from hvdtrain.cluster.stopping import StopRequests
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
 from hvdtrain.config.resolve import require_same
+from hvdtrain.config.secrets import require_no_secrets
 from hvdtrain.data.remote import mirror
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.plan import Progress
@@ -113,6 +114,7 @@ class Launch:
 
 
 def join(config: TrainConfig, comm: Any) -> Team:
+    require_no_secrets(config)
     return Team(
         connect(deterministic=config.deterministic, device=config.device, comm=comm, stall_timeout=config.stall_timeout)
     )

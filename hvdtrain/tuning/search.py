@@ -13,6 +13,7 @@ from hvdtrain.cluster import launcher
 from hvdtrain.cluster.start import import_problem
 from hvdtrain.config import TrainConfig
 from hvdtrain.errors import HvdtrainError, InputError, did_you_mean, extra
+from hvdtrain.redaction.output import redacting
 from hvdtrain.run.best import criterion
 from hvdtrain.system import files, seeding
 from hvdtrain.system.address import require_local
@@ -21,6 +22,7 @@ _OURS = ("output", "checkpoint_format", "log_dir")  # each trial has its own
 _RESTARTS = 3
 
 
+@redacting()
 def tune(
     config: TrainConfig,
     space: Mapping[str, Any],

@@ -22,6 +22,7 @@ from hvdtrain.data.loading import wire
 from hvdtrain.data.loading.fetcher import Fetcher
 from hvdtrain.data.split import Loadable
 from hvdtrain.errors import HvdtrainError
+from hvdtrain.redaction.output import redacting
 from hvdtrain.system import heartbeat
 
 Work = tuple[Sequence[Loadable], Fetcher]
@@ -57,6 +58,7 @@ def _ending(status: int) -> str:
     return f"it was killed by {signal.Signals(-code).name}" if code < 0 else f"it exited with code {code}"
 
 
+@redacting()
 def main(signs: int, control: socket.socket, connections: list[socket.socket]) -> None:
     torch.set_num_threads(1)
     sys.path[:], shared, pickled, (cores, niceness) = wire.receive(control)
