@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from hvdtrain import checkpoint
-from hvdtrain.config.schema import TrainConfig, part
+from hvdtrain.config.schema import layered, part
 from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable, open_picture, picture_of
 from hvdtrain.data.decoding.transforms import CentreCrop, Preprocessing
 from hvdtrain.data.sources.base import require_modest
@@ -42,8 +42,15 @@ class Transform:
     """From a path or a PIL image to the model's input, as in validation: a float tensor of 3 x side x side."""
 
     _of_model: Preprocessing
+    _unknown: tuple[str, ...] = ()  # settings that neither the file nor the caller has stated
 
     def __call__(self, image: ImageLike) -> Tensor:
+        if self._unknown:
+            raise InputError(
+                "This model was trained on a data set with transforms of its own, so its preprocessing is unknown. "
+                f"Pass {', '.join(f'{name}=' for name in self._unknown)} to load(), "
+                "or call the classifier's .model on what your own transform returns."
+            )
         size, resize, squash, interpolation, mean, std, *decoding = self._of_model
         pixels = np.empty((size, size, 3), np.uint8)
         try:
@@ -109,12 +116,17 @@ def load(
     model: nn.Module | None = None,
     ema: bool | None = None,
     device: str | torch.device = "cpu",
+    **preprocessing: Any,
 ) -> Classifier:
     """Opens a run's folder, a checkpoint or a safetensors export.
 
     A `module:function` model is imported only if `arch` names it. A model that was handed to `Trainer` is given here
-    as `model`, and receives the weights.
+    as `model`, and receives the weights. `preprocessing` takes settings such as `mean`, in place of the file's.
     """
+    if others := sorted(preprocessing.keys() - Preprocessing._fields):
+        raise InputError(
+            f"load() has no argument {others[0]}. Of the settings it takes {', '.join(Preprocessing._fields)}."
+        )
     file = _file_of(public(os.path.expanduser(path)))
     tensors, origin = weights.read(file, ema, flag="The file")
     if not origin.classes:
@@ -122,7 +134,10 @@ def load(
             f"{file} does not name its classes and preprocessing. "
             "Add them: hvdtrain export --weights FILE --arch NAME --classes FILE --output model.safetensors"
         )
-    config = TrainConfig(**origin.settings)
+    config = layered([origin.settings, preprocessing])
+    unknown = tuple(name for name in origin.unknown_preprocessing if preprocessing.get(name) is None)
+    if not unknown and (config.resize_size or 0) < (config.image_size or 0):
+        raise InputError(f"image_size is {config.image_size}, so pass a resize_size of at least that.")
     if model is None:
         if not arch and factory.is_factory(config.arch):
             raise InputError(
@@ -135,7 +150,7 @@ def load(
         model = catalogue.build(
             arch or config.arch, len(origin.classes), config.image_size, 0, model_kwargs=config.model_kwargs
         )
-    weights.load_into(model, tensors, file, classes=len(origin.classes), training=False)
+    weights.load_into(model.train(), tensors, file, classes=len(origin.classes), training=False)
     return Classifier(
-        model.to(device).eval(), origin.classes, Transform(part(config, Preprocessing)), config.multi_label
+        model.to(device).eval(), origin.classes, Transform(part(config, Preprocessing), unknown), config.multi_label
     )

@@ -26,7 +26,7 @@ from hvdtrain.errors import HvdtrainError, InputError, extra
 from hvdtrain.inference import evaluate, folders
 from hvdtrain.inference.export_files import KEY, ExportedFile, ExportedFolder
 from hvdtrain.inference.folders import Forward
-from hvdtrain.models import weights
+from hvdtrain.models import modes, weights
 from hvdtrain.models.outputs import Logits
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.system import files
@@ -107,14 +107,15 @@ def _quietly(failure: str) -> Iterator[None]:
 
 def _safetensors(scoring: Logits, _example: Tensor, about: str, path: Path) -> Forward:
     model = scoring.model
-    # Copies, because safetensors refuses tied weights.
-    tensors = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in model.state_dict().items()}
+    with modes.training(model):
+        # Copies, because safetensors refuses tied weights.
+        tensors = {name: x.clone(memory_format=torch.contiguous_format) for name, x in model.state_dict().items()}
     path.write_bytes(safetensors.torch.save(tensors, {KEY: about}))
-    twin = copy.deepcopy(scoring)
+    twin = copy.deepcopy(scoring).train()
     for parameter in twin.parameters():
         parameter.zero_()
     weights.load_state(twin.model, weights.read(str(path))[0])
-    return twin
+    return twin.eval()
 
 
 def _traced(scoring: Logits, example: Tensor) -> nn.Module:
