@@ -13,9 +13,9 @@ class ValidationResult:
     correct_top5: int
     loss: float
     skipped: int = 0  # unreadable images, which are not in `total`
-    unlabelled: int = 0  # samples in `total` whose target is no class, which the accuracies leave out
     custom: dict[str, float] = field(default_factory=dict)  # of Trainer(metrics=...)
     class_metrics: dict[str, float] = field(default_factory=dict)  # percentages, such as balanced_acc or mAP
+    unlabelled: int = 0  # samples in `total` whose target is no class, which the accuracies leave out
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -79,6 +79,11 @@ def settle(split: ImageSplit, settings: ShuffleSettings, host_share: float) -> t
         notices.append(f"The shards are sorted by class, so they are shuffled globally and not streamed. {_REMEDY}.")
     if asked == "global":
         return "global", notices + read_in_any_order(split, "The shuffle is global", ", or use --shuffle shards")
+    if is_sorted and not asked:
+        raise InputError(
+            "The shards are sorted by class, so streamed micro-batches would see few classes, and they are too large "
+            f"to shuffle globally unasked. Use --shuffle global with a large --cache-size, or mix them: {_REMEDY}."
+        )
     if is_sorted:
         notices.append(
             "The shards are sorted by class, so a micro-batch will see few classes, and accuracy will suffer. "

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from hvdtrain.data.classes import order
 from hvdtrain.data.indexing.listing import is_number
+from hvdtrain.errors import InputError
 from hvdtrain.reporting.classes import Confusion
 
 _REMEDY = "list the classes in the order in which the model was trained, with --classes FILE."
@@ -17,20 +18,32 @@ def assumed(classes: Sequence[str], file: str | None) -> str:
     return f"{assumed(classes, f'the {which}')} If theirs differs, {_REMEDY}"
 
 
-def doubt(confusion: Confusion, classes: Sequence[str]) -> str | None:
-    def correct(outputs: Sequence[str]) -> int:
-        return sum(
-            count for (truth, answer), count in confusion.items() if outputs[answer : answer + 1] == [classes[truth]]
+def _correct(confusion: Confusion, classes: Sequence[str], outputs: Sequence[str]) -> int:
+    """Counts the right answers, if the model's outputs stand for `outputs`."""
+    pairs = confusion.items()
+    return sum(count for (truth, answer), count in pairs if outputs[answer : answer + 1] == [classes[truth]])
+
+
+def _noise(confusion: Confusion, classes: Sequence[str]) -> float:
+    """Returns the deviation of the number of right answers by chance."""
+    chance = 1 / len(classes)
+    return math.sqrt(sum(confusion.values()) * chance * (1 - chance))
+
+
+def require_plausible(confusion: Confusion, classes: Sequence[str]) -> None:
+    """Refuses a score that the order of torchvision's ImageFolder would clearly beat."""
+    ours, as_text = (_correct(confusion, classes, order) for order in (list(classes), sorted(classes)))
+    if as_text > ours + 4 * _noise(confusion, classes):
+        raise InputError(
+            f"The class order looks wrong: sorted as text, as ImageFolder does, {as_text:,} answers would "
+            f"be right in place of {ours:,}. So no score is given; {_REMEDY}"
         )
 
-    total, chance, ours = sum(confusion.values()), 1 / len(classes), correct(list(classes))
-    noise = 2 * math.sqrt(total * chance * (1 - chance))
-    if (as_text := correct(sorted(classes))) > ours + noise:
-        return (
-            f"The class order looks wrong: sorted as text, as ImageFolder does, {as_text:,} answers would "
-            f"be right in place of {ours:,}. To score in that order, {_REMEDY}"
-        )
-    if total and ours <= total * (chance + min(chance, 0.1)) + noise / 2:
+
+def doubt(confusion: Confusion, classes: Sequence[str]) -> str | None:
+    ours, total = _correct(confusion, classes, list(classes)), sum(confusion.values())
+    chance, noise = 1 / len(classes), _noise(confusion, classes)
+    if total and ours <= total * (chance + min(chance, 0.1)) + noise:
         return (
             f"{ours:,} of {total:,} is near chance for {len(classes):,} classes. Unless the model is untrained, the "
             f"class order or the preprocessing is wrong. To set the order, {_REMEDY}"

@@ -98,9 +98,11 @@ def evaluate(config: TrainConfig, team: Team) -> None:
             note(notice)
 
     def record() -> None:
+        names, confusion = job.data.classes, scored.findings.confusion
+        if not (job.origin.classes or config.classes):
+            class_order.require_plausible(confusion, names)
         say(scores(scored.result))
         say(f"model_digest  {scored.model_digest}")
-        names, confusion = job.data.classes, scored.findings.confusion
         if confusion and not job.origin.classes and (doubt := class_order.doubt(confusion, names)):
             note(doubt)
         if flawed := classes.worst(confusion, names, 5):

@@ -75,21 +75,21 @@ def test_a_class_list_in_another_order_scores_the_same_and_one_of_other_classes_
     assert "no output for sky" in capsys.readouterr().err
 
 
-def test_weights_without_names_say_their_order_and_warn_when_it_looks_wrong(source, capsys):
+def test_weights_without_names_say_their_order_and_get_no_score_when_it_is_plainly_wrong(source, capsys):
     torch.save(jobs.load(source / ".run/last.pt")["state_dict"], "plain.pt")
     words = ["--weights", "plain.pt", *QUICK[:4], "--val-dir"]
     assert scored(*words, source / "val") == 12
     said = capsys.readouterr().err
     assert "is assumed: output 0 is 'blue'" in said
     assert "chance" not in said
-    for names, correct, warning in (
-        ("b c a", 0, "near chance"),
-        ("10 11 9", 0, "sorted as text, as ImageFolder does, 12"),
-    ):
-        renamed(source, dict(zip(pictures.COLOURS, names.split(), strict=True)))
-        assert scored(*words, "d/val") == correct
-        assert warning in capsys.readouterr().err
-        shutil.rmtree("d")
+    renamed(source, dict(zip(pictures.COLOURS, "bca", strict=True)))
+    assert scored(*words, "d/val") == 0
+    assert "near chance" in capsys.readouterr().err
+    shutil.rmtree("d")
+    renamed(source, dict(zip(pictures.COLOURS, ["10", "11", "9"], strict=True)))
+    assert main(["eval", *words, "d/val"]) == 2
+    assert "sorted as text, as ImageFolder does, 12" in capsys.readouterr().err
+    shutil.rmtree("d")
     renamed(source, {"blue": "00", "red": "02"})
     assert scored(*words, "d/val") == 8
     config = TrainConfig(val_dir="d/val", weights="plain.pt", image_size=8)
