@@ -6,14 +6,16 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from hvdtrain.cluster import codec
 from hvdtrain.cluster.reduction import Reduction
+from hvdtrain.errors import InputError
 from hvdtrain.system import heartbeat
 
 T = TypeVar("T")
 
 _WINDOW_BYTES = 64 << 20
+_VALUE, _REFUSAL = b"v", b"r"  # a message's first byte
 
 
 class Regroup(Exception):
@@ -32,6 +34,23 @@ def _windows(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
             window.append(piece)
             room -= piece.nbytes
     yield from [window] if window else []
+
+
+def _message(value: Any, *, with_tensors: bool) -> bytes:
+    """If the value cannot be sent, the reason is sent in its place, so that no worker is left waiting."""
+    try:
+        structure, leaves = codec.take_apart(value)
+    except codec.NotPlainData as error:
+        return _REFUSAL + str(error).encode()
+    if not with_tensors:
+        leaves = [torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Tensor) else x for x in leaves]
+    return _VALUE + codec.to_bytes(codec.Parts(structure, leaves))
+
+
+def _value(message: memoryview, sender: int) -> Any:
+    if message[:1] == _REFUSAL:
+        raise InputError(f"Worker {sender} has a value that it cannot send. {str(message[1:], 'utf-8')}")
+    return codec.decode(message[1:])
 
 
 class PendingSum:
@@ -77,8 +96,12 @@ class Cluster:
         return self.sum(tensor, name)
 
     def gather(self, value: T) -> list[T]:
-        """Every worker's value, in rank order. For small values."""
-        return [value]
+        """Every worker's value, in rank order. For small values of plain data."""
+        if self.size == 1:
+            return [value]
+        mine = torch.frombuffer(bytearray(codec.framed(_message(value, with_tensors=True))), dtype=torch.uint8)
+        messages = codec.frames(self._gather_bytes(mine).numpy().data)
+        return [_value(message, rank) for rank, message in enumerate(messages)]
 
     def prepare(self, name: str, reduction: Reduction, device: torch.device) -> None:
         """For the gradients of that name. Refuses a way of combining them that this cluster does not have."""
@@ -103,16 +126,17 @@ class Cluster:
         os._exit(exit_code)
 
     def broadcast(self, tree: Any, root: int = 0) -> Any:
-        """The root's nested dicts and lists, on every worker."""
+        """The root's plain data, on every worker."""
         return self.fill(self.outline(tree, root), root)
 
     def outline(self, tree: Any, root: int = 0) -> Any:
         """The first half of a broadcast. The root keeps its tree, and the others get it with tensors on `meta`."""
         if self.size == 1:
             return tree
-        shapes = pytree.tree_map_only(Tensor, lambda x: x.detach().to("meta"), tree if self.rank == root else None)
-        shapes = self._broadcast_value(shapes, root)
-        return tree if self.rank == root else shapes
+        message = self._broadcast_bytes(_message(tree, with_tensors=False) if self.rank == root else b"", root)
+        if self.rank == root and message[:1] != _REFUSAL:
+            return tree
+        return _value(message, root)
 
     def fill(self, outline: Any, root: int = 0) -> Any:
         """The second half. Tensors that a worker has put into its outline receive their values in place.
@@ -121,9 +145,13 @@ class Cluster:
         """
         if self.size == 1:
             return outline
-        leaves, structure = pytree.tree_flatten(outline)
-        leaves = [torch.empty(x.shape, dtype=x.dtype) if isinstance(x, Tensor) and x.is_meta else x for x in leaves]
-        for window in _windows(x.detach() for x in leaves if isinstance(x, Tensor) and x.numel()):
+        structure, leaves = codec.take_apart(outline)
+        leaves = [torch.empty_like(x, device="cpu") if isinstance(x, Tensor) and x.is_meta else x for x in leaves]
+        self._overwrite([x.detach() for x in leaves if isinstance(x, Tensor) and x.numel()], root)
+        return codec.put_together(codec.Parts(structure, leaves))
+
+    def _overwrite(self, tensors: list[Tensor], root: int) -> None:
+        for window in _windows(tensors):
             on_host = [x.cpu().contiguous() for x in window]
             # As bytes, because Horovod refuses bfloat16 and bool.
             self._broadcast_tensors([x.view(-1).view(torch.uint8) for x in on_host], root)
@@ -131,10 +159,17 @@ class Cluster:
                 if self.rank != root and received is not destination:
                     destination.copy_(received)
             heartbeat.beat()
-        return pytree.tree_unflatten(leaves, structure)
 
-    def _broadcast_value(self, value: T, root: int) -> T:
-        return value
+    def _broadcast_bytes(self, message: bytes, root: int) -> memoryview:
+        length = torch.tensor([len(message)], device="cpu")
+        self._overwrite([length], root)
+        content = bytearray(message if self.rank == root else int(length))
+        self._overwrite([torch.frombuffer(content, dtype=torch.uint8)], root)
+        return memoryview(content)
+
+    def _gather_bytes(self, mine: Tensor) -> Tensor:
+        """Joins all workers' tensors of bytes, of any lengths, in rank order."""
+        return mine
 
     def _broadcast_tensors(self, tensors: list[Tensor], root: int) -> None:
         """Overwrites the tensors with the root's."""

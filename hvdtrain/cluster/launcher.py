@@ -61,6 +61,18 @@ def is_launched() -> bool:
     return size() > 1 or bool({"HOROVOD_SIZE", "OMPI_COMM_WORLD_SIZE", "TORCHELASTIC_RUN_ID"} & os.environ.keys())
 
 
+def is_on_one_host() -> bool:
+    """Whether all of the job's workers are on this host, and will stay there."""
+    if is_torchrun():
+        if "LOCAL_WORLD_SIZE" not in os.environ:
+            return os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
+    elif is_elastic():
+        return False
+    elif not any(names[0] in os.environ for names in _VARIABLES[:-1]):  # srun need not say how many a host has
+        return os.environ.get("SLURM_STEP_NUM_NODES") == "1"
+    return local_size() == size()
+
+
 def is_elastic() -> bool:
     return os.environ.get("HOROVOD_ELASTIC") == "1"
 

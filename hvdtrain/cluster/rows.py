@@ -2,19 +2,50 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hvdtrain.cluster import codec
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.errors import InputError
 
 
+@dataclass(frozen=True, eq=False)
+class LeftBehind:
+    """Stands for a part of a batch that is not plain data, such as a language model's cache. Using it is an error."""
+
+    reason: str
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise InputError(f"This part of the outputs or targets has stayed with its worker. {self.reason}")
+
+    __eq__ = __hash__ = __str__ = __iter__ = __len__ = __getitem__ = __float__ = __int__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"There is no .{name}, since this object has stayed with its worker. {self.reason}")
+
+
+def _sendable(batch: Any) -> Any:
+    """A model often returns more than its metrics read, so what cannot be sent is an error only where it is used."""
+    try:
+        codec.take_apart(batch)
+    except codec.NotPlainData as error:
+        if isinstance(batch, Mapping):
+            return {key: _sendable(part) for key, part in batch.items()}
+        if isinstance(batch, list | tuple):
+            return tuple(map(_sendable, batch))
+        return LeftBehind(str(error))
+    return batch
+
+
 def in_order(mine: Sequence[Any], cluster: Cluster, *, adjacent: bool = False) -> list[Any]:
     """All workers' batches, on every worker, in the order in which they were assigned."""
-    by_worker = [cluster.broadcast(list(mine), root) for root in range(cluster.size)]
+    sent = [_sendable(batch) for batch in mine] if cluster.size > 1 else list(mine)
+    by_worker = [cluster.broadcast(sent, root) for root in range(cluster.size)]
     if adjacent:
         return list(itertools.chain(*by_worker))
     return [batches[turn] for turn in range(max(map(len, by_worker))) for batches in by_worker if turn < len(batches)]
@@ -34,7 +65,7 @@ def joined(batches: Sequence[Any]) -> Any:
     if isinstance(first, Mapping):
         return {key: joined([batch[key] for batch in batches]) for key in first}
     if not isinstance(first, list | tuple):
-        return first and list(batches)
+        return None if all(batch is None for batch in batches) else list(batches)
     if any(isinstance(part, Tensor | np.ndarray | Mapping) for part in first):
         return tuple(joined(parts) for parts in zip(*batches, strict=True))
     return list(itertools.chain(*batches))  # plain rows, such as file names

@@ -12,6 +12,7 @@ import torch
 
 from hvdtrain.cluster import ending, launcher
 from hvdtrain.cluster.base import Cluster
+from hvdtrain.cluster.engines import network
 from hvdtrain.cluster.stalls.watchdog import Watchdog
 from hvdtrain.errors import InputError
 from hvdtrain.system import heartbeat
@@ -44,6 +45,8 @@ def _require_usable(comm: Any) -> None:
 
 def _join(deterministic: bool, device: str, comm: Any) -> Cluster:
     launcher.processes()
+    if launcher.is_on_one_host():
+        network.stay_on_loopback()
     on_gpu = device != "cpu" and torch.cuda.is_available()
     if not launcher.is_torchrun():
         return _start_horovod(tuning(on_gpu=on_gpu, deterministic=deterministic), comm)

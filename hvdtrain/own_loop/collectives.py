@@ -19,7 +19,7 @@ def gather(mine: Any) -> Any:
     """All workers' rows, in rank order, on every worker's CPU.
 
     `mine` is a tensor or array, a tuple or dict of them, a list of such batches, or a list of plain rows.
-    A worker with no rows may pass None or an empty list.
+    A worker with no rows may pass None or an empty list. Objects that are not plain data are refused.
     """
     cluster = connect()
     has_arrays = any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves(mine))

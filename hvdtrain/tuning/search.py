@@ -142,8 +142,31 @@ def _ray() -> Iterator[tuple[Any, bool]]:
         yield ray, False
         return
     address = os.environ.get("RAY_ADDRESS", "local")
-    ray.init(address, **({"include_dashboard": False} if address == "local" else {}))  # type: ignore[arg-type]
+    with _ray_on_loopback() if address == "local" else contextlib.nullcontext():
+        ray.init(address, **({"include_dashboard": False} if address == "local" else {}))  # type: ignore[arg-type]
+        try:
+            yield ray, address == "local"
+        finally:
+            ray.shutdown()
+
+
+@contextlib.contextmanager
+def _ray_on_loopback() -> Iterator[None]:
+    """Has a new Ray listen on loopback alone, as it does on macOS and Windows.
+
+    `ray.init` would replace an address of 127.0.0.1 with the host's own. Ray reads the variable that prevents this when
+    it is imported, which the search space has done already. So the constant that it has read is changed too.
+    """
+    from ray._private import ray_constants
+
+    name = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    variable, constant = os.environ.get(name), ray_constants.ENABLE_RAY_CLUSTER
+    os.environ[name], ray_constants.ENABLE_RAY_CLUSTER = "0", False
     try:
-        yield ray, address == "local"
+        yield
     finally:
-        ray.shutdown()
+        ray_constants.ENABLE_RAY_CLUSTER = constant
+        if variable is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = variable

@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hvdtrain.cluster import ending
 from hvdtrain.cluster.ending import Failure
+from hvdtrain.cluster.engines.network import interface_variables
 from hvdtrain.config.schema import TrainConfig, given, layered
 from hvdtrain.system.resources import quick_imports
 
@@ -29,8 +30,6 @@ class Worker:
         with quick_imports():
             import torch._dynamo  # noqa: F401
         if "HOROVOD_SIZE" in variables:
-            from hvdtrain.cluster.engines.rendezvous import interface_variables
-
             for name, value in interface_variables(variables["HOROVOD_HOSTNAME"]).items():
                 os.environ.setdefault(name, value)
 

@@ -124,15 +124,15 @@ class HorovodCluster(Cluster):
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
         if self.comm is not None:  # the parts of a job share its hosts' GPUs and cores
             self.local_rank, self.local_size = launcher.local_rank(), launcher.local_size()
-            self.group = f"-rank{self.comm.bcast(launcher.rank())}"
+            self.group = f"-rank{self.gather(launcher.rank())[0]}"
         # Timing decides which tensors are fused, and their place in the buffer the order of additions.
         self.sums_in_fixed_order = self.size <= 2 or not self._fuses
 
     def start_sum(self, tensor: Tensor, name: str) -> PendingSum:
         return _PendingSum(tensor, name)
 
-    def gather(self, value: T) -> list[T]:
-        return hvd.allgather_object(value, name="gather")
+    def _gather_bytes(self, mine: Tensor) -> Tensor:
+        return hvd.allgather(mine, name="gather")
 
     def prepare(self, name: str, reduction: Reduction, device: torch.device) -> None:
         if reduction.use_adasum and (self.size > 1 or self.elastic):
@@ -142,9 +142,6 @@ class HorovodCluster(Cluster):
         if flat.dtype == torch.int64:
             return _IntegerChannel(flat, f"{name}.{bucket}")
         return _Channel(flat, f"{name}.{bucket}", reduction)
-
-    def _broadcast_value(self, value: T, root: int) -> T:
-        return hvd.broadcast_object(value, root, name="outline")
 
     def _broadcast_tensors(self, tensors: list[Tensor], root: int) -> None:
         hvd.broadcast_parameters([(f"tensor.{index}", x) for index, x in enumerate(tensors)], root)

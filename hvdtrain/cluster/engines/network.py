@@ -2,9 +2,13 @@
 
 import contextlib
 import ipaddress
+import os
 import socket
 
 import psutil
+
+LOOPBACK = "127.0.0.1"
+_MPI_TRANSPORTS = "OMPI_MCA_btl"
 
 
 def is_reachable(address: str | None) -> bool:
@@ -32,3 +36,23 @@ def address_towards(host: str) -> str | None:
 def interface_with(address: str | None) -> str | None:
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
+
+
+def interface_variables(address: str) -> dict[str, str]:
+    """Has Horovod's Gloo, torch's Gloo and NCCL use the interface of this host that has the address."""
+    if not (name := interface_with(address)):
+        return {}
+    return {"HOROVOD_GLOO_IFACE": name, "GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
+
+
+def stay_on_loopback() -> None:
+    """Keeps the libraries that this worker is about to start off the network. What the user has chosen wins."""
+    for name, value in interface_variables(LOOPBACK).items():
+        os.environ.setdefault(name, value)
+    # Open MPI's TCP transport listens on every interface, whichever it is told to use, and so may UCX and libfabric.
+    # One host needs only shared memory, which Open MPI 4 calls vader and Open MPI 5 sm.
+    transports = os.environ.get(_MPI_TRANSPORTS, "^")
+    excluded = set(filter(None, transports[1:].split(",")))
+    if transports.startswith("^") and not excluded & {"vader", "sm"}:
+        os.environ[_MPI_TRANSPORTS] = "^" + ",".join(sorted(excluded | {"ofi", "openib", "tcp", "uct"}))
+        os.environ.setdefault("OMPI_MCA_pml", "ob1")

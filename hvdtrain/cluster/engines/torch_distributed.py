@@ -6,9 +6,10 @@ import datetime
 import importlib
 import os
 import secrets
+import socket
 import time
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,8 +20,6 @@ from hvdtrain.cluster.base import Channel, Cluster, PendingSum
 from hvdtrain.cluster.engines import network
 from hvdtrain.cluster.reduction import Compression, Reduction
 from hvdtrain.errors import InputError
-
-T = TypeVar("T")
 
 # Rank 0 may index, download or be in a callback for a long time. A death is noticed at once, by the connection or by
 # torchrun, and a stall by the watchdog, which can tell it from such work.
@@ -75,6 +74,16 @@ class _Channel(Channel):
         del self._sent, self._work
 
 
+def _open_store(rank: int, size: int) -> dist.Store:
+    """torchrun serves the store itself. Without it rank 0 does, and torch would listen on every interface."""
+    timeout = datetime.timedelta(seconds=_START_SECONDS)
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or not launcher.is_on_one_host():
+        return next(dist.rendezvous("env://", timeout=timeout))[0]
+    address, port = network.LOOPBACK, int(os.environ["MASTER_PORT"])
+    listener = socket.create_server((address, port)).detach() if rank == 0 else None
+    return dist.TCPStore(address, port, size, rank == 0, timeout, multi_tenant=True, master_listen_fd=listener)
+
+
 def _fresh(store: dist.Store, rank: int, size: int) -> dist.Store:
     """A corner of the store that this start of the job has to itself.
 
@@ -98,6 +107,8 @@ def _choose_interface(store: dist.Store, rank: int, size: int) -> None:
     """Gloo listens at the address of the host's name. If other hosts cannot reach that, this names a better one."""
     mine = network.address_towards(os.environ["MASTER_ADDR"])
     store.set(f"address/{rank}", mine or "")
+    if mine and all(store.get(f"address/{other}").decode() == mine for other in range(size)):
+        network.stay_on_loopback()  # the workers share a host, though their launcher has not said so
     if "GLOO_SOCKET_IFNAME" in os.environ or network.is_reachable(network.named_address()):
         return
     if not network.is_reachable(mine):  # on the store's own host, the way to any other will do
@@ -115,9 +126,9 @@ class TorchCluster(Cluster):
         if self._is_ours:
             # On import, these modules keep the default group as default arguments, and so its threads for ever.
             importlib.import_module("torch.distributed.nn.functional")
-            store, rank, size = next(dist.rendezvous("env://", timeout=datetime.timedelta(seconds=_START_SECONDS)))
-            store = _fresh(store, rank, size)
-            if launcher.local_size() < size:
+            rank, size = launcher.rank(), launcher.size()
+            store = _fresh(_open_store(rank, size), rank, size)
+            if not launcher.is_on_one_host():
                 _choose_interface(store, rank, size)
             backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
@@ -145,11 +156,15 @@ class TorchCluster(Cluster):
     def sum_in_model(self, tensor: Tensor, name: str) -> Tensor:
         return _PendingSum(tensor, self._groups[f"model.{tensor.device.type}"]).result()
 
-    def gather(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
+    def _gather_bytes(self, mine: Tensor) -> Tensor:
+        """Gloo gathers only tensors of one length."""
+        lengths = [torch.tensor([len(mine)], device="cpu") for _ in range(self.size)]
         with _talking():
-            dist.all_gather_object(values, value, self._groups["control"])
-        return values
+            dist.all_gather(lengths, lengths[self.rank].clone(), self._groups["control"])
+            padded = torch.nn.functional.pad(mine, (0, int(max(lengths)) - len(mine)))
+            everyones = [torch.empty_like(padded) for _ in lengths]
+            dist.all_gather(everyones, padded, self._groups["control"])
+        return torch.cat([theirs[: int(length)] for theirs, length in zip(everyones, lengths, strict=True)])
 
     def prepare(self, name: str, reduction: Reduction, device: torch.device) -> None:
         if reduction.use_adasum and self.size > 1:
@@ -161,12 +176,6 @@ class TorchCluster(Cluster):
 
     def channel(self, flat: Tensor, name: str, bucket: str, reduction: Reduction) -> Channel:
         return _Channel(flat, reduction, self._groups, f"{name}.{flat.device.type}")
-
-    def _broadcast_value(self, value: T, root: int) -> T:
-        values = [value]
-        with _talking():
-            dist.broadcast_object_list(values, root, self._groups["control"])
-        return values[0]
 
     def _broadcast_tensors(self, tensors: list[Tensor], root: int) -> None:
         with _talking():
