@@ -64,8 +64,8 @@ def judge_horovod(found: probe.Installed | None, *, gpus: int, mpi: str | None) 
         yield Finding("warning", "Horovod", "built without MPI, so mpirun cannot start it", remedy)
     if "Gloo" not in found.backends:
         yield Finding("warning", "Horovod", "built without Gloo, which elastic jobs need", f"{install} --force")
-    if not found.accepts_plain_data_only:
-        text = "its elastic launcher runs code that anyone sends to its port"
+    if not found.guards_its_ports:
+        text = "its launcher listens on every interface, and takes requests from anyone"
         yield Finding("warning", "Horovod", text, f"{install} --force")
 
 

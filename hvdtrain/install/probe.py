@@ -16,7 +16,7 @@ class Installed:
     version: str
     backends: tuple[str, ...] = ()
     problem: str | None = None
-    accepts_plain_data_only: bool = False
+    guards_its_ports: bool = False
 
 
 def examine() -> Installed | None:
@@ -29,7 +29,7 @@ def examine() -> Installed | None:
     if _MARK not in output:
         return Installed(version, problem=(output.splitlines() or ["importing it crashes Python"])[-1])
     backends, guarded = json.loads(output.partition(_MARK)[2].splitlines()[0])
-    return Installed(version, tuple(backends), accepts_plain_data_only=guarded)
+    return Installed(version, tuple(backends), guards_its_ports=guarded)
 
 
 def allreduce_problem(controller: str, workers: int = 2) -> str | None:
@@ -48,7 +48,7 @@ def _describe() -> str:
     import horovod.torch as hvd
 
     built = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
-    guarded = importlib.util.find_spec("horovod.runner.common.util.plain_data") is not None
+    guarded = importlib.util.find_spec("horovod.runner.common.util.signing") is not None
     return json.dumps([[name for name in built if built[name]], guarded])
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from horovod.runner.common.util import codec, network
+from horovod.runner.common.util import codec, network, signing
 from horovod.runner.elastic.rendezvous import create_rendezvous_handler
 from horovod.runner.elastic.worker import HostUpdateResult, WorkerNotificationClient, WorkerNotificationService
 from horovod.runner.http.http_server import RendezvousHTTPServer
@@ -32,7 +32,8 @@ def launcher():
 
         def request(method, body=None):
             with contextlib.closing(http.client.HTTPConnection(*server.server_address, timeout=10)) as connection:
-                connection.request(method, "/worker_addresses/host:0", body and codec.dumps_base64(body))
+                request = method, "/worker_addresses/host:0", codec.dumps_base64(body, False) if body else b""
+                connection.request(*request, {signing.HEADER: signing.signature(server.key, *request)})
                 return connection.getresponse().status
 
         yield registered, request

@@ -83,6 +83,23 @@ def two_hosts(folder):
         yield hosts
 
 
+def one_host():
+    """The words that run a command on a host whose name resolves to its network's address. The cable leads nowhere."""
+    need(shutil.which("ip") and shutil.which("unshare") and os.geteuid() == 0, "root and iproute2")
+    steps = [
+        f"ip link add {CABLE} type veth peer name other-end",
+        f"ip address add {ADDRESSES[0]}/30 dev {CABLE}",
+        *(f"ip link set {link} up" for link in ("lo", CABLE, "other-end")),
+        f"ip route add default via {ADDRESSES[1]}",
+        "hostname host0",
+        f"printf '127.0.0.1 localhost\\n{ADDRESSES[0]} host0\\n127.0.1.1 debian\\n' > etc-hosts",
+        "mount --bind etc-hosts /etc/hosts",
+        "unset OMPI_MCA_oob_tcp_if_include OMPI_MCA_btl_tcp_if_include",
+        'exec "$@"',
+    ]
+    return ["unshare", "--net", "--uts", "--mount", "sh", "-c", " && ".join(steps), "sh"]
+
+
 def loopback_only():
     """The words that run a command with no network but its own loopback interface."""
     need(shutil.which("ip") and shutil.which("unshare") and os.geteuid() == 0, "root and iproute2")
