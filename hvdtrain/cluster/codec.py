@@ -11,6 +11,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
 import io
 import json
 import pathlib
@@ -55,10 +56,12 @@ _SIMPLE: dict[type, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
     torch.dtype: (lambda x: [str(x)], _DTYPES.__getitem__),
 }
 _MAKERS = {kind.__name__: make for kind, (_, make) in _SIMPLE.items()}
+# A value of any other subclass of these travels as a value of the base class.
+_BASES: dict[type, Callable[[Any], Any]] = {str: str.__str__, int: int, float: float, list: list, tuple: tuple}
 _FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, set, dict)}  # of a defaultdict
 
 # The classes of the records that this process has written or read, by their full names.
-_classes: dict[str, type] = {}
+_classes: dict[str, type | None] = {}
 
 
 class NotPlainData(InputError):
@@ -123,9 +126,9 @@ def _describe(value: Any, attachments: list[Any]) -> Any:
     if _is_record(kind):
         _classes[_name(kind)] = kind
         return node("record", [_name(kind), _contents(value)])
-    for base, as_base in ((str, str.__str__), (int, int), (float, float), (list, list), (tuple, tuple)):
+    for base, as_base in _BASES.items():
         if isinstance(value, base):
-            return _describe(as_base(value), attachments)  # type: ignore[operator]
+            return _describe(as_base(value), attachments)
     raise NotPlainData(f"a {_name(kind)}")
 
 
@@ -174,9 +177,10 @@ def _record(name: str, contents: Any) -> Any:
     if isinstance(contents, list) and (kind is None or issubclass(kind, tuple)):
         fields = tuple(field for field, _ in contents)
         if kind is None or kind._fields != fields:  # only the sender has defined it, as inside a function
-            kind = collections.namedtuple(name.rpartition(".")[2], fields, rename=True)  # type: ignore[misc]
+            kind = _named_tuple(name.rpartition(".")[2], fields)
         return tuple.__new__(kind, [value for _, value in contents])
     if kind is None:
+        del _classes[name]  # it may be defined later
         raise InputError(f"Another worker has sent a {name}, which this one lacks. Define that class on all workers.")
     if issubclass(kind, enum.Enum):
         return kind(contents)
@@ -194,13 +198,19 @@ def _record(name: str, contents: Any) -> Any:
     return record
 
 
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
+    return collections.namedtuple(name, fields, rename=True)
+
+
 def _class_called(name: str) -> type | None:
     """Looks among the classes that exist, since one from a notebook or from inside a function is in no module."""
     if name not in _classes:
+        _classes[name] = None  # so that many rows of an unknown class cost one search
         for kind in _all_classes():
             if name.endswith(kind.__qualname__) and _name(kind) == name and _is_record(kind):
                 _classes[name] = kind
-    return _classes.get(name)
+    return _classes[name]
 
 
 def _all_classes() -> Iterator[type]:
