@@ -3,6 +3,7 @@
 mpirun -np 4 python examples/own_task/sweep.py
 """
 
+import numpy as np
 import torch
 from mpi4py import MPI
 from torch import nn
@@ -24,6 +25,8 @@ trainer = Trainer(
     val_data=TensorDataset(x[1000:], y[1000:]),
     comm=world.Split(pair),
 )
-losses = dict(world.allgather((rate, trainer.fit().best.loss)))
+everyones = np.empty((world.size, 2))
+world.Allgather(np.array([rate, trainer.fit().best.loss]), everyones)  # lower-case allgather would send pickles
+losses = dict(everyones.tolist())
 if world.rank == 0:
     print(f"The best rate is {min(losses, key=losses.get):g}, of {losses}")

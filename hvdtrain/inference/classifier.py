@@ -3,7 +3,7 @@
 import itertools
 import os
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -117,17 +117,20 @@ def load(
     model: nn.Module | None = None,
     ema: bool | None = None,
     device: str | torch.device = "cpu",
-    **preprocessing: Any,
+    image_size: int | None = None,
+    resize_size: int | None = None,
+    squash: bool | None = None,
+    interpolation: str | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
 ) -> Classifier:
     """Opens a run's folder, a checkpoint or a safetensors export.
 
     A `module:function` model is imported only if `arch` names it. A model that was handed to `Trainer` is given here
-    as `model`, and receives the weights. `preprocessing` takes settings such as `mean`, in place of the file's.
+    as `model`, and receives the weights. The last six arguments replace the file's preprocessing.
     """
-    if others := sorted(preprocessing.keys() - Preprocessing._fields):
-        raise InputError(
-            f"load() has no argument {others[0]}. Of the settings it takes {', '.join(Preprocessing._fields)}."
-        )
+    sizes = {"image_size": image_size, "resize_size": resize_size, "squash": squash}
+    preprocessing: dict[str, Any] = sizes | {"interpolation": interpolation, "mean": mean, "std": std}
     file = _file_of(public(os.path.expanduser(path)))
     tensors, origin = weights.read(file, ema, flag="The file")
     if not origin.classes:

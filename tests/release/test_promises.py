@@ -46,6 +46,7 @@ def test_a_run_resumes_in_mid_epoch_with_the_batches_that_it_would_have_had(rele
 def test_its_config_trains_on_its_pack_as_it_did_and_its_export_scores_the_same(release):
     shutil.copytree(release / "pack", "pack")
     assert main(["--config", str(release / "config.yaml"), "--output", "run"]) == 0
-    assert main(["eval", "--weights", str(release / "export.safetensors"), "--data", "pack", "--output", "scored"]) == 0
+    model = ["--weights", str(release / "export.safetensors"), "--arch", "programs:net"]
+    assert main(["eval", *model, "--data", "pack", "--output", "scored"]) == 0
     expected = pytest.approx(jobs.load(release / "expected.pt")["run"], abs=1e-5)
     assert (programs.last_validation("run"), programs.last_validation("scored")) == (expected, expected)
