@@ -1,12 +1,16 @@
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdtrain import TrainConfig
-from hvdtrain.config.resolve import resolve
+from hvdtrain import InputError, Loop, TrainConfig, Trainer
+from hvdtrain.cli.parsing import parse_config
+from hvdtrain.config.resolve import in_vain, resolve, resumed
 from hvdtrain.config.schema import part
 from hvdtrain.plan import Plan, Progress
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
+from tests.support import jobs, toy
+from tests.support.recipes import resolved
 
 
 def schedule(workers, **settings):
@@ -54,3 +58,82 @@ def test_the_learning_rate_rises_in_warmup_and_never_afterwards(decay, warmup, o
         assert found.lr(early) <= found.lr(late)
     if early >= warmup:
         assert found.lr(early) >= found.lr(late)
+
+
+def shares_of_peak(config, images):
+    """Each step's learning rate, as a share of the way from the floor to the peak."""
+    given, plan = part(config, ScheduleSettings), Plan(images, 32, config.global_batch_size, config.epochs)
+    found = Schedule.of(given, peak_lr(given)[0]).for_steps(plan.global_batch, images, plan.steps_per_epoch)
+    rates = [found.lr(plan.epochs_done(step.before)) for step in plan.steps(Progress())]
+    return [(rate - found.floor) / (found.peak - found.floor) for rate in rates]
+
+
+@given(st.integers(1, 130), st.integers(2, 1500), st.integers(1, 4), st.sampled_from([None, "cosine", "linear"]))
+def test_a_run_of_any_length_takes_the_peak_and_ends_decayed(epochs, images, workers, decay):
+    config = resolve(TrainConfig().replace(epochs=epochs, schedule=decay), {}, workers, own_lr=False)
+    shares = shares_of_peak(config, images)
+    assert max(shares) == pytest.approx(1)
+    assert len(shares) == 1 or shares[-1] < 0.0101
+
+
+@pytest.mark.parametrize(
+    "recipe", ["goyal", "torchvision-v1", "torchvision-v2", "rsb-a2", "convnext-tiny", "fast", "finetune"]
+)
+@pytest.mark.parametrize("epochs", [1, 2, 5, 12, 30, 200])
+def test_so_does_a_recipe_with_other_epochs(recipe, epochs):
+    shares = shares_of_peak(resolved(recipe=recipe, epochs=epochs), 10_000)
+    assert max(shares) > 0.99
+    assert shares[-1] < 0.0101
+
+
+def test_default_milestones_keep_their_share_of_the_run_and_given_ones_stay():
+    assert schedule(1, epochs=9).milestones == (3, 6, 8)
+    assert schedule(1, epochs=180).milestones == (60, 120, 160)
+    assert schedule(1, epochs=14, warmup_epochs=5).milestones == (8, 11, 13)
+    assert schedule(1, epochs=9, milestones=[30, 60, 80]).milestones == (30, 60, 80)
+    assert resolved(recipe="goyal", epochs=9, milestones=[4]).milestones_of is None
+
+
+def test_a_warmup_that_was_asked_for_is_kept_and_named_if_it_outlasts_the_run():
+    assert schedule(4, epochs=3, warmup_epochs=5).warmup == 5
+    assert "never reaches its peak" in in_vain(resolved(epochs=3, warmup_epochs=5))[0]
+    assert not in_vain(resolved(recipe="goyal", epochs=3))
+
+
+@pytest.mark.parametrize(
+    ("flags", "warmup", "milestones"),
+    [("--defaults-of torchvision", 0, (30,)), ("--defaults-of timm --sched step --decay-epochs 15", 5, (15, 30))],
+)
+def test_another_scripts_schedule_is_not_fitted(flags, warmup, milestones):
+    config = parse_config("train", [*flags.split(), "--epochs", "35"])
+    found = schedule(1, **config.model_dump(exclude_unset=True))
+    assert (found.warmup, found.milestones, found.is_fitted) == (warmup, milestones, False)
+
+
+def test_a_resume_with_other_epochs_stretches_the_default_schedule_but_not_an_earlier_releases():
+    def resumed_schedule(saved, **asked):
+        return schedule(1, **resumed(TrainConfig(**asked), saved, "run")[0].model_dump(exclude_none=True))
+
+    saved = resolved(epochs=9).model_dump()
+    assert resumed_schedule(saved, epochs=18).milestones == (6, 12, 16)
+    assert resumed_schedule(saved, warmup_epochs=0.9) == resumed_schedule(saved)
+    with pytest.raises(InputError, match="Leave out --milestones"):
+        resumed_schedule(saved, milestones=[30, 60, 80])
+    earlier = {name: x for name, x in saved.items() if name not in ("milestones_of", "fit_schedule", "small_images")}
+    found = resumed_schedule(earlier, epochs=18)
+    assert (found.milestones, found.warmup, found.is_fitted) == ((30, 60, 80), 0.9, False)
+
+
+def test_trainer_and_loop_fit_the_schedule_to_a_run_of_three_steps():
+    config, rates = TrainConfig(epochs=1, batch_size=4, global_batch_size=8, lr=0.5, log_every=1, device="cpu"), []
+    Trainer(config.replace(output="run"), model=toy.model(), train_data=toy.Images(24)).fit()
+    with Loop(config.replace(output="loop"), toy.Images(24)) as loop:
+        model = toy.model()
+        optimizer = loop.optimizer(model, torch.optim.SGD(model.parameters()), schedule=True)
+        for _ in loop.epochs():
+            for step in loop.steps():
+                for images, _labels in step:
+                    optimizer.backward(model(images).mean())
+                optimizer.step()
+                rates.append(optimizer.optimizer.param_groups[0]["lr"])
+    assert rates == [record["lr"] for record in jobs.records("run", "step")] == pytest.approx([0.5, 0.05, 0.0005])

@@ -4,12 +4,24 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hvdtrain.config.schema import ALTERNATIVES, LR_SETTINGS, TrainConfig, about, flag, given, is_default, layered
+from hvdtrain.config.schema import (
+    ALTERNATIVES,
+    LR_SETTINGS,
+    OVERRULED_BY,
+    TrainConfig,
+    about,
+    flag,
+    given,
+    is_default,
+    layered,
+)
 from hvdtrain.data.decoding.policies import replaces_color_jitter
 from hvdtrain.errors import InputError
-from hvdtrain.schedule import LR_PER_256
+from hvdtrain.schedule import GOYAL_EPOCHS, LR_PER_256
 
 _SOURCES = ("data", "train_dir", "val_dir", "test_dir")
+# What runs did before these settings existed, and so what a checkpoint without them resumes with.
+_BEFORE_THE_CHOICE = {"shuffle": "global", "small_images": False, "fit_schedule": False, "shrink_turned_jpegs": False}
 _NOT_ADAPTIVE = {
     "deterministic": "measured times decide the batch size",
     "drop_last": "what it leaves out would change in the middle of an epoch",
@@ -28,6 +40,7 @@ _NOT_EXACT = {
 def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, own_lr: bool) -> TrainConfig:
     """Fills in what depends on the data, the model and the worker count, so that a resume keeps it."""
     has_ema_decay = "ema_decay" in given(config)
+    fits_schedule = given(config).keys().isdisjoint(OVERRULED_BY["fit_schedule"])
     config = layered([defaults, given(config)])
     for name, reason in _NOT_EXACT.items() if config.exact else ():
         if not is_default(config, name):
@@ -39,7 +52,13 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
         "shuffle": "global" if config.sampling == "balanced" else None,
         "resize_size": config.image_size and round(config.image_size / 0.875),
     }
-    config = layered([derived, config.model_dump()])
+    stated = {
+        "milestones_of": config.milestones_of
+        if "milestones" in given(config)
+        else config.milestones_of or GOYAL_EPOCHS,
+        "fit_schedule": fits_schedule if config.fit_schedule is None else config.fit_schedule,
+    }
+    config = layered([derived, config.model_dump() | stated])
     if not own_lr and all(getattr(config, name) is None for name in LR_SETTINGS):
         raise InputError(f"--optimizer {config.optimizer} has no usual learning rate. Give --lr or --lr-per-256.")
     if config.sampling == "balanced" and config.shuffle == "shards":
@@ -82,6 +101,11 @@ def in_vain(config: TrainConfig) -> list[str]:
     ]
     if config.class_weights == config.sampling == "balanced":
         notices.append("--class-weights and --sampling both favour the rare classes, which then count twice over.")
+    if (config.warmup_epochs or 0) > config.epochs and not config.fit_schedule:
+        notices.append(
+            f"The warmup of {config.warmup_epochs:g} epochs outlasts the run, so the learning rate never reaches its "
+            "peak. Lower --warmup-epochs."
+        )
     if config.color_jitter and replaces_color_jitter(config.auto_augment):
         notices.append(f"--color-jitter has no effect beside --auto-augment {config.auto_augment}, as in timm.")
     return notices
@@ -101,12 +125,18 @@ def require_adaptable(config: TrainConfig) -> None:
 
 def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: object) -> tuple[TrainConfig, list[str]]:
     """The settings with which a saved run goes on, and a notice for each change. Refuses other changes."""
-    saved = {"shuffle": "global"} | dict(saved)  # as all runs were before there was a choice
+    saved = _BEFORE_THE_CHOICE | dict(saved)
     before, asked = TrainConfig(**saved), given(config)
     carried = {name: value for name, value in saved.items() if about(name).resume != "free"}
     if asked.keys() & _SOURCES:
         carried = {name: value for name, value in carried.items() if name not in _SOURCES}
-    after = layered([carried, asked])
+    # Repeating one of the run's own values, as in --warmup-epochs 5, must not change how the run has used it.
+    after = layered([carried, {name: saved.get(name) for name in OVERRULED_BY} | asked])
+    if "milestones" in asked and "milestones_of" not in asked and after.milestones_of not in (None, after.epochs):
+        raise InputError(
+            f"{folder} holds a run whose milestones move in proportion to its length. "
+            "Leave out --milestones to resume it, or use another --output to start a new one."
+        )
     changed = [name for name in TrainConfig.model_fields if getattr(before, name) != getattr(after, name)]
     refused = [name for name in changed if about(name).resume == "fixed" and name in asked]
     if refused:

@@ -28,6 +28,12 @@ _output = partial(setting, "output", resume="kept")
 # Each of these says one thing in several ways, so a level of settings may hold only one of them.
 LR_SETTINGS = ("lr_per_256", "base_lr", "lr")
 ALTERNATIVES = (LR_SETTINGS, ("warmup_start_lr", "warmup_start_factor"))
+# Each key adjusts or replaces the settings beside it. Whoever gives one of those means it as it stands, so the key of
+# an earlier level is dropped.
+OVERRULED_BY = {
+    "milestones_of": ("milestones",),
+    "fit_schedule": ("warmup_epochs", "warmup_prefix", "sched_on_updates"),
+}
 
 
 class TrainConfig(BaseModel):
@@ -57,7 +63,10 @@ class TrainConfig(BaseModel):
     num_classes: kinds.Classes | None = _data(None, "the size of the model's head (the data's classes)", in_eval=True,
         old_flags=("--num-class",))
     hold_out: Share = _data(0.1, "each class's share to validate on, if there is no split", "X", in_eval=True)
-    exif_rotate: bool = _data(False, "turn photos as their EXIF tag says", in_eval=True)
+    exif_rotate: bool = _data(True, "turn photos upright, as their EXIF tag says (yes, but not in the ImageNet "
+        "recipes)", in_eval=True)
+    small_images: bool | None = _data(None, "treat image files as IDX files are: at their own size, shifted and not "
+        "cropped or flipped (if they have up to 64 px, and --min-crop-area is not given)")
     max_unreadable: Share = _data(0.01, "the share of training images that may be skipped", "X", resume="kept")
     skip_unreadable: bool = _data(False, "skip unreadable validation images too", resume="kept", in_eval=True)
     shuffle: Literal["global", "shards"] | None = _data(None, "all images, or within a few shards "
@@ -68,7 +77,8 @@ class TrainConfig(BaseModel):
     loader_workers: kinds.Loaders | None = _data(None, "loading processes for each worker (from the free cores)",
         resume="free", per_host=True, in_eval=True, common=True, old_flags=("--num-loader-threads",))
 
-    image_size: kinds.Side | None = _preprocessing(None, "the side of the model's input (224)", "PX", common=True)
+    image_size: kinds.Side | None = _preprocessing(None, "the side of the model's input (224, or that of small images)",
+        "PX", common=True)
     resize_size: kinds.Side | None = _preprocessing(None, "the short side before validation's crop "
         "(image size / 0.875)", "PX")
     squash: bool = _preprocessing(False, "validation resizes both sides to that")
@@ -84,7 +94,10 @@ class TrainConfig(BaseModel):
     grow_between: kinds.Stretch = _augmentation((0.7, 0.8), "when they grow, as shares of the run", "X")
     train_interpolation: Literal["bilinear", "bicubic", "random"] | None = _of_loaders(None,
         "for training crops (the same as validation's)")
-    hflip: Share | None = _of_loaders(None, "the chance of a flip from left to right (0.5, but 0 for digits)", "X")
+    shrink_turned_jpegs: bool = _augmentation(True, "libjpeg shrinks large photos as it decodes them even if they must "
+        "be turned, which is faster (yes, but not in runs of 0.2.0)")
+    hflip: Share | None = _of_loaders(None, "the chance of a flip from left to right (0.5, but 0 for small images)",
+        "X")
     vflip: Share = _of_loaders(0.0, "the chance of a flip upside down", "X")
     color_jitter: Amount = _of_loaders(0.0, "how far brightness, contrast and saturation change", "X")
     auto_augment: kinds.Policy = _of_loaders("none", "torchvision's trivial, rand, imagenet or augmix; or timm's, "
@@ -144,7 +157,7 @@ class TrainConfig(BaseModel):
     drop_last: bool = _batch(False, "leave out each epoch's short last step")
 
     epochs: Count = _schedule(90, "passes over the training set", common=True,
-        on_change="the run ends elsewhere, and a cosine schedule is stretched to fit from here on")
+        on_change="the run ends elsewhere, and a decay that follows its length is stretched to fit from here on")
     max_steps: Count | None = _schedule(None, "validate, save and stop after this many updates", resume="free",
         common=True)
     lr_per_256: Amount | None = _schedule(None, "peak = this x global batch / 256 (0.1 for sgd)", "X")
@@ -160,11 +173,15 @@ class TrainConfig(BaseModel):
         replaced_by=("scheduler",))
     milestones: kinds.Amounts = _schedule((30, 60, 80), "epochs at which `step` lowers the learning rate",
         "EPOCH", replaced_by=("scheduler",))
+    milestones_of: Count | None = _schedule(None, "the length of run that the milestones are meant for; in another "
+        "they move in proportion (90, unless --milestones is given)", "EPOCHS")
     decay_rate: kinds.Factor = _schedule(0.1, "what it multiplies the rate by", "X", replaced_by=("scheduler",))
     min_lr: Amount = _schedule(0.0, "where the decay ends", "X", replaced_by=("scheduler",))
     warmup_prefix: bool = _schedule(True, "the cosine or line begins after the warmup, not at epoch 0 (yes)",
         replaced_by=("scheduler",))
     sched_on_updates: bool = _schedule(True, "the learning rate changes every step, not every epoch (yes)")
+    fit_schedule: bool | None = _schedule(None, "shorten the warmup and finish the decay where a run is too short for "
+        "them (yes, unless --warmup-epochs or one of the two settings above is given)")
     scheduler_interval: Literal["epoch", "step"] = _python("epoch", "how often scheduler= steps")
     streams: Literal["auto", "shared", "own"] = _python("auto", "whether workers see one IterableDataset",
         resume="kept")
@@ -184,6 +201,7 @@ class TrainConfig(BaseModel):
     opt_eps: Positive | None = _of_built_in(None, "their epsilon (the optimizer's own)", "X")
     opt_kwargs: kinds.Keywords = _of_built_in((), "more arguments for the optimizer", "NAME=VALUE")
     layer_decay: kinds.Factor | None = _of_built_in(None, "a layer's learning rate is this times the next one's", "X")
+    head_lr_factor: Positive | None = _of_built_in(None, "the classifier's learning rate is this times the peak", "X")
     weight_decay: Amount = _optimizer(1e-4, "the weight decay", "X", old_flags=("--wd",))
     weight_decay_on: Literal["all", "matrices"] = _of_built_in("all", "matrices spares norms, biases, other vectors "
         "and what the model's no_weight_decay() names, as timm does")
@@ -288,6 +306,9 @@ def layered(levels: Iterable[Mapping[str, Any]]) -> TrainConfig:
         for names in ALTERNATIVES:
             if chosen.keys() & names:
                 merged = {name: value for name, value in merged.items() if name not in names}
+        for name, others in OVERRULED_BY.items():
+            if chosen.keys() & others:
+                merged.pop(name, None)
         merged |= chosen
     return TrainConfig(**merged)
 

@@ -25,6 +25,8 @@ def load(path: str) -> dict[str, Any]:
 
 def settings(entries: dict[str, Any], path: str) -> dict[str, Any]:
     chosen = {name: value for name, value in entries.items() if value is not None}
+    if "format_version" in chosen:  # a run wrote it, and would have written this setting if it had known it
+        chosen.setdefault("shrink_turned_jpegs", False)
     try:
         if (version := chosen.pop("format_version", "1")) not in [str(n) for n in range(1, FORMAT_VERSION + 1)]:
             raise InputError(f"its format_version is {version}, which this hvdtrain cannot read. Upgrade hvdtrain.")

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from hvdtrain import randomness
 from hvdtrain.data.decoding.decode import Pixels, Unreadable
-from hvdtrain.data.decoding.transforms import Crop
+from hvdtrain.data.decoding.orientation import Turn
+from hvdtrain.data.decoding.transforms import Crop, Transform
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.errors import one_line
@@ -25,7 +26,7 @@ from hvdtrain.system.terminal import note
 @dataclass(frozen=True)
 class _Undecoded:
     request: BatchRequest
-    files: dict[int, tuple[bytes, Crop]]  # by place in the batch
+    files: dict[int, tuple[bytes, Turn, Crop]]  # by place in the batch
     ready: dict[int, Pixels]  # images in other formats, which the loader has cropped
 
 
@@ -37,6 +38,12 @@ def _decoded(files: list[bytes], device: torch.device) -> list[Tensor]:
         # still read. This is the prefetch stream and its thread, so training does not wait.
         torch.cuda.current_stream(device).synchronize()
     return list(decode_jpeg([torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files], device=device))
+
+
+def _upright(image: Tensor, turn: Turn) -> Tensor:
+    if turn.flips_across or turn.flips_down:
+        image = image.flip([2] * turn.flips_across + [1] * turn.flips_down)
+    return image.transpose(1, 2) if turn.transposes else image
 
 
 def decoder_problem(device: torch.device) -> str | None:
@@ -57,6 +64,10 @@ class DecodedOnDevice(Split):
     def __init__(self, split: ImageSplit) -> None:
         self._split = split
         self._fallbacks = 0
+
+    @property
+    def transform(self) -> Transform:
+        return self._split.transform
 
     def __len__(self) -> int:
         return len(self._split)
@@ -93,7 +104,8 @@ class DecodedOnDevice(Split):
                 picture, target = read()
                 targets.append(target)
                 if picture.jpeg:
-                    images.files[place] = picture.jpeg, crop.choose(picture, draws)
+                    # torchcodec would follow an EXIF tag even in a run that keeps the stored orientation.
+                    images.files[place] = picture.jpeg.without_metadata(), picture.turn, crop.choose(picture, draws)
                 else:
                     images.ready[place] = np.empty((crop.size, crop.size, 3), np.uint8)
                     crop(picture, draws, images.ready[place])
@@ -125,9 +137,9 @@ class DecodedOnDevice(Split):
         crops = {
             place: torch.from_numpy(x).permute(2, 0, 1)[None].to(device).float() for place, x in images.ready.items()
         }
-        decoded = _decoded([data for data, _ in images.files.values()], device) if images.files else []
-        for image, (place, (_, (box, mode, across, down))) in zip(decoded, images.files.items(), strict=True):
-            crop = image[None, :, box.top : box.top + box.height, box.left : box.left + box.width]
+        decoded = _decoded([data for data, _, _ in images.files.values()], device) if images.files else []
+        for image, (place, (_, turn, (box, mode, across, down))) in zip(decoded, images.files.items(), strict=True):
+            crop = _upright(image, turn)[None, :, box.top : box.top + box.height, box.left : box.left + box.width]
             crop = F.interpolate(crop.float(), (side, side), mode=mode, antialias=True)
             crops[place] = crop.flip([3] * across + [2] * down) if across or down else crop
         pixels = torch.cat([crops[place] for place in range(len(crops))]).round_().clamp_(0, 255)

@@ -29,18 +29,20 @@ from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
 from hvdtrain.system import heartbeat
 
+_WHOLE_RANGES = [(0.0, 65535.0), (0.0, 1.0)]  # as 16 bits and floats are read without a --pixel-range
+
 
 def _augmented(split: ImageSplit, layout: Layout, of_model: Preprocessing, asked: Augmentation) -> ImageSplit:
     size = asked.train_size or of_model.image_size
-    flips = (
-        (0.0 if layout.small_side and not layout.mirrors else 0.5) if asked.hflip is None else asked.hflip,
-        asked.vflip,
-    )
+    is_small = bool(layout.small_side or asked.small_images)
+    usual_hflip = 0.0 if is_small and not layout.mirrors else 0.5
+    flips = usual_hflip if asked.hflip is None else asked.hflip, asked.vflip
     mode = asked.train_interpolation or of_model.interpolation
     transform: Transform = RandomCropAndFlip(size, asked.min_crop_area, mode, *flips)
-    if layout.small_side:
+    if is_small:
         transform = transforms.RandomShift(size, max(1, size // (8 if layout.mirrors else 28)), *flips)
     split = dataclasses.replace(split, transform=transform, is_training=True, skips=True)
+    split.decoding = split.decoding._replace(shrinks_turned=asked.shrink_turned_jpegs)
     split.sides = [asked.crop_side(epoch, size) for epoch in range(asked.epochs)] if asked.start_size else ()
     split.distortion = Distortion(asked, of_model) if Distortion.is_needed(asked) else None
     return split
@@ -60,6 +62,41 @@ def with_pixel_range(
         return of_model, []
     found, notices = scale.settle(sources, of_model.pixel_range, known)
     return of_model._replace(pixel_range=found), notices
+
+
+def _with_range_of_pack(
+    layout: Layout, of_model: Preprocessing, sources: Sequence[Source], known: Known, *, training: bool
+) -> tuple[Preprocessing, list[str]]:
+    """A pack's training images were brought to 8 bits with one range, which must hold for its original files too."""
+    packed = tuple(layout.pixel_range) if layout.pixel_range else None
+    if not of_model.pixel_range and not known.predates_pixel_range:
+        scale.require_decoders(sources)
+        return of_model._replace(pixel_range=packed), []
+    fitting = [packed] if packed else _WHOLE_RANGES
+    if training and of_model.pixel_range not in fitting and scale.has_deep_images(sources):
+        black, white = fitting[0]
+        raise InputError(
+            f"The training images of {layout.description} were read with --pixel-range {black:g} {white:g}, and this "
+            "run has another. Give that range, or pack again with the run's."
+        )
+    return with_pixel_range(of_model, sources, known)
+
+
+def _check_pack(layout: Layout, given: DataSettings, of_model: Preprocessing, asked: Augmentation | None) -> list[str]:
+    notices = []
+    if layout.packed_side and layout.val and not (layout.keeps_originals or given.val_dir):
+        notices.append(
+            "This pack is of an earlier release, which resized the validation images too, so scores differ from those "
+            "of the original files. Pack again, or give the originals as --val-dir."
+        )
+    if layout.packed_side and asked and not (asked.small_images or given.train_dir):
+        side = asked.train_size or of_model.image_size
+        if side > layout.packed_side:
+            notices.append(
+                f"The pack's {layout.packed_side} px training images will be enlarged. "
+                f"Pack with --size {round(side / 0.875)}."
+            )
+    return notices
 
 
 def passed_over(sources: Sequence[Source]) -> Counter[str]:
@@ -109,7 +146,10 @@ def _open_data(
     else:
         multi_label.require_single(sources, layout.description)
     classes = class_map.choose(first, given.classes, layout.classes or first.classes, known, training=training)
-    of_model, of_pixels = with_pixel_range(of_model, sources, known)
+    if layout.keeps_originals:
+        of_model, of_pixels = _with_range_of_pack(layout, of_model, sources, known, training=training)
+    else:
+        of_model, of_pixels = with_pixel_range(of_model, sources, known)
     notices = [
         *layout.notices,
         *(notice for source in sources for notice in source.notices),
@@ -139,10 +179,7 @@ def _open_data(
         notices += _check_classes(train, classes.names, description)
     if tags:
         notices += _check_tags(train if training else None, val, classes.names)
-    if layout.packed_side and of_model.resize_size > layout.packed_side:
-        notices.append(
-            f"The pack's {layout.packed_side} px images will be enlarged. Pack with --size {of_model.resize_size}."
-        )
+    notices += _check_pack(layout, given, of_model, augmentation)
     return Data(
         train if training else None,
         val,
@@ -159,8 +196,11 @@ def _open_data(
 
 
 def decoded_on_device(data: Data[ImageSplit], device: torch.device) -> Data:
-    if not (data.train and isinstance(data.train.transform, RandomCropAndFlip)) or data.stored_as == "other":
+    if not data.train or data.stored_as == "other":
         raise InputError(f"--gpu-decode is for JPEG files, and {data.description} has none to decode. Leave it out.")
+    if not isinstance(data.train.transform, RandomCropAndFlip):
+        notice = "--gpu-decode has no effect: the images are small, so the loaders decode and shift them."
+        return dataclasses.replace(data, notices=[*data.notices, notice])
     if data.train.distortion:
         raise InputError(
             "--auto-augment, --color-jitter and erasing to the mean work in the loaders, so they rule out --gpu-decode."

@@ -33,6 +33,10 @@ def _extents(source: Source) -> Iterator[Extent]:
             return
 
 
+def has_deep_images(sources: Sequence[Source]) -> bool:
+    return any(True for source in sources for _ in _extents(source))
+
+
 def require_decoders(sources: Sequence[Source]) -> None:
     """So that a job does not learn of a missing one from its loaders."""
     for source in sources:

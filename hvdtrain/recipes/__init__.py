@@ -7,11 +7,20 @@ from hvdtrain.config import yaml_file
 from hvdtrain.errors import InputError, did_you_mean
 
 
+def _files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+
+
 def load(name: str | None) -> dict[str, Any]:
     if name is None:
         return {}
-    files = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+    files = _files()
     if name not in files:
         hint = did_you_mean(name, files) or f" They are {', '.join(files)}; a file of your own goes after --config."
         raise InputError(f"There is no recipe called {name}.{hint}")
     return yaml_file.load(str(files[name]))
+
+
+def keeps_stored_orientation(name: str | None) -> bool:
+    """The ImageNet recipes ignore EXIF tags, as their sources did, so that the published accuracies reproduce."""
+    return name in _files() and load(name).get("exif_rotate") is False

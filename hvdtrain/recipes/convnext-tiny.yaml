@@ -23,3 +23,4 @@ ema_decay: 0.9999
 image_size: 224
 resize_size: 256
 interpolation: bicubic
+exif_rotate: false

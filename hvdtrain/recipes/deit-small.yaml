@@ -25,3 +25,4 @@ repeats: 3
 image_size: 224
 resize_size: 256
 interpolation: bicubic
+exif_rotate: false

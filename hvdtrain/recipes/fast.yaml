@@ -14,3 +14,4 @@ image_size: 256
 start_size: 160
 train_size: 192
 grow_between: [0.6875, 0.8125]
+exif_rotate: false

@@ -8,3 +8,4 @@ warmup_epochs: 0
 schedule: cosine
 momentum: 0.9
 weight_decay: 0.00005
+exif_rotate: false

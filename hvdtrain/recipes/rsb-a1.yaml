@@ -24,3 +24,4 @@ repeats: 3
 image_size: 224
 resize_size: 236
 interpolation: bicubic
+exif_rotate: false

@@ -25,3 +25,4 @@ image_size: 224
 resize_size: 236
 train_size: 160
 interpolation: bicubic
+exif_rotate: false

@@ -6,5 +6,7 @@ lr_per_256: 0.1
 warmup_epochs: 0
 schedule: step
 milestones: [30, 60]
+milestones_of: 90
 momentum: 0.9
 weight_decay: 0.0001
+exif_rotate: false

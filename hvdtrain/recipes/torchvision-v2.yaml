@@ -20,3 +20,4 @@ ema_every: 32
 image_size: 224
 resize_size: 232
 train_size: 176
+exif_rotate: false

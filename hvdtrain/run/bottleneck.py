@@ -88,10 +88,11 @@ def _for_compute(job: Job) -> str:
 
 def _for_data(job: Job) -> str:
     on_gpu, files = job.hardware.device.type == "cuda", job.data.stored_as
+    could_decode_on_gpu = on_gpu and files in ("files", "jpeg pack") and not job.config.small_images
     return _try(
         files == "files" and "`hvdtrain pack`",
         files == "jpeg pack" and "`hvdtrain pack --raw`",
-        on_gpu and files in ("files", "jpeg pack") and not job.config.gpu_decode and "--gpu-decode",
+        could_decode_on_gpu and not job.config.gpu_decode and "--gpu-decode",
         f"more than {job.prefetcher.processes} --loader-workers, if cores are free",
     )
 

@@ -4,41 +4,111 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from hvdtrain import recipes
-from hvdtrain.config.schema import TrainConfig, given, layered, part
+from hvdtrain.config.schema import LR_SETTINGS, TrainConfig, given, layered, part
+from hvdtrain.data.sources import small_images
 from hvdtrain.data.sources.detect import detect
-from hvdtrain.data.sources.layout import DataSettings
+from hvdtrain.data.sources.layout import DataSettings, Layout
 from hvdtrain.errors import InputError
-from hvdtrain.models import catalogue, pretrained, weights
+from hvdtrain.models import catalogue, families, pretrained, weights
 from hvdtrain.models.factory import HUB
 from hvdtrain.run import epoch_files
 from hvdtrain.run.folder import default_path
 from hvdtrain.step.overrides import Overrides
+from hvdtrain.system.address import is_address
 
 _FOLLOW_IMAGE_SIZE = ("resize_size", "train_size", "start_size")
+# The new head keeps the recipe's rate of 5e-4. docs/finetuning.md has the measurements.
+_FINETUNE_WITHOUT_BATCHNORM = {"lr": 2e-5, "head_lr_factor": 25.0}
 
 
-def brought(config: TrainConfig, overrides: Overrides, origin: weights.Origin) -> dict[str, Any]:
+def brought(
+    config: TrainConfig, overrides: Overrides, origin: weights.Origin, *, training: bool = True
+) -> dict[str, Any]:
     where = part(config, DataSettings)
     if overrides.has_data and not (where.is_demo and config.test_dir is None):
         raise InputError("Data was given both in the config and as train_data or val_data. Give it once.")
-    of_data = {} if overrides.has_data else detect(where).defaults(config.image_size)
     of_recipe, asked_size = recipes.load(config.recipe), {"image_size": config.image_size}
-    of_weights = origin.settings
+    of_data = {} if overrides.has_data else brought_by_data(config, detect(where), training=training)
+    of_weights = brought_by_weights(origin, config)
+    if training:  # how other photos were turned says nothing about these
+        of_weights.pop("exif_rotate", None)
     if overrides.model is not None or given(config).get("arch") not in (None, of_weights.get("arch")):
         # Whatever the model is called, weights that fit it have learnt their own preprocessing.
         of_weights = {name: value for name, value in of_weights.items() if name not in ("arch", "model_kwargs")}
     if overrides.model is not None:
         own = {"arch": type(overrides.model).__name__, "pretrained": False}
-        return _stacked([{"image_size": 224}, of_data, of_recipe, of_weights, own, asked_size])
-    chosen = layered([of_data, of_recipe, of_weights, given(config)])
-    catalogue.require_known(chosen.arch)
-    downloads = chosen.pretrained and not config.weights
-    of_model = pretrained.preprocessing(chosen.arch, pretrained=downloads)
-    if chosen.arch.startswith(HUB) and not config.weights and "pretrained" not in given(chosen):
-        of_model, downloads = of_model | {"pretrained": True}, True  # such a name stands for the weights too
-    # Small images keep their size, unless the weights have learnt another.
-    return _stacked([*([of_data, of_model] if downloads else [of_model, of_data]), of_recipe, of_weights, asked_size])
+        levels = [{"image_size": 224}, of_data, of_recipe, of_weights, own]
+    else:
+        chosen = layered([of_data, of_recipe, of_weights, given(config)])
+        catalogue.require_known(chosen.arch)
+        downloads = chosen.pretrained and not config.weights
+        of_model = pretrained.preprocessing(chosen.arch, pretrained=downloads)
+        if chosen.arch.startswith(HUB) and not config.weights and "pretrained" not in given(chosen):
+            of_model |= {"pretrained": True}  # such a name stands for the weights too
+        # Small images keep their size, unless the weights have learnt another.
+        is_pretrained = chosen.pretrained or "pretrained" in of_model
+        levels = [*([of_data, of_model] if is_pretrained else [of_model, of_data]), of_recipe, of_weights]
+    settings = _stacked([*levels, asked_size])
+    if training and of_data.get("small_images"):  # they are trained on whole, so they are validated whole
+        settings["resize_size"] = settings["image_size"]
+    return settings
+
+
+def brought_by_data(config: TrainConfig, layout: Layout, *, training: bool) -> dict[str, Any]:
+    """Returns the settings that suit the data. Small images get the same ones, however they are stored."""
+    side = layout.small_side
+    if not side and training and _may_have_small_files(config):
+        side = small_images.usual_side(layout, at_any_size=bool(config.small_images))
+    if not side:
+        return layout.brings | {"small_images": False}
+    settings = layout.brings | small_images.defaults(config.image_size or side) | {"small_images": True}
+    if config.pretrained:  # small_cnn has no published weights
+        settings.pop("arch", None)
+    if given(config).keys() & {"milestones", "decay_rate"}:  # which a cosine would ignore
+        del settings["schedule"]
+    return settings
+
+
+def _may_have_small_files(config: TrainConfig) -> bool:
+    if config.small_images is not None:
+        return config.small_images
+    # --min-crop-area asks for crops. Every config.yaml from before --small-images has it, and so keeps its meaning.
+    return "min_crop_area" not in given(config) and not part(config, DataSettings).is_demo
+
+
+def brought_by_weights(origin: weights.Origin, config: TrainConfig | None = None) -> dict[str, Any]:
+    """Returns the model and the preprocessing that a checkpoint or an export states.
+
+    An ImageNet recipe keeps the stored orientation only for its own data. Its model sees any other photo upright.
+    """
+    run, settings = origin.run_settings, dict(origin.settings)
+    if recipes.keeps_stored_orientation(run.get("recipe")) and not (config and _validates_as(config, run)):
+        settings["exif_rotate"] = True
+    return settings
+
+
+def _validates_as(config: TrainConfig, run: Mapping[str, Any]) -> bool:
+    """Returns whether the config names the data that the run was validated on."""
+    named = config.val_dir or config.data or config.train_dir
+    own = run.get("val_dir") or run.get("data") or run.get("train_dir")
+    if not (named and own):
+        return False
+    if is_address(named) or is_address(own):
+        return f"{named.rstrip('/')}/".startswith(f"{own.rstrip('/')}/")
+    return Path(named).resolve().is_relative_to(Path(own).resolve())
+
+
+def for_model(config: TrainConfig, asked: Mapping[str, Any], model: nn.Module) -> TrainConfig:
+    """Lowers the backbone's rate in `--recipe finetune` for a model that would forget what it has learnt."""
+    is_recipes_rate = config.recipe == "finetune" and asked.keys().isdisjoint(LR_SETTINGS)
+    if not is_recipes_rate or config.optimizer != "adamw" or config.freeze_backbone:
+        return config
+    if families.is_batchnorm_network(model):
+        return config
+    return config.model_copy(update={name: x for name, x in _FINETUNE_WITHOUT_BATCHNORM.items() if name not in asked})
 
 
 def output(config: TrainConfig, overrides: Overrides, group: str, *, claims: bool = True) -> Path:

@@ -5,7 +5,11 @@ import shlex
 from collections import Counter
 
 from hvdtrain.cluster.base import Cluster
-from hvdtrain.config.resolve import show
+from hvdtrain.config import TrainConfig
+from hvdtrain.data.decoding.policies import replaces_color_jitter
+from hvdtrain.data.decoding.transforms import RandomCropAndFlip, RandomShift, Transform
+from hvdtrain.data.gpu_decode import DecodedOnDevice
+from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.naming import some
 from hvdtrain.data.split import Data, Split, UserSplit
@@ -38,8 +42,49 @@ def data_and_workers(job: Job, cluster: Cluster) -> list[str]:
         f"model    {job.config.arch}, {parameters:,} parameters, {precision}"
         + (f", recipe {job.config.recipe}" if job.config.recipe and data.train else "")
         + (", channels_last" if hardware.channels_last else ""),
+        *_input(job),
         workers(cluster, job.prefetcher),
     ]
+
+
+def _input(job: Job) -> list[str]:
+    """Says how images are prepared. Of a user's own data set that is not known."""
+    config, train = job.config, job.data.train
+    if isinstance(train or job.data.val, UserSplit | Stream):
+        return []
+    size = f"{config.image_size} px"
+    if config.squash or config.resize_size != config.image_size:
+        size += f" from {'a square' if config.squash else 'a short side'} of {config.resize_size}"
+    orientation = "photos upright" if config.exif_rotate else "photos as stored, whatever their EXIF tags say"
+    lines = [f"input    {size}; {orientation}"]
+    if isinstance(train, ImageSplit | DecodedOnDevice):
+        lines.append(f"augment  {', '.join(_augmentations(config, train.transform))}")
+    return lines
+
+
+def _augmentations(config: TrainConfig, transform: Transform) -> list[str]:
+    assert isinstance(transform, RandomShift | RandomCropAndFlip)
+    if isinstance(transform, RandomShift):
+        steps, hflip = [f"shifts of up to {transform.reach} px"], transform.flips
+    else:
+        steps, hflip = [f"crops of {100 * transform.min_area:g}% to 100% of the area"], transform.hflip
+    if config.start_size:
+        steps[0] += f" at {config.start_size} px and later {transform.size}"
+    elif transform.size != config.image_size:
+        steps[0] += f" at {transform.size} px"
+    has_jitter = config.color_jitter and not replaces_color_jitter(config.auto_augment)
+    further = {
+        "no flips": not (hflip or transform.vflip),
+        "horizontal flips": hflip,
+        "vertical flips": transform.vflip,
+        f"auto-augment {config.auto_augment}": config.auto_augment != "none",
+        f"colour jitter {config.color_jitter:g}": has_jitter,
+        f"erasing {config.random_erase:g}": config.random_erase,
+        f"mixup {config.mixup_alpha:g}": config.mixup_alpha and config.mixup_prob,
+        f"CutMix {config.cutmix_alpha:g}": config.cutmix_alpha and config.mixup_prob,
+        f"{config.repeats} repeats": config.repeats > 1,
+    }
+    return steps + [name for name, is_used in further.items() if is_used]
 
 
 def passed_over(data: Data) -> str:
@@ -85,20 +130,22 @@ def batch(plan: Plan, workers: int, may_reach: int | None) -> str:
     return line
 
 
-def lr(of_run: LearningRate) -> str:
+def lr(of_run: LearningRate, head_factor: float | None = None) -> str:
     schedule = of_run.schedule
     factor = "a tenth" if schedule.decay_rate == 0.1 else f"times {schedule.decay_rate:g}"
+    milestones = " ".join(f"{epoch:.4g}" for epoch in schedule.milestones[:6]) or "none"
     decay = {
-        "step": f"{factor} at epochs {show(schedule.milestones[:6])}{' and so on' * (len(schedule.milestones) > 6)}",
+        "step": f"{factor} at epochs {milestones}{' and so on' * (len(schedule.milestones) > 6)}",
         "cosine": f"cosine to {schedule.floor:g}",
         "linear": f"linearly to {schedule.floor:g}",
         "constant": "constant",
     }[schedule.decay]
     warms = schedule.warmup and schedule.start != schedule.peak
-    warmup = f"warmup from {schedule.start:.4g} until epoch {schedule.warmup:g}, then " if warms else ""
+    warmup = f"warmup from {schedule.start:.4g} until epoch {schedule.warmup:.4g}, then " if warms else ""
     decay = f"{type(of_run.scheduler).__name__}" if of_run.scheduler else decay
     pace = "" if schedule.changes_every_step else "; it changes once an epoch"
-    return f"lr       {schedule.peak:.4g} ({of_run.derivation}); {warmup}{decay}{pace}"
+    head = f", and {head_factor:g} times that for the head" if head_factor else ""
+    return f"lr       {schedule.peak:.4g} ({of_run.derivation}){head}; {warmup}{decay}{pace}"
 
 
 def run(plan: Plan, progress: Progress, folder: object) -> str:

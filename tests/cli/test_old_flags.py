@@ -50,6 +50,7 @@ def test_help_is_short_and_help_all_is_whole(capsys, monkeypatch):
 def test_the_command_line_of_horovods_example_goes_on_from_its_checkpoints(capsys):
     pictures.data_set(Path("data"))
     words, model = [*HOROVODS_EXAMPLE.split(), "--arch", "small_cnn"], small_cnn(3)
+    words += ["--milestones", "30", "60", "80"]  # the example's, in a run of any length
     optimizer = torch.optim.SGD(model.parameters(), 0, momentum=0.9)
     model.classifier[3].bias.grad = torch.tensor([1000.0, 0, 0])
     optimizer.step()

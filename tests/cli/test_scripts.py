@@ -33,6 +33,8 @@ OF_THE_LAUNCH = {
     *("recipe", "data", "output", "seed", "loader_workers", "precision", "channels_last", "batch_size"),
     *("batches_per_allreduce", "lr", "lr_per_256"),
 }
+# A recipe keeps the stored orientation, and adapts to a shorter run or to small images.
+ALWAYS_DIFFERENT = {"exif_rotate": (True, False), "fit_schedule": (False, True), "small_images": (False, None)}
 KNOWN_DIFFERENCES = {"rsb-a2": {"resize_size": (235, 236)}, "torchvision-v2": {"sched_on_updates": (False, True)}}
 
 
@@ -56,7 +58,7 @@ def test_a_published_command_line_is_its_recipe(recipe):
     workers, line = PUBLISHED[recipe]
     assert settings(line)["data"] == "/imagenet"
     found = differences(training(workers, **settings(line)), training(workers, recipe=recipe))
-    assert found == KNOWN_DIFFERENCES.get(recipe, {})
+    assert found == ALWAYS_DIFFERENT | KNOWN_DIFFERENCES.get(recipe, {})
 
 
 def args_yaml(**changes):

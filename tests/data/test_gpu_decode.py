@@ -15,9 +15,9 @@ from tests.support import pictures
 from tests.support.needs import DEVICES
 
 
-def both_ways(files, device):
+def both_ways(files, device, **settings):
     pictures.write("train", files)
-    data = pictures.opened(train_dir="train", hold_out=0, image_size=64, resize_size=64)
+    data = pictures.opened(train_dir="train", hold_out=0, image_size=64, resize_size=64, **settings)
     request = BatchRequest(np.arange(len(files)), np.arange(len(files), dtype=np.uint64))
     loaded = [
         (split, split.load(request)) for split in (data.train, decoded_on_device(data, torch.device(device)).train)
@@ -52,9 +52,9 @@ def test_a_damaged_image_is_skipped_as_usual(device, damage):
     assert torch.equal(decoded.inputs, usual.inputs)
 
 
-def train():
+def train(small_images="--no-small-images"):
     flags = ["--data", str(pictures.data_set(Path("data"))), "--arch", "small_cnn", "--epochs", "2", "--gpu-decode"]
-    assert main([*flags, "--device", "cpu", "-b", "4"]) == 0
+    assert main([*flags, "--device", "cpu", "-b", "4", small_images]) == 0
 
 
 def test_decoding_is_off_the_training_thread_and_a_fallback_is_named(monkeypatch, capsys):
@@ -76,6 +76,21 @@ def test_without_a_working_torchcodec_the_loaders_decode_and_a_notice_says_so(mo
     monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
     train()
     assert "--gpu-decode has no effect, and the loaders decode" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("exif_rotate", [True, False])
+def test_the_device_turns_photos_as_the_loaders_do(device, exif_rotate):
+    files = {f"{'ab'[tag % 2]}/{tag}.jpg": pictures.tagged(pictures.photo(120, 90, tag), tag) for tag in range(1, 9)}
+    (usual, decoded), sent = both_ways(files, device, exif_rotate=exif_rotate)
+    assert len(sent.inputs.files) == 8
+    grey_levels = (decoded.inputs - usual.inputs).abs().mean((1, 2, 3)) * 0.225 * 255
+    assert grey_levels.max() < (0.5 if device == "cpu" else 3)
+
+
+def test_small_images_are_left_to_the_loaders_with_a_notice(capsys):
+    train("--small-images")
+    assert "--gpu-decode has no effect: the images are small" in capsys.readouterr().err
 
 
 def test_data_without_jpeg_files_is_refused():

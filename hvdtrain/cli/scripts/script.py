@@ -25,6 +25,8 @@ _DETAILS = {
     *("decay_epochs", "decay_milestones", "lr_min", "lr_warmup_method", "lr_warmup_decay"),
     *("teacher_model", "teacher_path"),
 }
+# They all crop and flip images of any size, and enlarge small ones.
+_OF_EVERY_SCRIPT: Settings = {"small_images": False}
 
 
 def spelled(name: str) -> str:
@@ -63,7 +65,7 @@ class Script:
             raise InputError(f"hvdtrain has nothing for {', '.join(map(spelled, refused))} of {self.title}. {remedy}.")
         every = defaults | {name: value for name, value in given.items() if value is not None} | dict(own)
         used = every if with_defaults else given
-        settings = dict(self.built_in) if with_defaults else {}
+        settings = _OF_EVERY_SCRIPT | self.built_in if with_defaults else {}
         settings |= {ours: every[name] for name, (ours, _) in self.renamed.items() if name in used}
         idle = [name for name in changed if name in self.idle]
         for names, rule in self.rules:

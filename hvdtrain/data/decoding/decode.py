@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 
-from hvdtrain.data.decoding import deep
+from hvdtrain.data.decoding import deep, orientation
 from hvdtrain.data.decoding.jpeg import Jpeg
+from hvdtrain.data.decoding.orientation import AS_STORED, TURNS, Box, Turn
 from hvdtrain.data.decoding.pixel_range import Range, as_bytes
 from hvdtrain.errors import extra
 
@@ -23,18 +24,8 @@ MOST_PIXELS = 120_000_000
 # Not all that Pillow knows: some of its readers start other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
 _HEIF = re.compile(rb"(?s).{4}ftyp(hei[cxms]|hev[cxms]|m[is]f1(?!.{0,40}avi[fs]))")
-_RAW = re.compile(rb"P6\n([1-9]\d*) ([1-9]\d*)\n255\n")
-# For each EXIF orientation, what makes the image upright.
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-_UNDOES = {6: 8, 8: 6}  # the others undo themselves
+# PPM has no tags, so a raw pack states an orientation in a comment.
+_RAW = re.compile(rb"P6\n(?:# orientation (?P<orientation>[1-8])\n)?(?P<width>[1-9]\d*) (?P<height>[1-9]\d*)\n255\n")
 
 
 class Unreadable(Exception):
@@ -44,19 +35,15 @@ class Unreadable(Exception):
 class Decoding(NamedTuple):
     rotate: bool = False
     pixel_range: Range | None = None
-
-
-class Box(NamedTuple):
-    left: int
-    top: int
-    width: int
-    height: int
+    shrinks_turned: bool = True  # a JPEG that must be turned may be decoded at a smaller size, as others are
 
 
 class Picture:
     """An image that is already pixels."""
 
-    jpeg: bytes | None = None  # the file, if any JPEG decoder would give this picture
+    file: bytes | None = None  # what it was read from
+    jpeg: Jpeg | None = None  # the file, if any JPEG decoder would give its stored pixels
+    turn = Turn()  # from those to this picture
 
     def __init__(self, pixels: Pixels) -> None:
         self._pixels = pixels
@@ -71,24 +58,25 @@ class Picture:
 
 
 class _JpegPicture(Picture):
-    def __init__(self, jpeg: Jpeg) -> None:
-        self._jpeg, self.jpeg = jpeg, jpeg.data
-        self.size = jpeg.width, jpeg.height
+    jpeg: Jpeg
+
+    def __init__(self, jpeg: Jpeg, turn: Turn) -> None:
+        self.jpeg, self.turn = jpeg, turn
+        self.size = turn.size(jpeg.width, jpeg.height)
         _require_modest(self.size)
 
     def image(self) -> Image.Image:
-        return _with_pillow(self._jpeg.data, Decoding())
+        return _with_pillow(self.jpeg.data, Decoding(rotate=any(self.turn)))
 
     def crop(self, box: Box, needed: int) -> Pixels:
         shrink = next(factor for factor in (8, 4, 2, 1) if min(box.width, box.height) >= needed * factor or factor == 1)
+        left, top, width, height = self.turn.stored_box(box, self.jpeg.width, self.jpeg.height)
         try:
-            rows = self._jpeg.top_rows(box.top + box.height, shrink)
+            rows = self.jpeg.top_rows(top + height, shrink)
         except ValueError:  # Pillow is the judge of what is readable, so that training and validation agree
             return _cut(np.asarray(self.image()), box)
-        left, top, right, bottom = (
-            round(edge / shrink) for edge in (box.left, box.top, box.left + box.width, box.top + box.height)
-        )
-        return rows[top:bottom, left:right]
+        left, top, right, bottom = (round(edge / shrink) for edge in (left, top, left + width, top + height))
+        return self.turn.applied(rows[top:bottom, left:right])
 
 
 def _cut(pixels: Pixels, box: Box) -> Pixels:
@@ -100,18 +88,54 @@ def _require_modest(size: tuple[int, int]) -> None:
         raise Unreadable(f"it has {size[0]} x {size[1]} pixels, and the limit is {MOST_PIXELS:,}")
 
 
-def open_picture(data: bytes, *, rotate: bool, pixel_range: Range | None = None) -> Picture:
+def open_picture(
+    data: bytes, *, rotate: bool, pixel_range: Range | None = None, shrinks_turned: bool = True
+) -> Picture:
     """With `rotate`, the EXIF orientation is applied. Without, it is ignored, as torchvision does."""
-    if (raw := _RAW.match(data)) and len(data) - raw.end() == int(raw[1]) * int(raw[2]) * 3:
-        _require_modest((int(raw[1]), int(raw[2])))
-        return Picture(np.frombuffer(data, np.uint8, offset=raw.end()).reshape(int(raw[2]), int(raw[1]), 3))
-    if (jpeg := Jpeg.parse(data)) and not (rotate and is_turned(data)):
-        return _JpegPicture(jpeg)
+    picture = _picture(data, Decoding(rotate, pixel_range, shrinks_turned))
+    picture.file = data
+    return picture
+
+
+def _picture(data: bytes, decoding: Decoding) -> Picture:
+    def turn() -> Turn:
+        return TURNS[orientation_of(data) if decoding.rotate else AS_STORED]
+
+    if (raw := _RAW.match(data)) and len(data) - raw.end() == int(raw["width"]) * int(raw["height"]) * 3:
+        _require_modest(size := (int(raw["width"]), int(raw["height"])))
+        return Picture(turn().applied(np.frombuffer(data, np.uint8, offset=raw.end()).reshape(size[1], size[0], 3)))
+    if jpeg := Jpeg.parse(data):
+        of_jpeg = turn() if jpeg.has_metadata else Turn()
+        if decoding.shrinks_turned or not any(of_jpeg):
+            return _JpegPicture(jpeg, of_jpeg)
     if stored := _beyond_pillow(data):
-        picture = Picture(_scaled(stored, pixel_range))
-        turn = _UPRIGHT.get(_orientation_of(data)) if rotate else None
-        return picture if turn is None else Picture(np.asarray(picture.image().transpose(turn)))
-    return Picture(np.asarray(_with_pillow(data, Decoding(rotate, pixel_range))))
+        return Picture(turn().applied(_scaled(stored, decoding.pixel_range)))
+    return Picture(np.asarray(_with_pillow(data, decoding)))
+
+
+def raw_file(image: Image.Image, tag: int) -> bytes:
+    """Returns an RGB image as a PPM file, which `open_picture` reads as having that EXIF orientation."""
+    comment = "" if tag == AS_STORED else f"# orientation {tag}\n"
+    return f"P6\n{comment}{image.width} {image.height}\n255\n".encode() + image.tobytes()
+
+
+def stored_size(data: bytes) -> tuple[int, int]:
+    """Returns the two sides that the file's header states, without decoding it."""
+    with _judging(data):
+        if header := deep.header(data):
+            return header.size
+    with _opened(data) as image:
+        return image.size
+
+
+def usual_extension(data: bytes) -> str:
+    """Returns the extension, without its dot, that suits the file's content."""
+    with _judging(data):
+        if (header := deep.header(data)) and header.orientation is not None:  # Pillow opens few deep TIFF files
+            return "tiff"
+    with _opened(data) as image:
+        kind = str(image.format)
+    return {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}.get(kind, kind.lower())
 
 
 def is_heif(data: bytes) -> bool:
@@ -151,22 +175,18 @@ def _scaled(stored: deep.Values, pixel_range: Range | None) -> Pixels:
 
 
 def is_turned(data: bytes) -> bool:
-    return _orientation_of(data) in _UPRIGHT
+    return orientation_of(data) != AS_STORED
 
 
-def _orientation_of(data: bytes) -> int:
+def orientation_of(data: bytes) -> int:
+    """Returns the file's EXIF orientation, from 1 to 8."""
+    if raw := _RAW.match(data):
+        return int(raw["orientation"] or AS_STORED)
     with _judging(data):
-        if (header := deep.header(data)) and header.orientation:
-            return header.orientation
+        if (header := deep.header(data)) and header.orientation is not None:
+            return orientation.known(header.orientation)
     with _opened(data) as image:
-        return _orientation(image)
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # broken metadata does not spoil the pixels
-        return 1
+        return orientation.of_image(image)
 
 
 @contextlib.contextmanager
@@ -197,19 +217,24 @@ def _judging(data: bytes) -> Iterator[None]:
 
 def _with_pillow(data: bytes, decoding: Decoding) -> Image.Image:
     with _opened(data) as image:
-        is_tiff, rotate = image.format == "TIFF", decoding.rotate
-        orientation = _orientation(image) if rotate or is_tiff else 1
-        image.load()
-        # Pillow turns TIFF files by itself, and no others.
-        if orientation in _UPRIGHT and rotate != is_tiff:
-            image = image.transpose(_UPRIGHT[orientation if rotate else _UNDOES.get(orientation, orientation)])
-        return _in_rgb(image, decoding.pixel_range)
+        return _loaded(image, decoding)
 
 
 def picture_of(image: Image.Image, decoding: Decoding) -> Picture:
-    """Of an image that the user has opened."""
-    turn = _UPRIGHT.get(_orientation(image)) if decoding.rotate else None
-    return Picture(np.asarray(_in_rgb(image if turn is None else image.transpose(turn), decoding.pixel_range)))
+    """Takes an image that the user has opened."""
+    return Picture(np.asarray(_loaded(image, decoding)))
+
+
+def _loaded(image: Image.Image, decoding: Decoding) -> Image.Image:
+    # Pillow turns a TIFF file upright as it loads it, and then deletes the tag. It turns no other format.
+    is_tiff = image.format == "TIFF"
+    tag = orientation.of_image(image) if decoding.rotate != is_tiff else AS_STORED
+    image.load()
+    image = _in_rgb(image, decoding.pixel_range)
+    if tag == AS_STORED:
+        return image
+    turn = orientation.undoing(tag) if is_tiff else TURNS[tag]
+    return Image.fromarray(turn.applied(np.asarray(image)))
 
 
 def _in_rgb(image: Image.Image, pixel_range: Range | None) -> Image.Image:

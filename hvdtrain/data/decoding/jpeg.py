@@ -1,5 +1,6 @@
 """Decodes only as much of a JPEG as a crop needs, with libjpeg-turbo."""
 
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -7,6 +8,8 @@ import simplejpeg
 from numpy.typing import NDArray
 
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
+_SCAN, _PADDING = 0xDA, 0xFF
+_METADATA = 0xE1  # APP1, the segment of EXIF and of XMP, either of which may state an orientation
 # Colour is interpolated from the neighbouring rows, so the rows just below a crop are needed too.
 _CONTEXT_ROWS = 2
 _COLOURS = ("YCbCr", "Gray")
@@ -32,6 +35,27 @@ class Jpeg(NamedTuple):
             return None
         is_whole = data.rfind(b"\xff\xd9") > frame
         return cls(data, width, height, frame) if data[frame] == 0xFF and is_whole and colours in _COLOURS else None
+
+    def _metadata(self) -> Iterator[slice]:
+        """Yields the segments ahead of the pixels that may hold an orientation."""
+        data, start = self.data, 2
+        while (start := data.find(b"\xff", start, -3)) >= 0 and (marker := data[start + 1]) != _SCAN:
+            length = 1 if marker == _PADDING else 2 + int.from_bytes(data[start + 2 : start + 4])
+            if marker == _METADATA:
+                yield slice(start, start + length)
+            start += length
+
+    @property
+    def has_metadata(self) -> bool:
+        return next(self._metadata(), None) is not None
+
+    def without_metadata(self) -> bytes:
+        """Returns a file that every decoder reads as it is stored, whether or not it follows EXIF tags."""
+        kept, start = [], 0
+        for segment in self._metadata():
+            kept.append(self.data[start : segment.start])
+            start = segment.stop
+        return b"".join([*kept, self.data[start:]])
 
     def top_rows(self, rows: int, shrink: int) -> NDArray[np.uint8]:
         """At least that many of the first rows, at 1 / `shrink` (1, 2, 4 or 8) of the size. Raises ValueError."""

@@ -8,7 +8,8 @@ from typing import ClassVar, NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from hvdtrain.data.decoding.decode import MOST_PIXELS, Box, Picture, Pixels
+from hvdtrain.data.decoding.decode import MOST_PIXELS, Picture, Pixels
+from hvdtrain.data.decoding.orientation import Box
 from hvdtrain.data.decoding.resizing import resize_into
 
 _CROP_ATTEMPTS = 10
@@ -42,6 +43,8 @@ class Augmentation(NamedTuple):
     hflip: float | None
     vflip: float
     color_jitter: float
+    small_images: bool | None
+    shrink_turned_jpegs: bool
 
     def crop_side(self, epoch: int, last: int) -> int:
         """It grows in strides of 16 px, since each new size has a cost."""

@@ -33,7 +33,7 @@ def recognise(candidate: Candidate) -> Layout | None:
     with _opened(_file(root, "val", "images"), 3) as (_, shape):
         side = min(shape[1:])
     train, val = (partial(read, root, split) for split in ("train", "val"))
-    return Layout(f"IDX files in {root}", train, val, small_side=side, mirrors=False)
+    return Layout(f"IDX files in {root}", train, val, small_side=side)
 
 
 def find(folder: Path) -> dict[tuple[str, str], Path]:

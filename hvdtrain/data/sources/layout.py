@@ -17,7 +17,6 @@ from hvdtrain.errors import InputError
 
 _OF_IMAGES = ("data", "train_dir", "val_dir", "test_dir")
 _OF_TABLES = ("train_labels", "val_labels", "classes")
-_SMALL_IMAGES = {"arch": "small_cnn", "epochs": 10, "schedule": "cosine"}
 
 
 class DataSettings(NamedTuple):
@@ -58,19 +57,16 @@ class Layout:
     val: Callable[[], Source] | None = None
     test: Callable[[], Source] | None = None
     classes: list[str] | None = None  # where the data fixes their order
-    small_side: int | None = None  # of images that are all small and alike
-    mirrors: bool = True  # digits must not be flipped
+    small_side: int | None = None  # of small images that are arrays in memory, and not files
+    mirrors: bool = False  # its small images are known to be photos, which may be flipped as digits must not
     packed_side: int | None = None
+    keeps_originals: bool = False  # a pack's validation and test images are the original files
     pixel_range: tuple[float, ...] | None = None  # with which it was packed
     stored_as: Storage = "files"
     may_lack_val: bool = False  # `val` is a test set, which may have no labels
     is_called_validation: bool = False  # all of it, though it is opened as `train`
     notices: Sequence[str] = ()
     brings: dict[str, Any] = field(default_factory=dict)  # settings that suit this data
-
-    def defaults(self, image_size: int | None) -> dict[str, Any]:
-        size = image_size or self.small_side
-        return _SMALL_IMAGES | {"image_size": size, "resize_size": size} if self.small_side else self.brings
 
 
 class Contents(NamedTuple):

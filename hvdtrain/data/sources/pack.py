@@ -40,7 +40,10 @@ def _layout(root: Path, found: dict[str, Any]) -> Layout:
     splits: dict[str, Any] = {split: partial(_open, root, split) for split in found["splits"]}
     kind: Storage = "jpeg pack" if found["quality"] else "other"
     about = {"classes": found["classes"], "packed_side": found["size"], "pixel_range": found.get("pixel_range")}
+    about["keeps_originals"] = bool(found.get("originals"))
     about["brings"] = {"multi_label": True} if found.get("multi_label") else {}
+    if not found.get("exif_rotate"):
+        about["brings"]["exif_rotate"] = False
     return Layout(f"a pack in {root}", **splits, **about, stored_as=kind)
 
 

@@ -60,6 +60,24 @@ class Place:
             whole.notices = [*whole.notices, _NOT_COUNTED if not counts else _NO_CLASSES]
         return whole
 
+    def first_remote_shard(self) -> Source | None:
+        """Returns the images of the first shard, without their labels, if these are several shards at an address."""
+        shards = list(self.archives or _archives_in(self.folder)) if mirror.holding(self.folder) else []
+        if len(shards) < 2 or not all(map(archive_files.is_read_in_place, shards)):
+            return None
+
+        def scan() -> Listing:
+            listing = images_in(self.folder, (shards[0],), labelled=False)
+            if not listing.names:
+                raise NoLabels(f"{shards[0]} holds no images.")
+            listing.labels = [""] * len(listing.names)
+            return listing
+
+        try:
+            return indexed(self.folder, index.cached(("first shard", self.folder, shards[0]), scan))
+        except NoLabels:
+            return None
+
     def only(self, split: SplitName | None) -> "Place":
         return replace(self, request=self.request._replace(only=split))
 

@@ -4,13 +4,15 @@ import zlib
 
 import imagecodecs
 import numpy as np
+import pillow_heif
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from hvdtrain.data.decoding.decode import Box, Unreadable, open_picture
-from tests.support.pictures import encoded, heic, photo
+from hvdtrain.data.decoding.decode import Decoding, Unreadable, open_picture, picture_of, raw_file
+from hvdtrain.data.decoding.orientation import Box
+from tests.support.pictures import encoded, heic, photo, tagged
 
 PHOTO = photo(96, 64)
 GREY = PHOTO.convert("L")
@@ -84,13 +86,50 @@ def test_every_kind_of_image_becomes_the_right_rgb(kind):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
-def test_exif_rotation_is_ignored_unless_asked_for_on_every_path(kind, orientation):
-    tagged = PHOTO.copy()
-    tagged.getexif()[0x0112] = orientation
-    content = encoded(PHOTO, kind, exif=tagged.getexif(), **{"JPEG": BEST, "WEBP": {"lossless": True}}.get(kind, {}))
-    for rotate, expected in ((False, PHOTO), (True, ImageOps.exif_transpose(tagged))):
+def test_exif_rotation_is_applied_or_ignored_alike_on_every_path(kind, orientation):
+    marked = PHOTO.copy()
+    marked.getexif()[0x0112] = orientation
+    content = encoded(PHOTO, kind, exif=marked.getexif(), **{"JPEG": BEST, "WEBP": {"lossless": True}}.get(kind, {}))
+    for rotate, expected in ((False, PHOTO), (True, ImageOps.exif_transpose(marked))):
         for pixels in both_paths(content, rotate):
             assert abs(pixels.astype(int) - np.asarray(expected)).mean() < 1.5
+        opened_by_the_user = picture_of(Image.open(io.BytesIO(content)), Decoding(rotate)).image()
+        assert abs(np.asarray(opened_by_the_user).astype(int) - np.asarray(expected)).mean() < 1.5
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_other_format_that_has_a_tag_is_turned_upright(orientation):
+    stored = Image.open(io.BytesIO(tagged(PHOTO, orientation, "PNG")))
+    tags, stored = stored.getexif(), Image.fromarray(np.asarray(stored))
+    deep = Image.fromarray(np.asarray(stored.convert("L")).astype(np.uint16) * 257)
+    xmp = f'<x:xmpmeta><rdf:Description tiff:Orientation="{orientation}"/></x:xmpmeta>'.encode()
+    pillow_heif.from_pillow(stored).save(heif := io.BytesIO(), quality=-1, chroma=444, exif=tags.tobytes())
+    files = {
+        "progressive": (encoded(stored, exif=tags, progressive=True, **BEST), PHOTO),
+        "CMYK": (encoded(stored.convert("CMYK"), exif=tags, **BEST), PHOTO),
+        "XMP": (encoded(stored, xmp=xmp, **BEST), PHOTO),
+        "MPO": (encoded(stored, "MPO", exif=tags, save_all=True, append_images=[stored], **BEST), PHOTO),
+        "AVIF": (encoded(stored, "AVIF", exif=tags.tobytes(), quality=100, subsampling="4:4:4"), PHOTO),
+        "HEIC": (heif.getvalue(), PHOTO),
+        "16-bit PNG": (encoded(deep, "PNG", exif=tags), GREY),
+        "16-bit TIFF": (encoded(deep, "TIFF", exif=tags), GREY),
+        "compressed TIFF": (encoded(stored, "TIFF", exif=tags, compression="tiff_lzw"), PHOTO),
+        "raw pack": (raw_file(stored, orientation), PHOTO),
+    }
+    for name, (content, expected) in files.items():
+        for pixels in both_paths(content, rotate=True):
+            assert pixels.shape == (64, 96, 3), name
+            assert abs(pixels.astype(int) - np.asarray(expected.convert("RGB"))).mean() < 1.5, name
+
+
+@given(st.data(), st.integers(1, 8))
+def test_a_crop_of_a_turned_jpeg_is_that_crop_of_the_upright_photo(data, orientation):
+    content = tagged(PHOTO, orientation)
+    left, top = data.draw(st.integers(0, 95)), data.draw(st.integers(0, 63))
+    width, height = data.draw(st.integers(1, 96 - left)), data.draw(st.integers(1, 64 - top))
+    upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+    crop = open_picture(content, rotate=True).crop(Box(left, top, width, height), needed=100)
+    assert np.array_equal(crop, upright[top : top + height, left : left + width])
 
 
 @given(st.data(), st.sampled_from([0, 1, 2]), st.booleans(), st.sampled_from([0, 1]))

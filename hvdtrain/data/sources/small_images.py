@@ -1,0 +1,54 @@
+"""Tells from a sample whether image files are small, so that they can be treated as those of IDX files are."""
+
+import contextlib
+import statistics
+from typing import Any
+
+from hvdtrain import randomness
+from hvdtrain.data.decoding import decode
+from hvdtrain.data.indexing.listing import EXTENSIONS
+from hvdtrain.data.remote import mirror
+from hvdtrain.data.sources.base import Source
+from hvdtrain.data.sources.layout import Layout
+from hvdtrain.data.sources.places import Place
+from hvdtrain.system import heartbeat
+
+LONGEST_SIDE = 64  # of a small image
+_SAMPLED = 40
+_LARGE_SHARE = 0.1  # of the sample may be larger, so that a few stray files do not decide
+
+
+def defaults(side: int) -> dict[str, Any]:
+    """Returns the settings for small images that enter the model at `side` px."""
+    model = {"arch": "small_cnn"} if side <= LONGEST_SIDE else {}
+    return model | {"epochs": 10, "schedule": "cosine", "image_size": side, "resize_size": side}
+
+
+@heartbeat.doing("working", "opening the data")
+def usual_side(layout: Layout, *, at_any_size: bool = False) -> int | None:
+    """Returns the median short side of the training images, or None if they are not small."""
+    if not layout.train:
+        return None
+    short_sides, large = [], 0
+    with mirror.naming_addresses():
+        source = _source_to_sample(layout)
+        rows = randomness.permutation(randomness.derive("image sizes"), len(source))[:_SAMPLED].tolist()
+        for content in source.files(rows, EXTENSIONS):
+            with contextlib.suppress(decode.Unreadable):
+                size = decode.stored_size(content)
+                short_sides.append(min(size))
+                large += max(size) > LONGEST_SIDE and not at_any_size
+            if large > _LARGE_SHARE * len(rows):
+                return None
+    if not short_sides or large > _LARGE_SHARE * len(short_sides):
+        return None
+    return statistics.median_low(short_sides)
+
+
+def _source_to_sample(layout: Layout) -> Source:
+    """It is the one that training opens, whose index is then at hand. Shards at an address are not all read for it."""
+    assert layout.train
+    if not isinstance(layout.train, Place):
+        return layout.train()
+    place = layout.train.only("train") if layout.val and not layout.may_lack_val else layout.train
+    return place.first_remote_shard() or place()

@@ -1,0 +1,73 @@
+"""Tells whether a finished run has learnt anything, so that its summary does not advise speeding up a failure."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from hvdtrain.data.images import ImageSplit
+from hvdtrain.results import FitResult, ValidationResult
+from hvdtrain.run.assembly import Job
+from hvdtrain.step.meter import Reading
+
+_JUDGED_IMAGES = 512  # without a validation set, at least so many of the last training images are judged
+
+
+class Score(NamedTuple):
+    name: str
+    value: float  # a share, from 0 to 1
+    chance: float  # what a model gets that does not look at the images
+    images: int
+
+    @property
+    def is_near_chance(self) -> bool:
+        """It is if luck could explain it, or if it is less than twice chance and also far from perfect."""
+        gain, room = self.value - self.chance, 1 - self.chance
+        luck = 2 * math.sqrt(self.chance * room / self.images)
+        return gain < min(luck, room / 2) or gain < min(self.chance, room / 5)
+
+
+def _of_validation(job: Job, result: ValidationResult) -> Score | None:
+    """Top-1 would not do: with uneven classes, always answering the largest class scores well."""
+    classes, val, metrics = len(job.data.classes), job.data.val, result.class_metrics
+    counts = val.class_counts(classes)[:classes] if isinstance(val, ImageSplit) else None
+    if "mAP" in metrics and counts is not None:
+        return Score("best mAP", metrics["mAP"] / 100, float(counts.mean()) / len(val or ()), result.total)
+    present = classes if counts is None else int(np.count_nonzero(counts))
+    if "balanced_acc" in metrics and present > 1:
+        return Score("best balanced accuracy", metrics["balanced_acc"] / 100, 1 / present, result.total)
+    return None
+
+
+class Learning:
+    """Keeps the last training accuracies, by which a run without a validation set is judged."""
+
+    def __init__(self) -> None:
+        self._latest: deque[tuple[int, float]] = deque()  # images, and their top-1 as a percentage
+
+    def add(self, reading: Reading) -> None:
+        if reading.acc1 is not None and reading.images:
+            self._latest.append((reading.images, reading.acc1))
+            while sum(images for images, _ in self._latest) - self._latest[0][0] >= _JUDGED_IMAGES:
+                self._latest.popleft()
+
+    def _of_training(self, classes: int) -> Score | None:
+        if not self._latest or classes < 2:
+            return None
+        total = sum(images for images, _ in self._latest)
+        accuracy = sum(images * percentage for images, percentage in self._latest) / total / 100
+        return Score("last training top-1", accuracy, 1 / classes, total)
+
+    def verdict(self, job: Job, result: FitResult) -> list[str]:
+        """Returns a line if the model is near chance. A run that --max-steps has cut short is not judged."""
+        if result.step == job.config.max_steps and result.epoch < job.config.epochs:
+            return []
+        score = _of_validation(job, result.best) if result.best else self._of_training(len(job.data.classes))
+        if not (score and score.is_near_chance):
+            return []
+        return [
+            f"This run has not learnt: its {score.name} is {score.value:.1%}, and guessing gives {score.chance:.1%}. "
+            "Check the images and their labels with `hvdtrain check-data`. Then try a tenth of the --lr, or more "
+            "--epochs."
+        ]
