@@ -16,7 +16,8 @@ def main(words: Sequence[str]) -> int:
     parser.usage = "%(prog)s SRC DST [options]"
     parser.add_argument("source", metavar="SRC", help="anything that --data takes")
     parser.add_argument("destination", metavar="DST", type=Path, help="a new folder")
-    parser.add_argument("--size", type=whole_number(1, 65_500), default=256, metavar="PX", help="the short side (256)")
+    text = "the short side of training images; the others are kept as they are (256)"
+    parser.add_argument("--size", type=whole_number(1, 65_500), default=256, metavar="PX", help=text)
     encoding = parser.add_mutually_exclusive_group()
     encoding.add_argument("--quality", type=whole_number(1, 100), default=90, metavar="N", help="of the JPEGs (90)")
     encoding.add_argument("--raw", action="store_true", help="store pixels: faster to load, about 9 times as large")
@@ -30,7 +31,7 @@ def main(words: Sequence[str]) -> int:
     require_local(options["destination"], "The pack's folder")
     if options["destination"].resolve().is_relative_to(Path(options["source"]).resolve()):
         raise InputError(f"{options['destination']} is inside {options['source']}. Pack into a folder beside it.")
-    config = layered([given(config), {"data": options["source"], "image_size": 1}])
+    config = layered([given(config), {"data": options["source"], "image_size": 1, "small_images": False}])
     mirror.begin(config.cache_size)
     if detect(part(config, DataSettings)).small_side:
         raise InputError(f"{config.data} is small and is read into memory, so a pack would gain nothing.")

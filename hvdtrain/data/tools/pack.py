@@ -1,4 +1,8 @@
-"""Writes a pack: images resized once, in WebDataset shards, with an index. It goes on where it was stopped."""
+"""Writes a pack: WebDataset shards with an index. It goes on where it was stopped.
+
+Training images are resized once. Validation and test images stay the files that they were, so that any model scores on
+the pack as on the originals. Every image keeps its EXIF orientation, which the run then applies or ignores.
+"""
 
 import contextlib
 import io
@@ -6,22 +10,24 @@ import json
 import shutil
 import tarfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from hvdtrain import randomness
 from hvdtrain.data import shuffling
-from hvdtrain.data.decoding.decode import Unreadable
+from hvdtrain.data.decoding import decode
+from hvdtrain.data.decoding.orientation import AS_STORED
 from hvdtrain.data.decoding.transforms import with_short_side
 from hvdtrain.data.images import ImageSplit, ImageWork
 from hvdtrain.data.indexing import index, tags
 from hvdtrain.data.indexing.listing import Listing
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.sources import pack as pack_format
+from hvdtrain.data.sources import small_images
 from hvdtrain.data.sources.base import Reader
 from hvdtrain.data.split import Data, most_unreadable
 from hvdtrain.errors import InputError
@@ -37,11 +43,12 @@ class _Sample(NamedTuple):
     name: str
     classes: list[int]
     content: bytes
+    extension: str
 
 
 @dataclass(eq=False)
 class _Encoder(ImageWork):
-    size: int
+    size: int | None  # None for the original files
     quality: int | None  # None for raw pixels
 
     def load(self, request: BatchRequest) -> list[_Sample | str]:
@@ -50,18 +57,32 @@ class _Encoder(ImageWork):
     def _encode(self, index: int, read: Reader) -> _Sample | str:
         try:
             picture, target = read()
-            image = picture.image()
-        except Unreadable as reason:
+            assert picture.file  # data without files is not packed
+            content = self._content(picture.file, picture.image())
+            extension = decode.usual_extension(content)
+        except decode.Unreadable as reason:
             return self.split.skip(index, reason)
-        if min(image.size) > self.size:  # just as validation would, so that a raw pack scores the same
+        return _Sample(Path(self.split.name(index)).name, self.split.classes_of(target), content, extension)
+
+    def _content(self, file: bytes, image: Image.Image) -> bytes:
+        if self.size is None:
+            return file
+        if min(image.size) > self.size:
             image = image.resize(with_short_side(image.size, self.size), Image.Resampling.BILINEAR)
-        image.info.clear()
-        content = io.BytesIO()
+        elif self.quality is not None and max(image.size) <= small_images.LONGEST_SIDE:
+            return file  # JPEG would blur it, and save nothing
+        orientation = decode.orientation_of(file)
         if self.quality is None or max(image.size) > 65_500:  # JPEG's limit
-            image.save(content, "PPM")
-        else:
-            image.save(content, "JPEG", quality=self.quality, optimize=True)
-        return _Sample(Path(self.split.name(index)).name, self.split.classes_of(target), content.getvalue())
+            return decode.raw_file(image, orientation)
+        image.info.clear()
+        tags, content = Image.Exif(), io.BytesIO()
+        tags[ExifTags.Base.Orientation] = orientation
+        image.save(content, "JPEG", quality=self.quality, optimize=True, exif=b"" if orientation == AS_STORED else tags)
+        return content.getvalue()
+
+
+def _as_stored(split: ImageSplit) -> ImageSplit:
+    return replace(split, decoding=split.decoding._replace(rotate=False))
 
 
 @heartbeat.doing("working", "packing")
@@ -74,6 +95,7 @@ def pack(
         "classes": data.classes,
         "size": size,
         "quality": quality,
+        "originals": True,
         "exif_rotate": any(split.decoding.rotate for split in splits.values()),
         "splits": {name: split.fingerprint() for name, split in splits.items()},
     } | ({"pixel_range": list(data.pixel_range)} if data.pixel_range else {})
@@ -89,7 +111,10 @@ def pack(
         work.mkdir(parents=True, exist_ok=True)
         with files.locked(work / "lock", wait=False):
             files.write_text(work / "plan.json", json.dumps(manifest))
-            encoders = {name: _Encoder(split, size, quality) for name, split in splits.items()}
+            encoders = {
+                name: _Encoder(_as_stored(split), size if name == "train" else None, quality)
+                for name, split in splits.items()
+            }
             with contextlib.closing(Loader(list(encoders.values()), processes)) as loader:
                 for name, encoder in encoders.items():
                     allowed = most_unreadable(len(encoder.split), max_unreadable if name == "train" else 1)
@@ -183,7 +208,7 @@ def _write_shard(shard: Path, number: int, samples: Iterable[_Sample | str], *, 
                 skipped.append(sample)
                 continue
             # Members are named by number, so nothing from the source can point outside where they are extracted.
-            offset = add(f"{place:09}.{'ppm' if sample.content.startswith(b'P6') else 'jpg'}", sample.content)
+            offset = add(f"{place:09}.{sample.extension}", sample.content)
             kind, label = ("json", sample.classes) if has_lists else ("cls", sample.classes[0])
             add(f"{place:09}.{kind}", json.dumps(label).encode())
             images.append((sample.name, sample.classes, offset, len(sample.content)))

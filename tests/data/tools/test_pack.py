@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import webdataset
+from PIL import Image
 
 from hvdtrain import InputError
 from hvdtrain.cli import main
@@ -76,16 +77,68 @@ def test_a_pack_trains_and_resumes_exactly():
     assert jobs.records("run", "validation")[-1]["total"] == 9
 
 
-def test_a_raw_pack_validates_on_the_very_same_pixels():
-    for path in sorted((needs.imagenet_sample() / "val").iterdir())[::10]:
+def loaded(data, split="val", **settings):
+    split = getattr(opened(data=data, training=split != "val", **settings), split)
+    return split.load(BatchRequest(np.arange(len(split))))
+
+
+@pytest.mark.parametrize("flags", [[], ["--raw"], ["--size", "32", "--quality", "10"]])
+def test_a_pack_validates_on_the_very_same_pixels_for_any_model(flags):
+    for path in sorted((needs.imagenet_sample() / "val").iterdir())[::25]:
         shutil.copytree(path, Path("photos/val", path.name))
-    assert main(["pack", "photos", "dst", "--raw"]) == 0
-    original, packed = (
-        opened(data=name, training=False, image_size=224, resize_size=256).val.load(BatchRequest(np.arange(25)))
-        for name in ("photos", "dst")
+    photo = pictures.photo(400, 300)
+    others = {f"{tag}.jpg": pictures.tagged(photo, tag) for tag in range(2, 9)}
+    pictures.write(
+        "photos/val/other", others | {"a.png": pictures.encoded(photo, "PNG"), "b.heic": pictures.heic(photo)}
     )
-    assert torch.equal(packed.inputs, original.inputs)
-    assert torch.equal(packed.targets, original.targets)
+    assert main(["pack", "photos", "dst", *flags]) == 0
+    for settings in (
+        {"image_size": 224, "resize_size": 256},
+        {"image_size": 384, "resize_size": 384, "squash": True, "interpolation": "bicubic"},
+        {"image_size": 64, "resize_size": 70, "exif_rotate": False},
+    ):
+        original, packed = (loaded(name, **settings) for name in ("photos", "dst"))
+        assert torch.equal(packed.inputs, original.inputs)
+        assert torch.equal(packed.targets, original.targets)
+
+
+def test_held_out_and_test_images_are_the_original_files_and_training_images_are_resized():
+    files = {f"{'ab'[n % 2]}/{n}.jpg": pictures.encoded(pictures.photo(400, 300, n)) for n in range(20)}
+    pictures.write("photos/train", files)
+    assert main(["pack", "photos", "dst"]) == 0
+    assert torch.equal(loaded("dst").inputs, loaded("photos").inputs)
+    assert opened(data="dst").train.read(0)[0].size == (341, 256)
+    pictures.write("photos/val", files)
+    pictures.write("photos/test", files)
+    assert main(["pack", "photos", "with-test"]) == 0
+    test = opened(data="with-test").test
+    assert {test.read(row)[0].file for row in range(len(test))} == set(files.values())
+
+
+@pytest.mark.parametrize("flags", [[], ["--raw"]])
+@pytest.mark.parametrize("exif_rotate", [True, False])
+def test_packed_training_photos_are_turned_as_the_run_says(flags, exif_rotate):
+    files = {f"{'ab'[tag % 2]}/{tag}.jpg": pictures.tagged(pictures.photo(160, 120), tag) for tag in range(1, 9)}
+    pictures.write("photos/train", files)
+    assert main(["pack", "photos", "dst", "--size", "90", "--hold-out", "0", *flags]) == 0
+    splits = (opened(data=name, hold_out=0, exif_rotate=exif_rotate).train for name in ("photos", "dst"))
+    original, packed = ({x.name(row)[-5:]: x.read(row)[0].image() for row in range(8)} for x in splits)
+    for name, image in packed.items():
+        assert image.size == tuple(side * 3 // 4 for side in original[name].size)
+        assert abs(np.asarray(image).astype(int) - np.asarray(original[name].resize(image.size))).mean() < 5
+
+
+def test_deep_originals_are_read_with_the_range_of_the_training_images():
+    def deep(value):
+        return pictures.encoded(Image.fromarray(np.full((80, 80), value, np.uint16)), "PNG")
+
+    pictures.write("scans", {f"train/{name}/{n}.png": deep(4000) for name in "ab" for n in range(2)})
+    pictures.write("scans", {f"val/{name}/0.png": deep(1000) for name in "ab"})  # alone, they would pass for 10 bits
+    assert main(["pack", "scans", "dst"]) == 0
+    assert loaded("dst").inputs.unique().tolist() == [round(255 * 1000 / 4095)]
+    assert opened(data="dst").pixel_range == (0, 4095)
+    with pytest.raises(InputError, match="were read with --pixel-range 0 4095"):
+        opened(data="dst", pixel_range=[0, 1023])
 
 
 def test_unreadable_images_are_treated_as_in_training(capsys):
@@ -120,6 +173,7 @@ def test_a_format_1_pack_opens():
     data = opened(data=FIXTURE)
     assert sorted(seen(data, "train")) == [(colour, colour) for colour in COLOURS for _ in range(2)]
     assert seen(data, "val") == [(colour, colour) for colour in COLOURS]
+    assert any("resized the validation images too" in notice for notice in data.notices)
 
 
 @pytest.mark.parametrize(
