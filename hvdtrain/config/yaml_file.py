@@ -1,5 +1,6 @@
 """Settings as YAML: `--config` reads what a run's config.yaml holds."""
 
+from collections.abc import Collection
 from typing import Any
 
 import yaml
@@ -13,9 +14,12 @@ from hvdtrain.system.files import read_text
 FORMAT_VERSION = 1
 
 
-def dump(config: TrainConfig) -> str:
-    """Without the folder, so that the file starts a new run unless --output says otherwise."""
-    entries = config.model_dump(mode="json", exclude_none=True, exclude={"output"})
+def dump(config: TrainConfig, unknown: Collection[str] = ()) -> str:
+    """Without the folder, so that the file starts a new run unless --output says otherwise.
+
+    The `unknown` settings are left out too: their values are defaults that the run has not used.
+    """
+    entries = config.model_dump(mode="json", exclude_none=True, exclude={"output", *unknown})
     return yaml.safe_dump({"format_version": FORMAT_VERSION, **entries}, sort_keys=False, allow_unicode=True)
 
 

@@ -26,6 +26,7 @@ class Known(NamedTuple):
     predates_pixel_range: bool = False
     is_resumed: bool = False
     is_from_hub: bool = False
+    is_single_label: bool = False  # as the user has said, whatever the labels look like
     sorts_as_text: bool = False  # as ImageFolder does, with which Horovod's example began the run
 
 

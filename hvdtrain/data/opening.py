@@ -19,6 +19,7 @@ from hvdtrain.data.decoding.transforms import Augmentation, CentreCrop, Preproce
 from hvdtrain.data.gpu_decode import DecodedOnDevice, decoder_problem
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.indexing.listing import extension, is_number
+from hvdtrain.data.labels.tags import require_one_each
 from hvdtrain.data.naming import some
 from hvdtrain.data.parting import Part, Parts
 from hvdtrain.data.remote import mirror
@@ -145,6 +146,8 @@ def _open_data(
         first = tags.as_labels(first)
     else:
         multi_label.require_single(sources, layout.description)
+        if training and first.tables and not (given.classes or known.is_resumed or known.is_single_label):
+            require_one_each(first.label_names, first.tables[0])
     classes = class_map.choose(first, given.classes, layout.classes or first.classes, known, training=training)
     if layout.keeps_originals:
         of_model, of_pixels = _with_range_of_pack(layout, of_model, sources, known, training=training)

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from hvdtrain.config import TrainConfig
@@ -28,7 +28,7 @@ class _OnDisk(RunFolder):
         with self.disk_errors(InputError):
             self._lock.probe()
 
-    def begin(self, config: TrainConfig) -> None:
+    def begin(self, config: TrainConfig, unknown: Collection[str] = ()) -> None:
         with self.disk_errors(InputError):
             if (there := nearest_existing(self.path)) == self.path and not there.is_dir():
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
@@ -48,7 +48,7 @@ class _InBucket(RunFolder):
             Lease(self._store, self._folder).require_free(0)
             download_run(self._store, self._folder, self.path)
 
-    def begin(self, config: TrainConfig) -> None:
+    def begin(self, config: TrainConfig, unknown: Collection[str] = ()) -> None:
         Lease(self._store, self._folder).require_writable()
 
     def close(self) -> None:

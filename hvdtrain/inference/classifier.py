@@ -25,6 +25,7 @@ from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
 from hvdtrain.redaction.output import redacting
 from hvdtrain.remote.store import locate
+from hvdtrain.run import defaults
 from hvdtrain.system.address import inside, is_address, public
 
 ImageLike = str | os.PathLike[str] | Image.Image
@@ -138,7 +139,7 @@ def load(
             f"{file} does not name its classes and preprocessing. "
             "Add them: hvdtrain export --weights FILE --arch NAME --classes FILE --output model.safetensors"
         )
-    config = layered([origin.settings, preprocessing])
+    config = layered([defaults.brought_by_weights(origin), preprocessing])
     unknown = tuple(name for name in origin.unknown_preprocessing if preprocessing.get(name) is None)
     if not unknown and (config.resize_size or 0) < (config.image_size or 0):
         raise InputError(f"image_size is {config.image_size}, so pass a resize_size of at least that.")

@@ -45,6 +45,7 @@ class Origin:
     epoch: int = 0
     is_average: bool = False
     unknown_preprocessing: tuple[str, ...] = ()  # settings whose values are mere defaults, since it had its own data
+    run_settings: dict[str, Any] = field(default_factory=dict)  # all settings of the run, if it is a checkpoint
     is_from_hub: bool = False
     trained: tuple[str, ...] | None = None  # the parameters in the optimizer of a run that is resumed
 
@@ -103,7 +104,9 @@ def _origin(saved: Mapping[str, Any], ema: bool | None) -> Origin:
         settings.pop("multi_label", None)
     epoch = Progress(saved["epoch"], saved["consumed"]).last_epoch
     is_average = bool(saved.get("ema_is_better")) if ema is None else ema
-    return Origin(settings, saved["classes"], saved["step"], epoch, is_average, _unknown(saved))
+    return Origin(
+        settings, saved["classes"], saved["step"], epoch, is_average, _unknown(saved), dict(saved["settings"])
+    )
 
 
 def _unknown(saved: Mapping[str, Any]) -> tuple[str, ...]:

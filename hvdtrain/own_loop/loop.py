@@ -105,6 +105,8 @@ class Loop:
         state.modules += [] if model in state.modules else [model]
         state.updates.append(update := session.distribute(model, optimizer, whole_model=False))
         lr = LearningRate(optimizer, part(session.config, ScheduleSettings)) if schedule else None
+        if lr:
+            lr.fit_to(session.plan)
         return DistributedOptimizer(update, Backward(update, state.updates), lr, self._micro_batches)
 
     def keep(self, **parts: Any) -> None:

@@ -87,7 +87,7 @@ def assemble(
     def resolved() -> TrainConfig:
         if config.ema and not config.weights:
             raise InputError("--ema picks the averaged weights of --weights. To keep an average, give --ema-decay.")
-        brought = defaults.brought(config, overrides, origin)
+        brought = defaults.brought(config, overrides, origin, training=training)
         if overrides.scheduler:  # it is the whole schedule, unless a warmup is asked for
             brought = {"warmup_epochs": 0} | brought
         whole = resolve.resolve(config, brought, workers, own_lr=overrides.optimizer is not None)
@@ -96,7 +96,7 @@ def assemble(
             factory.find(whole.arch)
         return whole
 
-    config = _with_absolute_paths(team.each(resolved))
+    config = _with_absolute_paths(surveys.together(team, resolved))
     hardware = claim(part(config, HardwareSettings), team)
     with team.guard():
         if team.is_leader and not resumed and config.pretrained and not config.weights and overrides.model is None:
@@ -110,12 +110,14 @@ def assemble(
         outputs=None if training or not config.weights else heads.size(overrides.model),
         is_resumed=bool(resumed),
         is_from_hub=origin.is_from_hub,
+        is_single_label="multi_label" in asked,
         sorts_as_text=bool(
             training and config.checkpoint_format and epoch_files.latest(config.checkpoint_format, config.epochs)
         ),
     )
     team.check()
     data, model = _data_and_model(config, overrides, known, tensors, team, hardware.device, per_host, training=training)
+    config = defaults.for_model(config, asked, model)
     config = config.model_copy(update={"pixel_range": data.pixel_range or config.pixel_range})
     if training and isinstance(data.train, ImageSplit):
         config, data = team.each(partial(_with_shuffle, config, data, per_host / workers))

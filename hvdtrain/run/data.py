@@ -3,7 +3,7 @@
 import dataclasses
 
 from hvdtrain.config.resolve import resolve
-from hvdtrain.config.schema import TrainConfig, part
+from hvdtrain.config.schema import TrainConfig, given, part
 from hvdtrain.data import opening, streams
 from hvdtrain.data.classes import Known, for_head
 from hvdtrain.data.decoding.transforms import Augmentation, Preprocessing
@@ -14,6 +14,7 @@ from hvdtrain.data.sources.detect import detect
 from hvdtrain.data.sources.layout import DataSettings
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
+from hvdtrain.run.defaults import brought_by_data
 from hvdtrain.step.overrides import Overrides
 
 _IMAGENET_CLASSES = 1000
@@ -29,8 +30,9 @@ def open_images(config: TrainConfig, *, training: bool, known: Known | None = No
 def open_without_model(config: TrainConfig) -> Data[ImageSplit]:
     """As training would open it."""
     layout = detect(part(config, DataSettings))
-    config = resolve(config, {"image_size": 224} | layout.defaults(config.image_size), 1, own_lr=False)
-    return open_images(config, training=layout.train is not None)
+    known = Known(is_single_label="multi_label" in given(config))
+    config = resolve(config, {"image_size": 224} | brought_by_data(config, layout, training=True), 1, own_lr=False)
+    return open_images(config, training=layout.train is not None, known=known)
 
 
 def open_data(config: TrainConfig, overrides: Overrides, known: Known, *, training: bool) -> Data:

@@ -10,7 +10,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -175,7 +175,7 @@ class RunFolder:
             with self.disk_errors(InputError):
                 self._lock.take(self._patience)
 
-    def begin(self, config: TrainConfig) -> None:
+    def begin(self, config: TrainConfig, unknown: Collection[str] = ()) -> None:
         """Makes the folder ready for training. Whatever the run would overwrite and cannot make again is kept."""
         self._create(config)
         with self.disk_errors(InputError):
@@ -190,7 +190,7 @@ class RunFolder:
             self._unshare_logs()
             if config.profile and self._files.present([TRACE]):
                 self._keep_copy(TRACE, self._unused_name(f"{TRACE}.orig"))
-            self._write_config(yaml_file.dump(config))
+            self._write_config(yaml_file.dump(config, unknown))
 
     def begin_scoring(self, config: TrainConfig) -> Path:
         """Makes the folder ready for `eval`, and returns where its tables go. A training run's own tables stay."""

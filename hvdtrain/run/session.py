@@ -225,7 +225,7 @@ class Session:
                 splits, must=bool(self.config.loader_workers), may_change=runs_user_code
             )
             if self._folder:
-                self._folder.begin(self.config)
+                self._folder.begin(self.config, start.get("unknown_preprocessing", ()))
         self.team.check()
         self._owns_status = True
         if self.team.cluster.elastic:

@@ -27,6 +27,7 @@ def assemble_step(job: Job, overrides: Overrides, session: Session) -> TrainStep
     lr = LearningRate(optimizer, of_lr, scheduler)
     assert job.data.train and job.modes
     session.load(config, job.data.train, job.prefetcher)
+    lr.fit_to(session.plan)
     update = session.distribute(model, optimizer, whole_model=True)
     statistics = (
         session.exactness.buffers(model) if session.exactness else RunningStatistics(model, session.team.cluster)

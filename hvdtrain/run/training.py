@@ -29,6 +29,7 @@ from hvdtrain.run import consistency, epoch_files, summary
 from hvdtrain.run.assembly import Job
 from hvdtrain.run.best import BestTracker, criterion
 from hvdtrain.run.bottleneck import Bottleneck
+from hvdtrain.run.learning import Learning
 from hvdtrain.run.session import Session
 from hvdtrain.run.step_assembly import assemble_step
 from hvdtrain.step.meter import Reading
@@ -45,7 +46,7 @@ class Run:
         self.train_step = assemble_step(job, overrides, session)
         self.modules = [job.model]
         self._has_own_optimizer = overrides.optimizer is not None
-        self._scores, self._bottleneck = BestTracker(), Bottleneck()
+        self._scores, self._bottleneck, self._learning = BestTracker(), Bottleneck(), Learning()
         kinds = Counter[str]()
         self._callbacks: dict[str, Callback] = {}  # by their names in a checkpoint
         for callback in callbacks:
@@ -77,7 +78,7 @@ class Run:
             *summary.data_and_workers(self.job, cluster),
             *summary.shuffle(plan, self.job.data.train),
             summary.batch(plan, cluster.size, self._config.adaptive_batch),
-            summary.lr(self.train_step.lr),
+            summary.lr(self.train_step.lr, None if self._has_own_optimizer else self._config.head_lr_factor),
         ]
 
     @property
@@ -188,6 +189,7 @@ class Run:
             more=session.batch.values(),
         )
         session.report(lambda reporter: reporter.trained(event))
+        self._learning.add(reading)
         if slow_worker := self._bottleneck.add(reading, self.job.hardware.hosts):
             session.notice(slow_worker)
 
@@ -273,7 +275,8 @@ class Run:
             return summary.outcome(self.result)
         plan, limits = self.session.plan, self._bottleneck
         lines = summary.finished(self.result, plan, seconds, limits.seconds and limits.images / limits.seconds)
-        lines[1:1] = limits.verdict(self.job, plan.utilisation(self._team.cluster.size))
+        failure = self._learning.verdict(self.job, self.result)
+        lines[1:1] = failure or limits.verdict(self.job, plan.utilisation(self._team.cluster.size))
         return lines
 
     def fingerprints(self) -> dict[str, str | None]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hvdtrain.models import layers
+from hvdtrain.models import heads, layers
 from hvdtrain.step.lr import LR_SCALE
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -19,6 +19,7 @@ class GroupSettings(NamedTuple):
     bias_weight_decay: float | None
     transformer_embedding_decay: float | None
     layer_decay: float | None
+    head_lr_factor: float | None
 
 
 def decay_groups(model: nn.Module, settings: GroupSettings) -> list[dict[str, Any]]:
@@ -26,7 +27,8 @@ def decay_groups(model: nn.Module, settings: GroupSettings) -> list[dict[str, An
     is_choosy, by_layer = settings.weight_decay_on == "matrices", settings.layer_decay
     spared = set(getattr(model, "no_weight_decay", tuple)()) if is_choosy else set()
     below_top = layers.below_top(model) if by_layer else {}
-    groups: dict[tuple[float, int], list[nn.Parameter]] = {}
+    in_head = heads.tensor_names(model, heads.size(model) or 0) if settings.head_lr_factor else []
+    groups: dict[tuple[float, int, float], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         owner, _, role = name.rpartition(".")
         if isinstance(model.get_submodule(owner), _NORMS):
@@ -39,8 +41,12 @@ def decay_groups(model: nn.Module, settings: GroupSettings) -> list[dict[str, An
             is_spared = parameter.ndim < 2 or role == "bias" or any(fnmatchcase(name, pattern) for pattern in spared)
             decay = 0.0 if is_choosy and is_spared else settings.weight_decay
         if parameter.requires_grad:
-            groups.setdefault((decay, below_top.get(name, 0)), []).append(parameter)
+            depth = below_top.get(name, 0)
+            scale = (by_layer or 1.0) ** depth
+            if settings.head_lr_factor and name in in_head:
+                scale *= settings.head_lr_factor
+            groups.setdefault((decay, depth, scale), []).append(parameter)
     return [
-        {"params": parameters, "weight_decay": decay} | ({LR_SCALE: by_layer**depth} if by_layer else {})
-        for (decay, depth), parameters in groups.items()
+        {"params": parameters, "weight_decay": decay} | ({LR_SCALE: scale} if by_layer or in_head else {})
+        for (decay, _, scale), parameters in groups.items()
     ]

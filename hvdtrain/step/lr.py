@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hvdtrain.checkpoint import StateDict, copied, plain_state
 from hvdtrain.errors import InputError
+from hvdtrain.plan import Plan
 from hvdtrain.results import ValidationResult
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from hvdtrain.step.overrides import SchedulerFactory
@@ -38,6 +39,10 @@ class LearningRate:
             if getattr(self.scheduler, "optimizer", None) is not optimizer:
                 raise InputError("scheduler= must return a torch scheduler of the optimizer that it is given.")
             self.schedule = dataclasses.replace(self.schedule, decay="constant")
+
+    def fit_to(self, plan: Plan) -> None:
+        """Tells the schedule where the run's steps begin."""
+        self.schedule = self.schedule.for_steps(plan.global_batch, plan.epoch_images, plan.steps_per_epoch)
 
     def _set(self, rates: list[float]) -> None:
         for group, rate in zip(self._optimizer.param_groups, rates, strict=True):

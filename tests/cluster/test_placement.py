@@ -95,7 +95,7 @@ def test_batches_are_prepared_one_ahead_and_arrive_whole(device):
 @pytest.mark.parametrize(
     "options",
     [
-        ["--gpu-decode", "--profile"],
+        ["--gpu-decode", "--no-small-images", "--profile"],
         ["--precision", "fp16", "--fp16-allreduce", "--clip-grad-norm", 5],
         ["--precision", "fp32", "--tf32", "--compile"],
     ],

@@ -56,7 +56,7 @@ def test_it_has_the_real_header_and_checkpoint_and_writes_nothing(say, monkeypat
         ("--data date", "Did you mean data?"),
         ("--arch resnet18 --weights small.pt", "small.pt"),
         ("--output old --seed 1", "holds a run with other settings"),
-        ("--output old --data data/val --image-size 32", "other training data"),
+        ("--output old --data data/val --image-size 30", "other training data"),
         ("--output busy", "Another job is using busy"),
         ("--output small.pt", "Cannot write to small.pt: File exists"),
         ("--output small.pt/run", "Not a directory"),

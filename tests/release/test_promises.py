@@ -13,6 +13,8 @@ from hvdtrain.cli import main
 from tests.release import programs
 from tests.support import jobs, needs
 
+NEW_DEFAULTS = {"exif_rotate": True}  # each has its upgrade step in CHANGELOG.md
+
 
 @pytest.fixture(params=sorted(needs.ROOT.glob("tests/fixtures/release-*")), ids=lambda path: path.name)
 def release(request, monkeypatch):
@@ -29,7 +31,7 @@ def test_every_public_name_keyword_and_flag_is_still_there(release):
             present = now["members"][name][member]
             assert present[: len(parameters)] == parameters, f"{name}.{member}"
             assert all("=" in added for added in present[len(parameters) :]), f"{name}.{member}"
-    assert {name: now["settings"][name] for name in then["settings"]} == then["settings"]
+    assert {name: now["settings"][name] for name in then["settings"]} == then["settings"] | NEW_DEFAULTS
     for command, flags in then["flags"].items():
         assert {flag: now["flags"][command].get(flag) for flag in flags} == flags
 

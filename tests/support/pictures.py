@@ -42,6 +42,16 @@ def photo(width, height, seed=0):
     return Image.fromarray((np.asarray(coarse) + detail).clip(0, 255).astype(np.uint8))
 
 
+def tagged(upright, orientation, kind="JPEG", **options):
+    """The file that a camera held that way would write. With its EXIF tag applied, it shows `upright`."""
+    turn = Image.Transpose
+    undo = {2: turn.FLIP_LEFT_RIGHT, 3: turn.ROTATE_180, 4: turn.FLIP_TOP_BOTTOM, 5: turn.TRANSPOSE}
+    undo |= {6: turn.ROTATE_90, 7: turn.TRANSVERSE, 8: turn.ROTATE_270}
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return encoded(upright.transpose(undo[orientation]) if orientation in undo else upright, kind, exif=tags, **options)
+
+
 def write_idx(path, array):
     raw = bytes([0, 0, 8, array.ndim]) + struct.pack(f">{array.ndim}I", *array.shape) + array.astype("u1").tobytes()
     path.write_bytes(gzip.compress(raw) if path.suffix == ".gz" else raw)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hvdtrain.data.indexing import devkit
 from hvdtrain.data.indexing.listing import Listing, SplitName, is_number
-from hvdtrain.data.labels import beside, class_folders, masks, tags
+from hvdtrain.data.labels import beside, class_folders, masks
 from hvdtrain.data.labels.columns import NO_SPLIT, correspond
 from hvdtrain.data.labels.label_file import LabelFile, Labels, by_number
 from hvdtrain.data.labels.nearby_tables import NearbyTables, Splits
@@ -204,8 +204,6 @@ class _Assigner:
         listing.tables = list(dict.fromkeys(files + self._tables.joined)) if files else []
         if labels.is_from_file:
             listing.numbers = "unsure"
-        if labels.is_from_file and not asked.columns.multi_label:
-            listing.notices += filter(None, [tags.notice(set(labels.of_images.values()), files[0])])
         if not splits and asked.is_whole and asked.level == "auto" and asked.columns.val_split != NO_SPLIT:
             splits = self._splits_from_folders(labels)
         if splits:

@@ -26,16 +26,15 @@ def _look_like_lists(labels: Collection[str]) -> str | None:
     return (plain or combined)[0]
 
 
-def notice(labels: Collection[str], where: str) -> str | None:
-    """For a run that is not multi-label."""
-    if not (example := _look_like_lists(labels)):
-        return None
-    distinct = {tag for label in labels for tag in _WORDS.findall(label)}
-    return (
-        f"The labels in {where} look like several tags each, such as {example!r}. An image has one "
-        f"class, so each combination of the {len(distinct):,} tags is a class: {len(labels):,} in all. "
-        "To make each tag a class, add --multi-label."
-    )
+def require_one_each(labels: Collection[str], where: str) -> None:
+    """Refuses labels of which a run that is not multi-label would make a class for each combination."""
+    if example := _look_like_lists(labels):
+        distinct = {tag for label in labels for tag in _WORDS.findall(label)}
+        raise InputError(
+            f"The labels in {where} look like several tags each, such as {example!r}. Add --multi-label to make each "
+            f"of the {len(distinct):,} tags a class, or --no-multi-label for a class of each of the {len(labels):,} "
+            "combinations."
+        )
 
 
 def _bracketed(label: str) -> list[str] | None:

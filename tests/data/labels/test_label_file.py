@@ -1,13 +1,17 @@
+import contextlib
 import json
 from pathlib import Path
 
 import pytest
 
 from hvdtrain import InputError
+from hvdtrain.cli import main
 from hvdtrain.data.indexing.listing import Listing
+from hvdtrain.data.labels import tags
 from hvdtrain.data.labels.assign import assign
 from hvdtrain.data.labels.columns import ColumnFlags
 from hvdtrain.data.labels.request import Request
+from tests.support import jobs, pictures
 
 IMAGES = ["001.jpg", "my photo.JPG", "sub/é.png"]
 EXPECTED = {0: "cat", 1: "great dane", 2: "cat"}
@@ -145,7 +149,21 @@ def test_tags_are_told_from_names_of_several_words(labels, are_tags):
     images = [f"{number}.jpg" for number in range(len(labels))]
     listing = listed("".join(f"{image}\t{label}\n" for image, label in zip(images, labels, strict=True)), images)
     assert listing.labels == labels
-    assert ["several tags" in notice for notice in listing.notices] == [True] * are_tags
+    with pytest.raises(InputError, match="several tags") if are_tags else contextlib.nullcontext():
+        tags.require_one_each(labels, "labels.tsv")
+
+
+def test_tags_are_trained_on_only_once_the_user_has_said_what_they_are(capsys):
+    cells = ["sun", "sun sea", "rain sea", "rain"] * 2
+    pictures.write("d", {f"{n}.png": pictures.encoded(pictures.photo(8, 8, n), "PNG") for n in range(8)})
+    pictures.write("d", {"labels.csv": "".join(f"{n}.png,{cell}\n" for n, cell in enumerate(cells))})
+    run = ["--data", "d", "--epochs", "1", "--loader-workers", "0"]
+    assert main(run) == main(["check-data", "d"]) == 2
+    assert capsys.readouterr().err.count("Add --multi-label") == 2
+    for flag, classes in {"--multi-label": 3, "--no-multi-label": 4}.items():
+        assert main([*run, flag, "--output", flag[2:]]) == 0
+        assert len(jobs.load(Path(flag[2:], "last.pt"))["classes"]) == classes
+    assert main(["--output", "no-multi-label", "--epochs", "2"]) == 0
 
 
 def test_text_with_spaces_in_either_the_names_or_the_labels():

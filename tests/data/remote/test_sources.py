@@ -210,7 +210,9 @@ def test_shards_that_are_sorted_by_class_get_a_warning_and_the_remedy(minio, pro
 def test_sorted_parquet_that_is_too_large_to_mix_is_streamed_only_if_asked(minio, proxy, monkeypatch):
     monkeypatch.setattr("hvdtrain.data.shuffling._SMALL_ENOUGH", 0)
     by_class = sorted(SAMPLES, key=lambda x: x[1])
-    address = stored(minio, lambda root: shards.write_parquet(root, "train", by_class, ["moss", "slate", "amber"], files=16))
+    address = stored(
+        minio, lambda root: shards.write_parquet(root, "train", by_class, ["moss", "slate", "amber"], files=16)
+    )
     with pytest.raises(InputError, match="--shuffle global"):
         fit(address, max_steps=1)
     assert fit(address, shuffle="shards", max_steps=1).step == 1

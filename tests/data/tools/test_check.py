@@ -27,7 +27,7 @@ def test_check_data_finds_what_was_planted(capsys):
         "training: 12 images in 2 classes, from 3 (dog) to 9 (cat) a class",
         "short side: 30 to 50 px",
         "imbalanced: the largest class has 3.0 times the smallest",
-        "ignored without --exif-rotate: 1",
+        "EXIF rotation, which is applied: 1",
         "no images of: dog",
         "unreadable images: 1",
         "dog/cut.jpg: it is damaged",
