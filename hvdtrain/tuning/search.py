@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from torch.utils import _pytree as pytree
+
 from hvdtrain import randomness
 from hvdtrain.cluster import launcher
 from hvdtrain.cluster.start import import_problem
 from hvdtrain.config import TrainConfig
 from hvdtrain.errors import HvdtrainError, InputError, did_you_mean, extra
 from hvdtrain.redaction.output import redacting
+from hvdtrain.redaction.text import redacted
 from hvdtrain.run.best import criterion
 from hvdtrain.system import files, seeding
 from hvdtrain.system.address import require_local
@@ -113,6 +116,11 @@ def _seeded(space: Any, seed: int, path: str = "") -> Any:
     return Function(draw)
 
 
+def _texts(entry: Any) -> list[str]:
+    """Returns those in one entry of a search space: a fixed value, a grid or a choice."""
+    return [leaf for leaf in pytree.tree_leaves(getattr(entry, "categories", entry)) if isinstance(leaf, str)]
+
+
 def _require_sound(
     config: TrainConfig, space: Mapping[str, Any], train: object, counts: Mapping[str, int], cpus: float | None
 ) -> None:
@@ -129,6 +137,11 @@ def _require_sound(
         if name not in TrainConfig.model_fields and train is None:
             hint = did_you_mean(name, TrainConfig.model_fields) or " Other names go to a train= function."
             raise InputError(f"The search space has {name}, which is no setting.{hint}")
+        if any(redacted(text) != text for text in _texts(space[name])):
+            raise InputError(
+                f"The search space's {name} holds a login, a signature or a token, and Ray stores the space. "
+                "Download the file first, or use an address whose credentials are in the environment."
+            )
     if train and not config.best_metric:
         raise InputError("With train=, set config.best_metric to the value that compares trials, such as 'loss'.")
     if counts["workers"] > 1 and (problem := import_problem()):

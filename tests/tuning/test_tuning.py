@@ -101,6 +101,7 @@ def test_the_averaged_weights_score_is_reported_where_eval_would_take_them():
     [
         ({}, {"momentun": 1}, {}, "Did you mean momentum?"),
         ({}, {"output": "x"}, {}, "sets output for each trial"),
+        ({}, {"weights": {"grid_search": ["a.pt", "https://host/b.pt?sig=abc"]}}, {}, "Ray stores the space"),
         ({}, {}, {"workers": 0}, "workers is 0"),
         ({}, {}, {"train": print}, "set config.best_metric"),
         ({"best_metric": "auc"}, {}, {"train": print}, "Is more auc better"),
