@@ -56,6 +56,7 @@ class Checkpoint(TypedDict, total=False):
     scaler: StateDict
     scheduler: StateDict | None
     unlogged: list[float] | None
+    held_out: str
     measures_divisors: bool
     unknown_preprocessing: list[str]
     sampled_targets: dict[str, list[float]]

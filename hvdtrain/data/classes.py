@@ -25,6 +25,7 @@ class Known(NamedTuple):
     pixel_range: tuple[float, ...] | None = None
     predates_pixel_range: bool = False
     is_resumed: bool = False
+    held_out: str = ""  # the record of the images that were validated on and not trained on
     is_from_hub: bool = False
     is_single_label: bool = False  # as the user has said, whatever the labels look like
     sorts_as_text: bool = False  # as ImageFolder does, with which Horovod's example began the run

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from hvdtrain.data import classes as class_map
-from hvdtrain.data import multi_label, parting, scale
+from hvdtrain.data import held_out, label_checks, multi_label, parting, scale
 from hvdtrain.data.classes import Known
 from hvdtrain.data.decoding import transforms
 from hvdtrain.data.decoding.decode import Decoding
@@ -19,7 +19,6 @@ from hvdtrain.data.decoding.transforms import Augmentation, CentreCrop, Preproce
 from hvdtrain.data.gpu_decode import DecodedOnDevice, decoder_problem
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.indexing.listing import extension, is_number
-from hvdtrain.data.labels.tags import require_one_each
 from hvdtrain.data.naming import some
 from hvdtrain.data.parting import Part, Parts
 from hvdtrain.data.remote import mirror
@@ -119,7 +118,9 @@ def _parts(layout: Layout, given: DataSettings, known: Known, *, training: bool)
             source = multi_label.Tags([source], layout.description, classes, training=False).as_labels(source)
         if set(source.label_names).isdisjoint(classes):  # or it was trained on most of it
             return Parts(val=parts.train, notices=["The folder is named as a validation set, so all of it is scored."])
-    return parting.with_hold_out(parts, given.hold_out, training=training, by_class=not given.multi_label)
+    return parting.with_hold_out(
+        parts, given.hold_out, known.held_out, training=training, by_class=not given.multi_label
+    )
 
 
 @heartbeat.doing("working", "opening the data")
@@ -146,9 +147,10 @@ def _open_data(
         first = tags.as_labels(first)
     else:
         multi_label.require_single(sources, layout.description)
-        if training and first.tables and not (given.classes or known.is_resumed or known.is_single_label):
-            require_one_each(first.label_names, first.tables[0])
+        if training and not (given.classes or fixed or known.is_resumed or given.num_classes):
+            label_checks.require_classes(first, layout.description, is_single_label=known.is_single_label)
     classes = class_map.choose(first, given.classes, layout.classes or first.classes, known, training=training)
+    scale.require_plain_pictures(sources)
     if layout.keeps_originals:
         of_model, of_pixels = _with_range_of_pack(layout, of_model, sources, known, training=training)
     else:
@@ -195,7 +197,15 @@ def _open_data(
         passed_over(sources),
         of_model.pixel_range or (layout.pixel_range and tuple(layout.pixel_range)),
         all(map(is_number, first.label_names)),
+        held_out=_held_out(parts) if training else known.held_out,
     )
+
+
+def _held_out(parts: Parts) -> str:
+    """Returns the record of the validation images, if they lie among the training images."""
+    if parts.train and parts.val and parts.val.rows is not None and parts.val.source is parts.train.source:
+        return held_out.record(parts.val.source, parts.val.rows)
+    return ""
 
 
 def decoded_on_device(data: Data[ImageSplit], device: torch.device) -> Data:

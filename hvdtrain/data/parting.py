@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdtrain import randomness
+from hvdtrain.data import held_out
 from hvdtrain.data.indexing.listing import is_number
 from hvdtrain.data.labels import class_file
 from hvdtrain.data.labels.assign import NoLabels
@@ -125,15 +126,32 @@ def open_parts(layout: Layout, given: DataSettings, *, training: bool, needs_cla
     return parts
 
 
-def with_hold_out(parts: Parts, share: float, *, training: bool, by_class: bool) -> Parts:
-    """Sets of labels are too many and too rare to hold out a share of each."""
-    if parts.val or not (parts.train and share):
+def with_hold_out(parts: Parts, share: float, recorded: str, *, training: bool, by_class: bool) -> Parts:
+    """Holds out the images that a run has `recorded` if most of them are here, and otherwise a share of each class.
+
+    Sets of labels are too many and too rare for a share of each, so those are not split `by_class`.
+    """
+    if parts.val or not (parts.train and (share or recorded)):
         return parts
     source, rows = parts.train
     rows = np.arange(len(source), dtype=np.int32) if rows is None else rows
-    kept, held = (rows[side] for side in hold_out(source.labels()[rows] * by_class, share))
-    whose = "each class" if by_class else "all"
-    notice = f"There is no validation split, so {len(held):,} images ({share:.0%} of {whose}) are held out" + (
-        ". Give --val-dir, or change --hold-out." if training else " and scored. To score all, use --val-dir."
-    )
-    return Parts(Part(source, kept), Part(source, held) if len(held) else None, parts.test, [*parts.notices, notice])
+    labels = source.labels()[rows] * by_class
+    is_held, count = held_out.find(recorded, source) if recorded else (np.zeros(len(source), bool), 0)
+    is_held = is_held[rows]
+    if (found := int(is_held.sum())) and 2 * found >= count:
+        if training and share:  # a class that is new gets its share
+            new = np.flatnonzero(~np.isin(labels, labels[is_held]))
+            is_held[new[hold_out(labels[new], share)[1]]] = True
+        notice = f"The weights' run has held out {count:,} images, and the {found:,} of them that are here are " + (
+            "held out again. --hold-out draws anew." if training else "scored. To score all, use --val-dir."
+        )
+    elif share:
+        is_held = np.isin(np.arange(len(rows)), hold_out(labels, share)[1])
+        whose = "each class" if by_class else "all"
+        notice = f"There is no validation split, so {is_held.sum():,} images ({share:.0%} of {whose}) are held out" + (
+            ". Give --val-dir, or change --hold-out." if training else " and scored. To score all, use --val-dir."
+        )
+    else:
+        return parts
+    val = Part(source, rows[is_held]) if is_held.any() else None
+    return Parts(Part(source, rows[~is_held]), val, parts.test, [*parts.notices, notice])

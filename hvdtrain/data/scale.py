@@ -11,6 +11,7 @@ from hvdtrain.data.sources.base import Source
 from hvdtrain.errors import InputError
 
 _MAY_BE_DEEP = (".png", ".tif", ".tiff", ".pgm", ".ppm", ".pnm", ".jp2")
+_TIFF, _FEW = (".tif", ".tiff"), 4
 _HEIF = (".heic", ".heif", ".hif")
 _LOOKED_AT, _MOST_READ, _MOST_BYTES = 512, 64, 256 << 20  # of each source
 
@@ -42,6 +43,29 @@ def require_decoders(sources: Sequence[Source]) -> None:
     for source in sources:
         if decode.is_heif(next(source.files(_sample(source), _HEIF), b"")):
             decode.register_heif()
+
+
+def require_plain_pictures(sources: Sequence[Source]) -> None:
+    """Refuses a data set of TIFF files with further bands or pages. A few among others count as unreadable."""
+    for source in sources:
+        sample = _sample(source)[:_FEW]
+        problems = list(filter(None, (_surplus(source, row) for row in sample)))
+        if 2 * len(problems) >= len(sample):
+            raise InputError(
+                f"{problems[0]}. hvdtrain trains on one grey or RGB picture from each file. "
+                "Save the bands or the page that you want as a file of their own."
+            )
+
+
+def _surplus(source: Source, row: int) -> str | None:
+    for content in source.files([row], _TIFF):
+        try:
+            decode.open_picture(content, rotate=False)
+        except decode.MoreThanRgb as reason:
+            return f"{source.name(row)} cannot be used: {reason}"
+        except decode.Unreadable:
+            continue
+    return None
 
 
 def settle(sources: Sequence[Source], given: Range | None, known: Known) -> tuple[Range | None, list[str]]:

@@ -111,6 +111,7 @@ class Data(Generic[SplitT]):
     passed_over: Mapping[str, int] = field(default_factory=dict)  # files that are no images, by their extension
     pixel_range: tuple[float, ...] | None = None  # of its deep images
     is_numbered: bool = False  # its labels are
+    held_out: str = ""  # a record of the validation images, if they were picked from among the training images
 
     @property
     def splits(self) -> dict[str, SplitT]:

@@ -52,6 +52,7 @@ def export(config: TrainConfig, output: Path) -> None:
         "format_version": weights.EXPORT_VERSION,
         "arch": job.config.arch,
         **job.config.model_dump(include={"model_kwargs", "multi_label", "hold_out"}, exclude_defaults=True),
+        **({"held_out": job.origin.held_out} if job.origin.held_out and write is _safetensors else {}),
         "classes": job.data.classes,
         "preprocessing": job.config.model_dump(include=set(Preprocessing._fields) - unknown),
     }

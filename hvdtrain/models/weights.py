@@ -46,6 +46,7 @@ class Origin:
     is_average: bool = False
     unknown_preprocessing: tuple[str, ...] = ()  # settings whose values are mere defaults, since it had its own data
     run_settings: dict[str, Any] = field(default_factory=dict)  # all settings of the run, if it is a checkpoint
+    held_out: str = ""  # the record of the images that it was validated on, if they lay among the training images
     is_from_hub: bool = False
     trained: tuple[str, ...] | None = None  # the parameters in the optimizer of a run that is resumed
 
@@ -54,7 +55,13 @@ class Origin:
         """Takes the checkpoint of a run that is resumed."""
         groups = saved.get("parameters", {}).get("groups", [])
         trained = tuple(name for group in groups for name in group)
-        return cls(saved["settings"], saved["classes"], unknown_preprocessing=_unknown(saved), trained=trained)
+        return cls(
+            saved["settings"],
+            saved["classes"],
+            unknown_preprocessing=_unknown(saved),
+            held_out=saved.get("held_out", ""),
+            trained=trained,
+        )
 
     @property
     def predates_pixel_range(self) -> bool:
@@ -105,7 +112,14 @@ def _origin(saved: Mapping[str, Any], ema: bool | None) -> Origin:
     epoch = Progress(saved["epoch"], saved["consumed"]).last_epoch
     is_average = bool(saved.get("ema_is_better")) if ema is None else ema
     return Origin(
-        settings, saved["classes"], saved["step"], epoch, is_average, _unknown(saved), dict(saved["settings"])
+        settings,
+        saved["classes"],
+        saved["step"],
+        epoch,
+        is_average,
+        unknown_preprocessing=_unknown(saved),
+        run_settings=dict(saved["settings"]),
+        held_out=saved.get("held_out", ""),
     )
 
 
@@ -159,7 +173,7 @@ def _load_safetensors(path: Path, flag: str) -> dict[str, Tensor] | _Exported:
     if (about := json.loads(text))["format_version"] > EXPORT_VERSION:
         raise InputError(f"{flag} {path} was exported by a newer hvdtrain. Upgrade hvdtrain to use it.")
     settings = {name: value for name, value in (about | about["preprocessing"]).items() if name in _DESCRIBE_THE_MODEL}
-    return _Exported(tensors, Origin(settings, about["classes"]))
+    return _Exported(tensors, Origin(settings, about["classes"], held_out=about.get("held_out", "")))
 
 
 def _unwrapped(tensors: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -109,6 +109,7 @@ def assemble(
         predates_pixel_range=origin.predates_pixel_range and not training,
         outputs=None if training or not config.weights else heads.size(overrides.model),
         is_resumed=bool(resumed),
+        held_out=resumed.held_out if resumed else origins.held_out(origin, asked),
         is_from_hub=origin.is_from_hub,
         is_single_label="multi_label" in asked,
         sorts_as_text=bool(

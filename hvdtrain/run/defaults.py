@@ -20,6 +20,7 @@ from hvdtrain.step.overrides import Overrides
 from hvdtrain.system.address import is_address
 
 _FOLLOW_IMAGE_SIZE = ("resize_size", "train_size", "start_size")
+_OF_READING = ("train_labels", "val_labels", "label_column", "class_folders", "val_split")
 # The new head keeps the recipe's rate of 5e-4. docs/finetuning.md has the measurements.
 _FINETUNE_WITHOUT_BATCHNORM = {"lr": 2e-5, "head_lr_factor": 25.0}
 
@@ -27,7 +28,8 @@ _FINETUNE_WITHOUT_BATCHNORM = {"lr": 2e-5, "head_lr_factor": 25.0}
 def brought(
     config: TrainConfig, overrides: Overrides, origin: weights.Origin, *, training: bool = True
 ) -> dict[str, Any]:
-    where = part(config, DataSettings)
+    of_reading = _how_it_was_read(config, origin.run_settings)
+    where = part(layered([of_reading, given(config)]), DataSettings)
     if overrides.has_data and not (where.is_demo and config.test_dir is None):
         raise InputError("Data was given both in the config and as train_data or val_data. Give it once.")
     of_recipe, asked_size = recipes.load(config.recipe), {"image_size": config.image_size}
@@ -51,10 +53,27 @@ def brought(
         # Small images keep their size, unless the weights have learnt another.
         is_pretrained = chosen.pretrained or "pretrained" in of_model
         levels = [*([of_data, of_model] if is_pretrained else [of_model, of_data]), of_recipe, of_weights]
-    settings = _stacked([*levels, asked_size])
+    settings = _stacked([*levels, asked_size]) | of_reading
     if training and of_data.get("small_images"):  # they are trained on whole, so they are validated whole
         settings["resize_size"] = settings["image_size"]
     return settings
+
+
+def _how_it_was_read(config: TrainConfig, run: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns how the weights' run has found its labels and its split, if the config names the same images."""
+    places = [(getattr(config, name), run.get(name)) for name in ("data", "train_dir")]
+    if config.val_dir or not any(ours for ours, _ in places) or not all(_is_same_place(*pair) for pair in places):
+        return {}
+    tables = [(config.train_labels, run.get("train_labels")), (config.val_labels, run.get("val_labels"))]
+    if any(ours and not _is_same_place(ours, theirs) for ours, theirs in tables):
+        return {}
+    return {name: run[name] for name in _OF_READING if run.get(name) is not None}
+
+
+def _is_same_place(one: str | None, other: str | None) -> bool:
+    if not (one and other) or is_address(one) or is_address(other):
+        return (one or "").rstrip("/") == (other or "").rstrip("/")
+    return Path(one).resolve() == Path(other).resolve()
 
 
 def brought_by_data(config: TrainConfig, layout: Layout, *, training: bool) -> dict[str, Any]:

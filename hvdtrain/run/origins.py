@@ -1,7 +1,8 @@
 """What a run's starting weights say about their classes and their preprocessing."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from hvdtrain.config.schema import TrainConfig, flag, given
 from hvdtrain.data.classes import are_imagenet_ids
@@ -9,6 +10,8 @@ from hvdtrain.errors import InputError
 from hvdtrain.models import hub
 from hvdtrain.models.factory import HUB
 from hvdtrain.models.weights import NEEDED_PREPROCESSING, Origin
+
+_SPLIT_SETTINGS = ("hold_out", "val_split")
 
 
 def of_hub_model(config: TrainConfig, *, training: bool) -> Origin:
@@ -23,6 +26,13 @@ def beside(origin: Origin, classes: Sequence[str]) -> Origin:
     """A hub model calls ImageNet's classes by words, which data with WordNet's ids can match only by position."""
     is_by_position = origin.is_from_hub and are_imagenet_ids(classes) and len(classes) == len(origin.classes or ())
     return dataclasses.replace(origin, classes=None) if is_by_position and origin.classes != classes else origin
+
+
+def held_out(origin: Origin, asked: Mapping[str, Any]) -> str:
+    """Returns the record of the images that the weights were validated on, unless the user asks for another split."""
+    own = {"hold_out": TrainConfig().hold_out} | origin.settings | origin.run_settings
+    is_overruled = any(name in asked and asked[name] != own.get(name) for name in _SPLIT_SETTINGS)
+    return "" if is_overruled else origin.held_out
 
 
 def unknown_preprocessing(stated: Collection[str]) -> tuple[str, ...]:

@@ -300,6 +300,7 @@ class Run:
         callbacks = {name: checkpoint.plain_state(callback) for name, callback in self._callbacks.items()}
         own = Checkpoint(arch=self._config.arch, classes=self.job.data.classes, unreadable=sorted(self._unreadable))
         own["unknown_preprocessing"] = list(self.job.unknown_preprocessing)
+        own["held_out"] = self.job.data.held_out
         own["sampled_targets"] = self.job.sampled_targets
         return own | self._scores.state_dict() | self.train_step.snapshot(copy) | {"callbacks": callbacks}
 

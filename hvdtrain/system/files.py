@@ -1,6 +1,5 @@
 """Reading text as people save it, and writing files that are either whole or absent."""
 
-import codecs
 import contextlib
 import fcntl
 import glob
@@ -12,6 +11,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import webencodings
 
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.system import heartbeat, limits
@@ -36,7 +37,7 @@ def missing(path: str | Path, flag: str) -> InputError:
 
 
 def read_text(path: str | Path, flag: str, most_bytes: int) -> str:
-    """A user's text file in UTF-8, UTF-16 or Windows-1252, with Unix line ends."""
+    """Returns a user's text file with Unix line ends. It is UTF-8, unless a byte-order mark says UTF-16."""
     most = min(most_bytes, limits.free_memory() // _PARSED_BYTES)
     try:
         with heartbeat.reading(str(path)), open(path, "rb") as file:
@@ -51,12 +52,14 @@ def read_text(path: str | Path, flag: str, most_bytes: int) -> str:
         raise InputError(
             f"{flag} {path} is larger than the limit of {limits.shown(most)}{which}. Check that it is the right file."
         )
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]:
-        with contextlib.suppress(UnicodeDecodeError):
-            if "\0" not in (text := raw.decode(encoding)):
-                return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise InputError(f"{flag} {path} is not a text file. Save it as UTF-8 text.")
+    try:
+        text, _ = webencodings.decode(raw, "utf-8", errors="strict")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{flag} {path}, line {line} is not UTF-8 text. Save it as UTF-8.") from None
+    if "\0" in text:
+        raise InputError(f"{flag} {path} is not a text file. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def sync(path: Path) -> None:

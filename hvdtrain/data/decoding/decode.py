@@ -6,13 +6,13 @@ import io
 import re
 import warnings
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hvdtrain.data.decoding import deep, orientation
+from hvdtrain.data.decoding import bands, deep, orientation
 from hvdtrain.data.decoding.jpeg import Jpeg
 from hvdtrain.data.decoding.orientation import AS_STORED, TURNS, Box, Turn
 from hvdtrain.data.decoding.pixel_range import Range, as_bytes
@@ -30,6 +30,10 @@ _RAW = re.compile(rb"P6\n(?:# orientation (?P<orientation>[1-8])\n)?(?P<width>[1
 
 class Unreadable(Exception):
     """One image cannot be used. The message is the reason, without the image's name."""
+
+
+class MoreThanRgb(Unreadable):
+    """The file is sound, but some of its pixels would be dropped, or taken for transparency."""
 
 
 class Decoding(NamedTuple):
@@ -108,9 +112,23 @@ def _picture(data: bytes, decoding: Decoding) -> Picture:
         of_jpeg = turn() if jpeg.has_metadata else Turn()
         if decoding.shrinks_turned or not any(of_jpeg):
             return _JpegPicture(jpeg, of_jpeg)
+    require_plain_picture(data)
     if stored := _beyond_pillow(data):
+        if stored.alpha is not None and data.startswith(bands.SIGNATURES):
+            _require_transparency(stored.alpha)
         return Picture(turn().applied(_scaled(stored, decoding.pixel_range)))
     return Picture(np.asarray(_with_pillow(data, decoding)))
+
+
+def require_plain_picture(data: bytes) -> None:
+    with _judging(data):
+        if surplus := bands.surplus(data):
+            raise MoreThanRgb(surplus)
+
+
+def _require_transparency(alpha: NDArray[Any]) -> None:
+    if bands.is_measurement(alpha):
+        raise MoreThanRgb("its last band is marked as transparency, but looks like a measurement such as infrared")
 
 
 def raw_file(image: Image.Image, tag: int) -> bytes:
@@ -149,6 +167,7 @@ def register_heif() -> None:
 
 def deep_values(data: bytes) -> deep.Values | None:
     """As they are stored, if they have more than 8 bits."""
+    require_plain_picture(data)
     if stored := _beyond_pillow(data):
         return stored
     with _opened(data) as image:
@@ -230,6 +249,8 @@ def _loaded(image: Image.Image, decoding: Decoding) -> Image.Image:
     is_tiff = image.format == "TIFF"
     tag = orientation.of_image(image) if decoding.rotate != is_tiff else AS_STORED
     image.load()
+    if is_tiff and image.mode in ("RGBA", "LA"):
+        _require_transparency(np.asarray(image.getchannel("A")))
     image = _in_rgb(image, decoding.pixel_range)
     if tag == AS_STORED:
         return image

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
+from hvdtrain.data.decoding import bands
+
 _PNG = b"\x89PNG\r\n\x1a\n"
-_TIFF = (b"II*\0", b"MM\0*", b"II+\0")
 _PPM = re.compile(rb"P6\s+(?:#.*\s+)*+(\d{1,9})\s+(\d{1,9})\s+65535\s")  # any other maximum says where white is
 _GREY_OR_RGB = (1, 2)
 _ALPHAS = (1, 2)
-_MOST_CHANNELS = 4
 Tag = ExifTags.Base
 
 
@@ -40,7 +40,7 @@ def header(data: bytes) -> Header | None:
         )
     if ppm := _PPM.match(data):
         return Header((int(ppm[1]), int(ppm[2])), 3, has_alpha=False)
-    if not data.startswith(_TIFF):
+    if not data.startswith(bands.SIGNATURES):
         return None
     tags = Image.Exif()
     tags.load_from_fp(io.BytesIO(data))
@@ -55,8 +55,6 @@ def header(data: bytes) -> Header | None:
 def values(data: bytes, known: Header) -> Values:
     import imagecodecs
 
-    if known.channels > _MOST_CHANNELS:
-        raise ValueError(f"it has {known.channels} channels, and a model takes three")
     if ppm := _PPM.match(data):
         shape = (*known.size[::-1], 3)
         return Values(np.frombuffer(data, ">u2", math.prod(shape), ppm.end()).reshape(shape))

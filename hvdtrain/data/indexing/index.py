@@ -4,6 +4,7 @@ Every process reads the same file through the kernel's page cache, so none holds
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -12,7 +13,7 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -104,6 +105,11 @@ class Index:
     def labels(self) -> NDArray[np.int32]:
         return np.frombuffer(self._read("labels", 0, self._count * _LABEL.size), "<i4")
 
+    def names(self) -> Iterator[bytes]:
+        rows = np.frombuffer(self._read("rows", 0, self._count * _ROW.size), "<i8").reshape(-1, 5)
+        text = self._read("names", 0, int(rows[:, 4].max(initial=0)))
+        return (text[begin:end] for begin, end in zip(rows[:, 3].tolist(), rows[:, 4].tolist(), strict=True))
+
     def stretches(self) -> NDArray[np.int64]:
         """Each image's archive, offset and size."""
         return np.frombuffer(self._read("rows", 0, self._count * _ROW.size), "<i8").reshape(-1, 5)[:, :3]
@@ -136,9 +142,17 @@ class Index:
             return list(pool.map(digest_of_names, listed)) == list(listed.values())
 
 
+@functools.cache
+def _rules() -> str:
+    """Returns a hash of the code that reads data, so that a mended rule reaches the indexes in old caches."""
+    data = Path(__file__).parents[1]
+    modules = [path for folder in ("indexing", "labels", "sources") for path in sorted(data.glob(f"{folder}/*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in (*modules, Path(files.__file__)))).hexdigest()
+
+
 def cached(key: object, scan: Callable[[], Listing]) -> Index:
     """The index of `scan`'s listing. One process builds it; the others wait and read it."""
-    folder, prefix, asked_at = cache_folder("index-2"), _short_hash(key), time.time()
+    folder, prefix, asked_at = cache_folder("index-2"), _short_hash((_rules(), key)), time.time()
     try:
         with files.locked(folder / f"{prefix}.lock"):
             # There may be several: hosts that share a cache can each have their own copy of the data at one path.

@@ -31,7 +31,13 @@ class ColumnFlags(NamedTuple):
 def plain_label(label: str) -> str:
     if synset := SYNSET.match(label):  # Kaggle's solution files follow it with boxes
         return synset[0]
-    return whole[1] if (whole := re.fullmatch(r"(\d+)[.,]0+", label)) else " ".join(label.split())
+    return whole[1] if (whole := re.fullmatch(r"(\d+)(?!,000$)[.,]0+", label)) else " ".join(label.split())
+
+
+def plain_labels(cells: Iterable[str]) -> dict[str, str]:
+    """Returns each cell's label. Beside a 10, a 10.000 is ten thousand, since no program writes ten in both ways."""
+    distinct = set(cells)
+    return {cell: cell if cell.endswith(".000") and cell[:-4] in distinct else plain_label(cell) for cell in distinct}
 
 
 def is_marked(cell: str) -> bool:

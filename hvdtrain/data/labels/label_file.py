@@ -8,7 +8,15 @@ from typing import NamedTuple
 
 from hvdtrain.data.indexing import tags
 from hvdtrain.data.indexing.listing import SYNSET, SplitName, is_number
-from hvdtrain.data.labels.columns import NO_SPLIT, ColumnFlags, Columns, correspond, is_marked, plain_label
+from hvdtrain.data.labels.columns import (
+    NO_SPLIT,
+    ColumnFlags,
+    Columns,
+    correspond,
+    is_marked,
+    plain_label,
+    plain_labels,
+)
 from hvdtrain.data.labels.names import SEVERAL, Names
 from hvdtrain.data.labels.tables import LABEL_TITLES, Row, Table
 from hvdtrain.data.labels.vocabulary import split_in, split_named, title, words
@@ -197,7 +205,8 @@ class LabelFile:
                 )
         if self._asked.multi_label:
             return Labels(self._tagged(lambda row: row.cell(column)), [])
-        return Labels(self._checked(lambda row: plain_label(row.cell(column))), [])
+        labels = plain_labels(row.cell(column) for row in self._rows)
+        return Labels(self._checked(lambda row: labels[row.cell(column)]), [])
 
     def _marked_class(self, row: Row, classes: dict[int, str]) -> str:
         marked = [name for column, name in classes.items() if is_marked(row.cell(column))]

@@ -69,6 +69,10 @@ class Source(ABC):
     def digest(self, content_of: Sequence[int]) -> bytes:
         """Of all names and labels, and of some images' content."""
 
+    def own_names(self) -> Iterable[bytes]:
+        """Returns each image's name inside the data set, which stays the same when the data set is moved."""
+        return (b"%d" % row for row in range(len(self)))
+
     def shards(self) -> Shards | None:
         return None
 
@@ -151,6 +155,12 @@ class IndexedImages(Source):
     def name(self, row: int) -> str:
         entry = self._index[row]
         return self._path(entry) + ("" if entry.archive < 0 else f":{entry.name}")
+
+    def own_names(self) -> Iterable[bytes]:
+        if not (archives := [os.fsencode(name) for name in self._index.about["archives"]]):
+            return self._index.names()
+        numbers = self._index.stretches()[:, 0].tolist()
+        return (b"%s:%s" % (archives[number], name) for number, name in zip(numbers, self._index.names(), strict=True))
 
     def labels(self) -> NDArray[np.integer]:
         return self._index.labels()

@@ -105,7 +105,7 @@ def test_weights_from_before_the_range_see_16_bits_as_they_did(capsys, monkeypat
     weights = needs.ROOT / "tests/fixtures/release-1/export.safetensors"
     answers = []
     for flags in ([], ["--pixel-range", "65535"], ["--pixel-range", "4095"]):
-        assert main(["predict", data_set("d", 4095), "--weights", str(weights), *flags]) == 0
+        assert main(["predict", data_set("d", 4095), "--weights", str(weights), "--arch", "programs:net", *flags]) == 0
         answers.append(Path("predictions.csv").read_text())
     assert answers[0] == answers[1] != answers[2]
     assert "trained with 16 bits as 0 to 65535" in capsys.readouterr().err

@@ -38,7 +38,8 @@ def read(content, images=IMAGES, **options):
         CLEAN.replace("\n", "\r").rstrip(),
         "sep=;\nDatei;Tier\n" + CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t").encode("utf-16"),
-        CLEAN.encode("cp1252"),
+        CLEAN.encode("utf-8-sig"),
+        b"\xfe\xff" + CLEAN.encode("utf-16-be"),
         "My pets, 2024,\n,,\n\nfile,label,\n" + CLEAN.replace("\n", ",\n,,\n\n"),
         "# a comment\n" + CLEAN.replace(",", " , "),
         '"001.jpg","cat"\n"my photo.JPG","great dane"\n"sub/e\u0301.png","cat"\n',
@@ -151,6 +152,12 @@ def test_tags_are_told_from_names_of_several_words(labels, are_tags):
     assert listing.labels == labels
     with pytest.raises(InputError, match="several tags") if are_tags else contextlib.nullcontext():
         tags.require_one_each(labels, "labels.tsv")
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac-roman", "utf-16-le"])
+def test_text_that_does_not_say_its_encoding_is_never_guessed(encoding):
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read(CLEAN.encode(encoding))
 
 
 def test_tags_are_trained_on_only_once_the_user_has_said_what_they_are(capsys):
