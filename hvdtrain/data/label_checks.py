@@ -14,13 +14,18 @@ _IMAGES_A_CLASS, _IMAGES_A_VALUE = 1.25, 10
 _OVERRULE = "If they really are classes, list them with --classes FILE."
 
 
-def require_classes(source: Source, where: str, *, is_single_label: bool) -> None:
-    """Refuses measurements and identifiers, and combinations of tags unless the user has said `is_single_label`."""
+def require_classes(source: Source, where: str, *, is_single_label: bool) -> list[str]:
+    """Refuses measurements, identifiers and, unless the user says `is_single_label`, tags. Returns notices."""
     labels, images, table = source.label_names, len(source), next(iter(source.tables), None)
-    if table and not is_single_label:
-        tags.require_one_each(labels, table)
-    if len(labels) < _FEWEST_CLASSES:
-        return
+    doubt = tags.doubt(labels, table) if table and not is_single_label else None
+    if doubt and tags.are_plainly_lists(labels):
+        raise InputError(doubt)
+    if len(labels) >= _FEWEST_CLASSES:
+        _require_repeated(labels, images, table, where)
+    return [doubt] if doubt else []
+
+
+def _require_repeated(labels: list[str], images: int, table: str | None, where: str) -> None:
     fractions = [label for label in labels if _FRACTION.fullmatch(label)]
     are_fractions = 2 * len(fractions) > len(labels) and all(map(_NUMBER.fullmatch, labels))
     if are_fractions and images < _IMAGES_A_VALUE * len(labels):

@@ -40,7 +40,7 @@ def _augmented(split: ImageSplit, layout: Layout, of_model: Preprocessing, asked
     mode = asked.train_interpolation or of_model.interpolation
     transform: Transform = RandomCropAndFlip(size, asked.min_crop_area, mode, *flips)
     if is_small:
-        transform = transforms.RandomShift(size, max(1, size // (8 if layout.mirrors else 28)), *flips)
+        transform = transforms.RandomShift(size, max(1, size // (8 if layout.mirrors else 28)), *flips, of_model.squash)
     split = dataclasses.replace(split, transform=transform, is_training=True, skips=True)
     split.decoding = split.decoding._replace(shrinks_turned=asked.shrink_turned_jpegs)
     split.sides = [asked.crop_side(epoch, size) for epoch in range(asked.epochs)] if asked.start_size else ()
@@ -148,7 +148,9 @@ def _open_data(
     else:
         multi_label.require_single(sources, layout.description)
         if training and not (given.classes or fixed or known.is_resumed or given.num_classes):
-            label_checks.require_classes(first, layout.description, is_single_label=known.is_single_label)
+            parts.notices += label_checks.require_classes(
+                first, layout.description, is_single_label=known.is_single_label
+            )
     classes = class_map.choose(first, given.classes, layout.classes or first.classes, known, training=training)
     scale.require_plain_pictures(sources)
     if layout.keeps_originals:

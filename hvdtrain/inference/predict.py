@@ -141,7 +141,7 @@ def _row(name: str, answer: Answer | None, top_k: int, job: Job) -> Row:
 
 
 def _table_output(path: Path) -> Output:
-    return Output(path, "--output", "a table of predictions", _has_our_columns)
+    return Output(path, "--output", "a table of predictions", _has_our_columns, is_often_edited=True)
 
 
 def _has_our_columns(path: Path) -> bool:

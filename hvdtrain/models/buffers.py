@@ -3,9 +3,7 @@
 Nothing says how the workers' values would combine, so rank 0's are the model's, as with DistributedDataParallel.
 """
 
-import contextlib
 import zlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -92,16 +90,17 @@ def _is_same_table(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return first.keys() == second.keys() and all(value is second[name] for name, value in first.items())
 
 
-@contextlib.contextmanager
-def preserved(model: nn.Module) -> Iterator[None]:
-    """Afterwards all buffers and the layers' plain attributes are as they were, so that a pass leaves no trace."""
-    tables: list[dict[str, Any]] = [table for module in model.modules() for table in (vars(module), module._buffers)]
-    kept, values = [dict(table) for table in tables], [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
-    try:
-        yield
-    finally:
-        for live, before in zip(tables, kept, strict=True):
+class Snapshot:
+    """All buffers and the layers' plain attributes as they are now, so that a pass need leave no trace."""
+
+    def __init__(self, model: nn.Module) -> None:
+        tables: list[dict[str, Any]] = [table for part in model.modules() for table in (vars(part), part._buffers)]
+        self._tables = [(table, dict(table)) for table in tables]
+        self._values = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
+
+    def restore(self) -> None:
+        for live, kept in self._tables:
             live.clear()
-            live.update(before)
-        for buffer, value in values:
+            live.update(kept)
+        for buffer, value in self._values:
             buffer.data = value

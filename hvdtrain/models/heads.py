@@ -12,8 +12,8 @@ from hvdtrain.data.naming import some
 from hvdtrain.errors import InputError
 
 AUXILIARY = ("aux1", "aux2", "AuxLogits")
-# Such as head_dist, aux_head and cls_classifier, but not multihead_attn.
-_HEAD_NAME = re.compile(r"(^|_)(heads?|classifiers?|aux|logits)\d*(_|$)", re.IGNORECASE)
+# Such as head_dist, aux_head and cls_classifier, but not multihead_attn, or timm's conv_head and pre_logits.
+_HEAD_NAME = re.compile(r"(^|(?<!conv)(?<!pre)_)(heads?|classifiers?|aux|logits)\d*(_|$)", re.IGNORECASE)
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
@@ -46,7 +46,7 @@ def _side_heads(model: nn.Module, classes: int) -> Iterator[tuple[str, nn.Module
     children = [] if isinstance(model, nn.Sequential) else list(model.named_children())
     for place, (name, child) in enumerate(children):
         later = (layer for _, part in children[place + 1 :] for layer in part.modules())
-        if any(classes in (getattr(x, "in_features", 0), getattr(x, "in_channels", 0)) for x in later):
+        if any(_takes(layer, classes) for layer in later):
             continue
         parts = [(f"{name}.{x}", part) for x, part in child.named_children()] if isinstance(child, _LISTS) else []
         for part_name, part in parts or [(name, child)]:
@@ -57,15 +57,35 @@ def _side_heads(model: nn.Module, classes: int) -> Iterator[tuple[str, nn.Module
 
 def layers(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Conv2d]:
     """Returns the last layer of each head, by name. The model's last comes first."""
-    found = {}
+    found, classes = {}, classes or size(model) or 0
     for name, part in [("", model), *_named_as_heads(model), *_side_heads(model, classes)]:
         if last := last_layer(part, classes):
             found[f"{name}.{last[0]}".strip(".")] = last[1]
     return found
 
 
+def of_every_task(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Conv2d]:
+    """Returns `layers`, and the heads of other widths that a model has for further tasks."""
+    if not (found := layers(model, classes)):
+        return found
+    features = {layer.weight.shape[1] for layer in found.values()}
+    for name, child in [] if isinstance(model, nn.Sequential) else model.named_children():
+        is_beside = isinstance(child, nn.Linear) and child.in_features in features
+        if (is_beside or _is_named_as_head(name)) and (last := last_layer(child, 0)):
+            width = len(last[1].weight)
+            linears = (layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer is not last[1])
+            if not any(_takes(layer, width) for layer in linears):
+                found.setdefault(f"{name}.{last[0]}".strip("."), last[1])
+    return found
+
+
+def _takes(layer: nn.Module, width: int) -> bool:
+    return width in (getattr(layer, "in_features", 0), getattr(layer, "in_channels", 0))
+
+
 def tensor_names(model: nn.Module, classes: int) -> list[str]:
     """Returns those with a row for each class: the heads', and any after the last layer."""
+    classes = classes or size(model) or 0
     prefixes = tuple(f"{name}.".lstrip(".") for name in layers(model, classes))
     names, is_behind = list[str](), False
     for name, tensor in model.state_dict().items():

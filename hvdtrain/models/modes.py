@@ -37,7 +37,8 @@ class Modes:
         """`backbone_norms` stay in evaluation mode for as long as their parameters do not learn."""
         self._model, self._backbone_norms = model, list(backbone_norms)
         held = {part for norm in self._backbone_norms for part in norm.modules()}
-        self._at_start = _frozen_norms(model) | {name: False for name, x in model.named_modules() if x in held}
+        self._of_user = _frozen_norms(model)
+        self._at_start = self._of_user | {name: False for name, x in model.named_modules() if x in held}
         self._chosen = self._at_start  # the modes that differ from what train() gives
         self._usual: dict[str, bool] = {}
         self.train()
@@ -69,8 +70,13 @@ class Modes:
         self.train()
 
     def reset(self) -> None:
-        """Forgets the run's changes."""
-        self.load_state_dict({})
+        """Leaves only those layers frozen that were before the run."""
+        self._chosen = self._of_user
+        self.train()
+
+    def release_backbone(self) -> None:
+        """Ends the run's own freezing, which a later run on this model would take for the user's."""
+        _switch(self._model, {name: self._usual[name] for name in self._at_start.keys() - self._of_user.keys()})
 
 
 @contextlib.contextmanager

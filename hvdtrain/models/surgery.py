@@ -23,12 +23,22 @@ class StartSettings(NamedTuple):
 
 
 def require_heads(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Conv2d]:
-    if found := heads.layers(model, classes):
+    if found := heads.of_every_task(model, classes):
         return found
     raise InputError(
         f"The model has no linear layer with {classes} outputs, so its classifier cannot be found. "
         "Leave out --new-head, --freeze-backbone and --head-init-std."
     )
+
+
+def head_tensors(model: nn.Module, classes: int) -> set[str]:
+    """Returns the names of all that --new-head starts afresh."""
+    own = (
+        f"{name}.{key}".lstrip(".")
+        for name, layer in require_heads(model, classes).items()
+        for key in layer.state_dict()
+    )
+    return {*own, *heads.tensor_names(model, classes)}
 
 
 def frozen_norms(model: nn.Module, asked: StartSettings) -> list[nn.Module]:

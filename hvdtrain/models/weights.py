@@ -215,7 +215,8 @@ def load_into(
     if is_headless := training and bool(lacking) and set(lacking) == set(heads.tensor_names(model, classes)):
         lacking, rows = [], None  # as after self-supervised training
     extra = [name for name in tensors if name not in wanted]
-    other_shape = [name for name, x in tensors.items() if name in wanted and x.shape != wanted[name].shape]
+    kept = tensors.keys() & wanted.keys() - set(afresh)
+    other_shape = [name for name in kept if tensors[name].shape != wanted[name].shape]
     head = _head_of_another_size(tensors, wanted, classes)
     misfits = {"lacks": lacking, "has an extra": extra, "has another shape for": sorted({*other_shape} - {*head})}
     for problem, names in misfits.items():

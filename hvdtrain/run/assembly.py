@@ -200,10 +200,8 @@ def _data_and_model(
 
 
 def _load(job: Job, tensors: dict[str, torch.Tensor], *, training: bool) -> None:
-    config, classes, afresh = job.config, len(job.data.classes), []
-    if training and config.new_head:
-        surgery.require_heads(job.model, classes)  # which refuses a model that has none
-        afresh = heads.tensor_names(job.model, classes)
+    config, classes = job.config, len(job.data.classes)
+    afresh = surgery.head_tensors(job.model, classes) if training and config.new_head else set()
     source = f"--weights {config.weights}" if config.weights else f"The pretrained {config.arch}"
     rows, notices = heads.matched(None if afresh else job.origin.classes, job.data.classes, source, training=training)
     notice = weights.load_into(job.model, tensors, source, classes=classes, training=training, afresh=afresh, rows=rows)

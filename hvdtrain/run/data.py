@@ -1,6 +1,7 @@
 """A run's data: what the settings point at, or the user's own data sets."""
 
 import dataclasses
+from typing import Any
 
 from hvdtrain.config.resolve import resolve
 from hvdtrain.config.schema import TrainConfig, given, part
@@ -14,6 +15,7 @@ from hvdtrain.data.sources.detect import detect
 from hvdtrain.data.sources.layout import DataSettings
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
+from hvdtrain.models import heads
 from hvdtrain.run.defaults import brought_by_data
 from hvdtrain.step.overrides import Overrides
 
@@ -42,13 +44,25 @@ def open_data(config: TrainConfig, overrides: Overrides, known: Known, *, traini
         return overrides.open_data(part(config, Preprocessing), classes, known)
     data: Data
     if overrides.has_data:
-        data = _users_data(config, overrides, training, None if training else known.classes)
+        data = _users_data(config, overrides, training, known)
     else:
         data = open_images(config, training=training, known=known)
     return dataclasses.replace(data, classes=for_head(data.classes, config.num_classes))
 
 
-def _users_data(config: TrainConfig, overrides: Overrides, training: bool, known_classes: list[str] | None) -> Data:
+def _classes_inside(
+    datasets: list[Any], config: TrainConfig, overrides: Overrides, known: Known, *, training: bool
+) -> list[str]:
+    """Returns the classes of what a Subset or a ConcatDataset wraps, unless the model has other outputs than those."""
+    inside = next((names for dataset in datasets for names in checks.classes_within(dataset)), [])
+    if known.is_resumed:
+        return inside if inside == (known.classes or [])[: len(inside)] else []
+    if not training and known.classes:
+        return inside if set(inside) & set(known.classes) else known.classes
+    return inside if (config.num_classes or heads.size(overrides.model) or len(inside)) == len(inside) else []
+
+
+def _users_data(config: TrainConfig, overrides: Overrides, training: bool, known: Known) -> Data:
     if training and overrides.train_data is None:
         raise InputError("There is nothing to train on. Pass train_data as well as val_data.")
     datasets = {name: dataset for name in _ARGUMENTS if (dataset := getattr(overrides, name)) is not None}
@@ -57,5 +71,6 @@ def _users_data(config: TrainConfig, overrides: Overrides, training: bool, known
     train, val, test = map(splits.get, _ARGUMENTS)
     listed = class_file.read(config.classes).names if config.classes else []
     checks.require_same_classes(datasets, listed)
-    classes = listed or next(filter(None, map(checks.class_names, present)), list(known_classes or ()))
+    classes = listed or next(filter(None, map(checks.class_names, present)), [])
+    classes = classes or _classes_inside(present, config, overrides, known, training=training)
     return Data(train, val, classes, type(present[0]).__name__, test=test)

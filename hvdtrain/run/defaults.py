@@ -8,6 +8,7 @@ from torch import nn
 
 from hvdtrain import recipes
 from hvdtrain.config.schema import LR_SETTINGS, TrainConfig, given, layered, part
+from hvdtrain.data.classes import are_imagenet_ids
 from hvdtrain.data.sources import small_images
 from hvdtrain.data.sources.detect import detect
 from hvdtrain.data.sources.layout import DataSettings, Layout
@@ -56,6 +57,7 @@ def brought(
     settings = _stacked([*levels, asked_size]) | of_reading
     if training and of_data.get("small_images"):  # they are trained on whole, so they are validated whole
         settings["resize_size"] = settings["image_size"]
+        settings["squash"] = of_data.get("squash", False) or settings.get("squash", False)
     return settings
 
 
@@ -78,12 +80,14 @@ def _is_same_place(one: str | None, other: str | None) -> bool:
 
 def brought_by_data(config: TrainConfig, layout: Layout, *, training: bool) -> dict[str, Any]:
     """Returns the settings that suit the data. Small images get the same ones, however they are stored."""
-    side = layout.small_side
-    if not side and training and _may_have_small_files(config):
-        side = small_images.usual_side(layout, at_any_size=bool(config.small_images))
-    if not side:
+    shape = small_images.Shape(layout.small_side) if layout.small_side else None
+    if not shape and training and _may_have_small_files(config):
+        shape = small_images.usual_shape(layout, at_any_size=bool(config.small_images))
+    if not shape:
         return layout.brings | {"small_images": False}
-    settings = layout.brings | small_images.defaults(config.image_size or side) | {"small_images": True}
+    settings = layout.brings | small_images.defaults(config.image_size or shape.side) | {"small_images": True}
+    if not shape.is_square:  # a crop would hide the sides
+        settings["squash"] = True
     if config.pretrained:  # small_cnn has no published weights
         settings.pop("arch", None)
     if given(config).keys() & {"milestones", "decay_rate"}:  # which a cosine would ignore
@@ -104,20 +108,21 @@ def brought_by_weights(origin: weights.Origin, config: TrainConfig | None = None
     An ImageNet recipe keeps the stored orientation only for its own data. Its model sees any other photo upright.
     """
     run, settings = origin.run_settings, dict(origin.settings)
-    if recipes.keeps_stored_orientation(run.get("recipe")) and not (config and _validates_as(config, run)):
+    if recipes.keeps_stored_orientation(run.get("recipe")) and not (config and _validates_as(config, origin)):
         settings["exif_rotate"] = True
     return settings
 
 
-def _validates_as(config: TrainConfig, run: Mapping[str, Any]) -> bool:
-    """Returns whether the config names the data that the run was validated on."""
-    named = config.val_dir or config.data or config.train_dir
+def _validates_as(config: TrainConfig, origin: weights.Origin) -> bool:
+    """Returns whether the config names the data that the run was validated on. ImageNet is that wherever it lies."""
+    run, named = origin.run_settings, config.val_dir or config.data or config.train_dir
     own = run.get("val_dir") or run.get("data") or run.get("train_dir")
     if not (named and own):
         return False
-    if is_address(named) or is_address(own):
-        return f"{named.rstrip('/')}/".startswith(f"{own.rstrip('/')}/")
-    return Path(named).resolve().is_relative_to(Path(own).resolve())
+    if are_imagenet_ids(origin.classes or ()):
+        return True
+    one, other = (f"{x.rstrip('/') if is_address(x) else Path(x).resolve()}/" for x in (named, own))
+    return one.startswith(other) or other.startswith(one)
 
 
 def for_model(config: TrainConfig, asked: Mapping[str, Any], model: nn.Module) -> TrainConfig:

@@ -1,5 +1,7 @@
 """Puts Trainer's step together: the optimizer, its learning rate, and the sum over the workers."""
 
+from torch import nn
+
 from hvdtrain.config.schema import part
 from hvdtrain.errors import InputError
 from hvdtrain.run.assembly import Job
@@ -24,6 +26,8 @@ def assemble_step(job: Job, overrides: Overrides, session: Session) -> TrainStep
     else:
         peak, _ = peak_lr(of_lr) or (1.0, "")
         optimizer = optimizers.build(decay_groups(model, grouping), part(config, optimizers.OptimizerSettings), peak)
+        if any(p.requires_grad for p in {*nn.ModuleList(job.task.modules).parameters()} - {*model.parameters()}):
+            job.notices.append("The loss has parameters that the optimizer lacks. To train them, pass optimizer=.")
     lr = LearningRate(optimizer, of_lr, scheduler)
     assert job.data.train and job.modes
     session.load(config, job.data.train, job.prefetcher)

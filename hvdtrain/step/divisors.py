@@ -7,7 +7,7 @@ its steps begin with forward passes that only measure them.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,7 +24,8 @@ class Call(NamedTuple):
     site: str
     weight: float
     rows: int
-    part: float = 0.0  # of the batch's loss, in validation
+    value: float
+    slope: float
 
 
 class Pass(NamedTuple):
@@ -47,11 +48,25 @@ def step_weights(passes: Sequence[Pass]) -> StepWeights:
     return {site: weights for site, weights in found.items() if any(weights)}
 
 
-def _is_loop(seen: Sequence[tuple[int, Sequence[Call | Mean]]]) -> bool:
-    """Tells a line that runs for each sample or each group in a batch. Its means are the user's to combine."""
+def _is_for_each(samples: int, calls: Sequence[Call | Mean]) -> bool:
+    """Returns whether there may be a call for each sample."""
+    return len(calls) == samples > 1 and any(call.rows != samples for call in calls)
+
+
+def _is_loop(seen: Sequence[tuple[int, Sequence[Call]]]) -> bool:
+    """Tells a line that runs for each sample or each group in a batch. Its means are the user's to combine.
+
+    The heads of one model may happen to be as many as the samples, but they share their divisor.
+    """
     if len({len(calls) for _, calls in seen}) > 1:
         return True
-    return all(len(calls) == samples > 1 and any(x.rows != samples for x in calls) for samples, calls in seen)
+    return all(_is_for_each(*one) for one in seen) and any(len({x.weight for x in calls}) > 1 for _, calls in seen)
+
+
+def _is_rescaled(calls: Sequence[Call]) -> bool:
+    """Tells a mean that the user multiplies by its own divisor, as in `loss(x[mask]) * mask.float().mean()`."""
+    factors = {call.weight: call.slope / call.weight for call in calls if call.weight and not math.isnan(call.slope)}
+    return len(factors) > 1 and math.isclose(min(factors.values()), max(factors.values()), rel_tol=1e-4)
 
 
 def _site_weights(seen: list[tuple[int, list[Call]]], every_sample: int) -> list[float | None]:
@@ -62,16 +77,24 @@ def _site_weights(seen: list[tuple[int, list[Call]]], every_sample: int) -> list
         samples = every_sample if selects else sum(sizes)
         is_even = len({call.weight for call in calls}) == 1 and samples == sum(sizes)
         divisor = math.fsum(size * call.weight for size, call in zip(sizes, calls, strict=True))
-        weights.append(None if is_even or not divisor else divisor / samples)
+        weights.append(None if is_even or _is_rescaled(calls) or not divisor else divisor / samples)
     return weights
 
 
-def _numbers(values: Iterable[Tensor | float]) -> list[float]:
-    """Reads them from the device at once."""
-    values = list(values)
-    tensors = [value.double() for value in values if isinstance(value, Tensor)]
+def _everyones(mine: list[tuple[Pass, list[Mean]]], team: Team) -> list[Pass]:
+    """Returns all workers' passes with their calls. It reads the device once. All workers call it together."""
+    means = [mean for _, found in mine for mean in found]
+    tensors = [x.double() for mean in means for x in (mean.weight, mean.value, mean.slope) if isinstance(x, Tensor)]
     read = iter(torch.stack(tensors).tolist() if tensors else ())
-    return [next(read) if isinstance(value, Tensor) else value for value in values]
+
+    def as_call(mean: Mean) -> Call:
+        weight, value, slope = (
+            next(read) if isinstance(x, Tensor) else x for x in (mean.weight, mean.value, mean.slope)
+        )
+        return Call(mean.site, weight, mean.rows, value, slope)
+
+    passes = [one._replace(calls=list(map(as_call, found))) for one, found in mine]
+    return [one for theirs in team.gather(passes) for one in theirs]
 
 
 class StepDivisors:
@@ -88,9 +111,9 @@ class StepDivisors:
     def watch(self, batch: Batch) -> Means:
         return Means(batch, self._weights)
 
-    def note(self, means: Means, samples: int) -> None:
+    def note(self, means: Means, loss: Tensor, samples: int) -> None:
         """Takes a pass that only measures."""
-        self._passes.append((Pass(samples, []), [mean._replace(node=None) for mean in means.found]))
+        self._passes.append((Pass(samples, []), means.with_slopes(loss)))
 
     def end_measuring(self) -> None:
         """All workers call it together."""
@@ -100,8 +123,8 @@ class StepDivisors:
         """Returns the loss that a micro-batch is to run its backward pass on."""
         if self.must_measure:
             return loss
-        found = [mean._replace(node=None) for mean in means.found]
-        is_one_mean = self._can_rescale and means.make_up(loss) and not _is_loop([(samples, found)])
+        found = means.with_slopes(loss)
+        is_one_mean = self._can_rescale and means.make_up(loss) and not _is_for_each(samples, found)
         is_weighed = is_one_mean and not found[0].is_per_sample
         self._passes.append((Pass(samples, [], is_one_mean, is_weighed), found))
         return loss.float() * found[0].weight if is_weighed else loss
@@ -121,7 +144,8 @@ class StepDivisors:
         if not any(one.is_weighed for one in passes):
             self.must_measure |= bool(step_weights(passes))
             return not step_weights(passes)
-        if not all(one.is_one_mean and len({call.weight for call in one.calls}) == 1 for one in passes):
+        is_one_mean = all(one.is_one_mean and len({call.weight for call in one.calls}) == 1 for one in passes)
+        if not is_one_mean or _is_rescaled([one.calls[0] for one in passes]):
             self.must_measure = True
             return False
         divisor = math.fsum(one.samples * one.calls[0].weight for one in passes)
@@ -130,31 +154,29 @@ class StepDivisors:
 
     def _gathered(self) -> list[Pass]:
         passes, self._passes = self._passes, []
-        weights = iter(_numbers(mean.weight for _, found in passes for mean in found))
-        mine = [one._replace(calls=[Call(x.site, next(weights), x.rows) for x in found]) for one, found in passes]
-        return [one for theirs in self._team.gather(mine) for one in theirs]
+        return _everyones(passes, self._team)
 
 
 class ValidationDivisors:
     """One worker's account of a validation's means."""
 
     def __init__(self) -> None:
-        self._batches: list[tuple[int, list[Mean]]] = []  # each mean's value is its part of the loss
+        self._passes: list[tuple[Pass, list[Mean]]] = []
 
     def add(self, means: ScoredMeans, loss: Tensor, samples: int) -> None:
-        parts = zip(means.found, means.parts(loss), strict=True)
-        self._batches.append((samples, [mean._replace(value=part) for mean, part in parts]))
+        self._passes.append((Pass(samples, []), means.with_slopes(loss)))
 
     def correction(self, team: Team) -> float:
         """Returns what the sum of the batches' losses, each times its samples, lacks. All workers call it together."""
-        if not any(team.gather(not all(mean.is_per_sample for _, found in self._batches for mean in found))):
+        if not any(team.gather(not all(mean.is_per_sample for _, found in self._passes for mean in found))):
             return 0.0
-        read = iter(_numbers(x for _, found in self._batches for mean in found for x in (mean.weight, mean.value)))
-        mine = [Pass(n, [Call(x.site, next(read), x.rows, next(read)) for x in found]) for n, found in self._batches]
-        passes = [one for theirs in team.gather(mine) for one in theirs]
-        lacking = []
+        passes, lacking = _everyones(self._passes, team), []
         for site, weights in step_weights(passes).items():
             for one in passes:
                 calls = zip((call for call in one.calls if call.site == site), weights, strict=False)
-                lacking += [one.samples * call.part * (call.weight / weight - 1) for call, weight in calls if weight]
+                lacking += [
+                    one.samples * call.slope * call.value * (call.weight / weight - 1)
+                    for call, weight in calls
+                    if weight
+                ]
         return math.fsum(lacking) if all(map(math.isfinite, lacking)) else math.nan

@@ -4,6 +4,7 @@ A micro-batch's mean counts as much as it has samples only if the loss divides b
 the weights of its targets and leaves out the ignored ones, and a loss over selected rows divides by their count.
 """
 
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -39,6 +41,7 @@ class Mean(NamedTuple):
     rows: int  # of its input
     value: Tensor
     node: Any  # where it stands in the graph
+    slope: Tensor | float = math.nan  # of the loss by this mean, where that is known
 
     @property
     def is_per_sample(self) -> bool:
@@ -55,13 +58,19 @@ class Means(TorchFunctionMode):
         self._plain_targets: tuple[Tensor, int] | None = (batch.targets, batch.targets._version) if is_plain else None
         self.rows = len(batch.targets) if batch.skipped else batch.size  # a lone readable image has a twin
         self.found: list[Mean] = []
+        self._is_compiled = False
         self.sums: list[Tensor] = []  # the results of reduction="sum"
 
     def __torch_function__(self, function: Any, _types: Any, arguments: Any = (), options: Any = None) -> Any:
         if function not in _LOSSES:
             return self._other(function, arguments, options or {})
-        loss = torch.compiler.disable(self._loss) if torch.compiler.is_compiling() else self._loss
-        return loss(function, arguments, options or {})
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._compiled_loss)(function, arguments, options or {})
+        return self._loss(function, arguments, options or {})
+
+    def _compiled_loss(self, *call: Any) -> Tensor:
+        self._is_compiled = True
+        return self._loss(*call)
 
     def _other(self, function: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
         return function(*arguments, **options)
@@ -112,6 +121,16 @@ class Means(TorchFunctionMode):
         own, version = self._plain_targets
         return (targets is own or targets._base is own) and own._version == version
 
+    def with_slopes(self, loss: Tensor) -> list[Mean]:
+        """Returns the means without their graph. Compiled code may not be able to run backward twice, and has none."""
+        slopes: dict[Any, Any] = {loss.grad_fn: 1.0}
+        inner = [x.node for x in self.found if not (x.is_per_sample or x.node is None or x.node in slopes)]
+        if inner and loss.requires_grad and not self._is_compiled:
+            edges = [GradientEdge(node, 0) for node in inner]
+            found = torch.autograd.grad(loss, edges, retain_graph=True, allow_unused=True)
+            slopes |= {node: slope for node, slope in zip(inner, found, strict=True) if slope is not None}
+        return [mean._replace(node=None, slope=slopes.get(mean.node, math.nan)) for mean in self.found]
+
     def make_up(self, loss: Tensor) -> bool:
         """Returns whether all of the loss's gradient flows through the means."""
         ends, waiting = {mean.node for mean in self.found}, [loss.grad_fn]
@@ -146,7 +165,11 @@ class ScoredMeans(Means):
         with torch.enable_grad():
             copies = pytree.tree_map_only(Tensor, self._twin, (arguments, options))
         result = function(*arguments, **options)
-        if isinstance(result, Tensor) and result.is_floating_point():
+        if function is Tensor.__setitem__:
+            with torch.enable_grad():
+                function(*copies[0])
+            self._twins[id(arguments[0])] = arguments[0], copies[0][0]
+        elif isinstance(result, Tensor) and result.is_floating_point():
             with torch.enable_grad():
                 twin = copies[0][0] if function is Tensor.detach else function(*copies[0], **copies[1])
             self._twins[id(result)] = result, twin
@@ -155,13 +178,12 @@ class ScoredMeans(Means):
     def _twin(self, tensor: Tensor) -> Tensor:
         return self._twins.get(id(tensor), (tensor, tensor))[1].clone()
 
-    def parts(self, loss: Tensor) -> list[Tensor]:
-        """Returns how much of the loss each mean makes up."""
+    def with_slopes(self, loss: Tensor) -> list[Mean]:
         twin = self._twins.get(id(loss), (loss, loss))[1]
         if not (self.found and twin.requires_grad):
-            return [torch.zeros_like(mean.value) for mean in self.found]
+            return [mean._replace(slope=0.0) for mean in self.found]
         slopes = torch.autograd.grad(twin, self._roots, torch.ones_like(twin), materialize_grads=True)
-        return [slope * mean.value for slope, mean in zip(slopes, self.found, strict=True)]
+        return [mean._replace(slope=slope) for slope, mean in zip(slopes, self.found, strict=True)]
 
 
 def _summing(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -26,6 +26,7 @@ def _without_column(targets: Any, scores: Tensor) -> Any:
 class Task:
     def __init__(self, settings: LossSettings, loss: Loss | None, step: StepFunction | None, classes: int) -> None:
         self._step, self.classes, self.has_own_step = step, classes, step is not None
+        self._has_own_loss, self._model_has_loss, self._is_first_pass = loss is not None, True, True
         self.modules = [part for part in (loss, step) if isinstance(part, nn.Module)]
         self.augmentations: Sequence[Augment] = ()
         self.distillation: Distillation | None = None
@@ -50,6 +51,16 @@ class Task:
     def outputs(self, model: nn.Module, batch: Batch) -> Any:
         arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
         return model(*arguments, **options)
+
+    def _outputs_with_means(self, model: nn.Module, batch: Batch, means: Means | None, *, training: bool) -> Any:
+        """A model may compute the loss itself. Watching costs time, so training stops it if the first pass does not."""
+        if not (means and self._has_own_loss and (self._model_has_loss or not training)):
+            return self.outputs(model, batch)
+        with means:
+            outputs = self.outputs(model, batch)
+        if training and self._is_first_pass:
+            self._model_has_loss, self._is_first_pass = bool(means.found), False
+        return outputs
 
     def scores(self, outputs: Any) -> Tensor | None:
         """What accuracy is counted from."""
@@ -81,7 +92,7 @@ class Task:
                 loss = self._training_loss(outputs, batch.targets)
             loss = self.distillation.loss(loss, logits(for_teacher, self.classes), images)
         else:
-            outputs = self.outputs(model, batch)
+            outputs = self._outputs_with_means(model, batch, means, training=training)
             with watching:
                 loss = (self._training_loss if training else self._validation_loss)(outputs, batch.targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:

@@ -55,7 +55,8 @@ class TrainStep:
         self._update, self.optimizer, self.lr = update, update.optimizer, lr
         self.modes = modes
         self._divisors = StepDivisors(team, can_rescale=not (update.scaler.is_enabled() or settings.fp16_allreduce))
-        self._own_buffers: buffers.Own | None = None  # as they were before a step that may be taken again
+        self._stateful = nn.ModuleList([model, *task.modules])
+        self._before_step: buffers.Snapshot | None = None  # of the first step, which may have to be taken again
         self._is_first_step = True
         self.before_update: list[Callable[[], None]] = []
         self.meter = Meter(team.cluster, hardware.device)
@@ -84,13 +85,11 @@ class TrainStep:
         self._hardware.seed(seed)
         mixed, is_usual = self._task.mix(batch), batch.size == self._update.batch.sizes.batch_size
         means = self._divisors.watch(mixed)
-        with (
-            buffers.preserved(nn.ModuleList([self._model, *self._task.modules])),
-            self._hardware.computing(training=True, is_usual=is_usual),
-            self._synchronising(),
-        ):
-            self._task.loss(self._model, mixed, training=True, means=means)
-        self._divisors.note(means, batch.size)
+        before = buffers.Snapshot(self._stateful)
+        with self._hardware.computing(training=True, is_usual=is_usual), self._synchronising():
+            loss, _ = self._task.loss(self._model, mixed, training=True, means=means)
+        self._divisors.note(means, loss, batch.size)
+        before.restore()
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -98,7 +97,8 @@ class TrainStep:
         self._update.batch.begin_step()
         self._update.parameters.clear_gradients()
         self.meter.begin_step()
-        self._own_buffers, self._is_first_step = buffers.Own(self._model) if self._is_first_step else None, False
+        self._before_step = buffers.Snapshot(self._stateful) if self._is_first_step else None
+        self._is_first_step = False
         self._lacks_memory, self._needs_merge = False, self.statistics.begin_step()
         with self._team.guard():
             try:
@@ -143,8 +143,8 @@ class TrainStep:
             votes = votes._replace(merge=True)
         if votes.repeats_step:
             self.statistics.abandon_step()
-            if self._own_buffers:
-                self._own_buffers.restore()
+            if self._before_step:
+                self._before_step.restore()
         else:
             self.meter.end_step(self._divisors.factor)
             self.statistics.end_step(is_exchanged=bool(votes.batchnorm))
@@ -211,3 +211,4 @@ class TrainStep:
 
     def close(self) -> None:
         self.is_open = False
+        self.modes.release_backbone()

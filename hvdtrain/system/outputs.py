@@ -5,6 +5,7 @@ training data. So each command says how its own files are recognised, and every 
 """
 
 import contextlib
+import errno
 import hashlib
 import io
 import os
@@ -30,6 +31,7 @@ class Output:
     flag: str
     kind: str  # for messages, such as "a report"
     recognises: Callable[[Path], object]  # whether a file is of this kind. For one that is not, it may also raise
+    is_often_edited: bool = False  # then only its seal shows that it is an output, wherever seals can be kept
 
     @property
     def target(self) -> Path:
@@ -82,7 +84,9 @@ class Output:
         with self.path.open("rb") as file:  # held open, in case another command replaces it meanwhile
             try:
                 seal = os.getxattr(file.fileno(), _SEAL)
-            except OSError:
+            except OSError as error:
+                if self.is_often_edited and error.errno == errno.ENODATA:  # an editor has saved it under a new inode
+                    return f"exists and is not {self.kind} as hvdtrain wrote it"
                 seal = b""
             if seal.startswith(f"{self.kind}:".encode()):
                 return None if seal == self._seal(file) else "has been edited since hvdtrain wrote it"

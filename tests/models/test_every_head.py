@@ -61,6 +61,21 @@ def test_the_heads_are_what_changes_with_the_number_of_classes(name):
         assert set(heads.tensor_names(model, classes)) == changing
 
 
+class TwoTasks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.mixer = nn.Linear(4, 8), nn.Linear(8, 8)
+        self.age, self.box_head, self.kind = nn.Linear(8, 1), nn.Sequential(nn.Linear(8, 6)), nn.Linear(8, 3)
+
+
+@pytest.mark.parametrize("classes", [0, 3])
+def test_heads_of_other_tasks_count_and_a_backbones_last_layers_do_not(classes):
+    assert set(heads.of_every_task(TwoTasks(), classes)) == {"age", "box_head.0", "kind"}
+    for name in ("mobilenetv3_small_050", "test_efficientnet", "vgg11", "xcit_nano_12_p16_224"):
+        with torch.device("meta"):
+            assert len(heads.of_every_task(timm.create_model(name, num_classes=3), classes)) == 1
+
+
 def fit(output, **settings):
     torch.manual_seed(0)
     model, data = TwoHeads(), TensorDataset(torch.randn(10, 4), torch.arange(10) % 5)
@@ -80,6 +95,6 @@ def test_each_flag_reaches_both_heads():
 
 def test_a_run_that_began_with_one_head_learning_goes_on_so(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(heads, "layers", lambda model, _: {"second.1": model.second[1]})
+        patch.setattr(heads, "of_every_task", lambda model, _: {"second.1": model.second[1]})
         fit("run", freeze_backbone=True, batch_size=4, max_steps=1)
     assert fit("run", freeze_backbone=True, batch_size=4)[1] == {"second"}

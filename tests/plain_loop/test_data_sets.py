@@ -2,6 +2,7 @@
 
 import importlib
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
+from torchvision.transforms import v2
 
 from hvdtrain import Callback, InputError, Loop, TrainConfig, Trainer
 from hvdtrain.data.loading import copies
+from hvdtrain.data.own import changes
 from tests.support import jobs
 
 SETTINGS = {"epochs": 3, "batch_size": 4, "lr": 0.01, "tensorboard": False, "device": "cpu", "output": "run"}
@@ -153,6 +156,24 @@ def test_own_generators_follow_the_sample_on_any_loaders_and_across_a_resume(mak
     assert len(set(inside)) == len(inside) > 24
 
 
+def test_pipelines_that_are_seeded_alike_stay_in_step_and_their_steps_do_not():
+    albumentations = importlib.import_module("albumentations")
+    corners = np.arange(4, dtype=np.float32).reshape(2, 2, 1)
+
+    class Pairs(Level):
+        def __init__(self):
+            flips = (albumentations.HorizontalFlip, albumentations.VerticalFlip)
+            self.pipelines = [albumentations.Compose([flip() for flip in flips], seed=7) for _ in range(2)]
+            self.turns = [np.random.RandomState(3) for _ in range(2)]
+
+        def __getitem__(self, index):
+            image, mask = (pipeline(image=corners)["image"][0, 0, 0] for pipeline in self.pipelines)
+            is_aligned = image == mask and self.turns[0].rand() == self.turns[1].rand()
+            return torch.full([2], image if is_aligned else -1), 0
+
+    assert {value for batch in first_values(Pairs(), loader_workers=0)[0] for value in batch} == {0, 1, 2, 3}
+
+
 def test_a_run_leaves_the_users_generators_as_they_were():
     state = MODULE_GENERATOR.bit_generator.state
     first_values(Drawing(), loader_workers=0)
@@ -208,6 +229,22 @@ def test_classes_that_are_numbered_differently_are_refused(val):
 def test_classes_are_compared_among_the_parts_of_one_data_set_too():
     with pytest.raises(InputError, match="Class 1 is 'bee'"):
         fit(ConcatDataset([named("ant", "bee"), named("ant", "cow")]), None)
+
+
+def test_a_subset_has_the_classes_of_what_it_wraps():
+    fit(Subset(named("ant", "bee", "cow"), range(6)), None)
+    assert jobs.load(Path("run/last.pt"))["classes"] == ["ant", "bee", "cow"]
+    config, val = TrainConfig(weights="run/last.pt", loader_workers=0), Subset(named("bee", "cow"), range(6))
+    with pytest.raises(InputError, match="also scores ant"):
+        Trainer(config, model=nn.Linear(2, 3), val_data=val).validate()
+
+
+def test_a_change_deep_in_a_pipeline_of_modules_shows_at_a_glance():
+    steps = [v2.RandomApply([v2.Resize(side)]) for side in range(1, 12)]
+    (data := Level()).transform = v2.Compose(steps)
+    before = changes.outline([(wrapper := Subset(data, [0]),)])[2:]
+    steps[-1].transforms[0].size = [20]
+    assert changes.outline([(wrapper,)])[2:] != before
 
 
 def test_a_validation_set_may_lack_the_last_classes():

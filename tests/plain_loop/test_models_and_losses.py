@@ -123,6 +123,31 @@ def test_a_loss_that_is_one_weighted_mean_costs_no_extra_pass():
     assert passes == [True] * 4 + [False] * 4
 
 
+def test_a_loss_that_the_model_computes_adds_up_and_measuring_leaves_no_trace():
+    class WithLoss(nn.Sequential):
+        calls = 0
+
+        def forward(self, images, labels):
+            self.calls += self.training
+            scores = super().forward(images)
+            return {"loss": F.cross_entropy(scores, labels, torch.tensor([0.1, 1.0, 9.0])) + scores.square().mean()}
+
+    data, parts = TensorDataset(*images().tensors, images().tensors[1]), {"loss": lambda outputs, _: outputs["loss"]}
+    whole, pieces = WithLoss(flat()), WithLoss(flat())
+    expected = trainer(whole, data, parts).fit().validation.loss
+    result = trainer(pieces, data, parts, output="pieces", batch_size=4, global_batch_size=24).fit()
+    torch.testing.assert_close(pieces.state_dict(), whole.state_dict(), rtol=0, atol=1e-6)
+    assert (result.validation.loss, pieces.calls) == (pytest.approx(expected, abs=1e-6), 4 * 6)
+
+
+def test_a_second_stage_trains_the_norms_that_the_first_has_frozen():
+    model = nn.Sequential(nn.BatchNorm2d(3), flat())
+    trainer(model, freeze_backbone=True).fit()
+    assert model[0].num_batches_tracked == 0
+    trainer(model.requires_grad_(True), output="second").fit()
+    assert model[0].num_batches_tracked == 4
+
+
 def test_a_summed_loss_is_refused():
     with pytest.raises(InputError, match="reduction='mean'"):
         trainer(flat(), parts={"loss": nn.CrossEntropyLoss(reduction="sum")}).fit()

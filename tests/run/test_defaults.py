@@ -131,6 +131,15 @@ def test_small_images_train_the_same_model_as_from_idx_files(kind, capsys):
     assert capsys.readouterr().out.count("20 px; photos upright\naugment  shifts of up to 1 px, no flips") == 2
 
 
+def test_oblong_small_images_are_seen_whole():
+    for number in range(60):
+        pixels = np.full((16, 48, 3), 128, np.uint8)
+        pixels[:, :8] = 255 * (number % 2)
+        pictures.write("data", {f"{'ab'[number % 2]}/{number}.png": pictures.encoded(Image.fromarray(pixels), "PNG")})
+    result = Trainer(TrainConfig(data="data", epochs=6, batch_size=8, lr=0.02, loader_workers=0)).fit()
+    assert result.validation.correct_top1 == result.validation.total == 6
+
+
 def treatment(config):
     return config.arch, config.image_size, config.resize_size, config.schedule, config.small_images
 

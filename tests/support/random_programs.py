@@ -131,6 +131,24 @@ def sample_by_sample(scores, targets):
     return torch.stack([F.cross_entropy(row, target) for row, target in zip(scores, targets, strict=True)]).mean()
 
 
+def rescaled(scores, targets):
+    chosen = targets != 1
+    return (
+        F.cross_entropy(scores[chosen], targets[chosen]) * chosen.float().mean() if chosen.any() else 0 * scores.sum()
+    )
+
+
+def in_a_table(scores, targets):
+    parts = torch.zeros(2)
+    parts[0] = F.cross_entropy(scores, targets, WEIGHTS)
+    parts[1] += scores.square().mean()
+    return parts.sum()
+
+
+def deeply_supervised(scores, targets):
+    return sum(F.cross_entropy(x.reshape(-1, 2), targets.reshape(-1)) for x in (scores, 2 * scores))
+
+
 def given_weights(function, scores, targets):
     return function(scores, F.one_hot(targets, CLASSES).float(), weight=(1.0 + targets[:, None]).expand_as(scores))
 
@@ -150,6 +168,9 @@ LOSSES = {
     "tokens": (lambda s, t: F.cross_entropy(s.reshape(-1, 2), t.reshape(-1)), "tokens"),
     "pixels": (lambda s, t: F.cross_entropy(s.view(-1, 2, 2), t) + s.sigmoid().mean(), "tokens"),
     "selected rows": (masked_error, "classes"),
+    "rescaled by the user": (rescaled, "classes"),
+    "in a table": (in_a_table, "classes"),
+    "deeply supervised": (deeply_supervised, "tokens"),
     "sample by sample": (sample_by_sample, "classes"),
     "weighted squares": (partial(given_weights, F.mse_loss), "classes"),
     "weighted distances": (partial(given_weights, F.l1_loss), "classes"),

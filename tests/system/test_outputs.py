@@ -90,10 +90,21 @@ def test_a_users_file_survives_under_any_spelling_and_so_does_a_pipe(command, na
     assert code == 2 and "is not a regular file" in said and Path(f"pipe-{name}").is_fifo()
 
 
+def test_predictions_that_an_editor_has_saved_anew_are_kept(command):
+    name = next(name for name in COMMANDS if name.endswith(".csv"))
+    assert command(f"{COMMANDS[name]} {name}")[0] == 0
+    corrected = Path(name).read_text().replace("blue", "red")
+    Path("saved").write_text(corrected)
+    Path("saved").replace(name)
+    assert command(f"{COMMANDS[name]} {name}")[0] == 2
+    assert Path(name).read_text() == corrected
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_an_earlier_output_is_refreshed_through_a_link_and_keeps_its_permissions(command, name):
     assert command(f"{COMMANDS[name]} first-{name}")[0] == 0
-    shutil.copyfile(f"first-{name}", name)  # without its seal, as an earlier release wrote it
+    is_table = name.endswith((".csv", ".jsonl"))
+    (shutil.copy2 if is_table else shutil.copyfile)(f"first-{name}", name)  # the others need no seal
     os.chmod(name, 0o640)
     os.symlink(name, f"link-{name}")
     before = os.stat(name).st_ino

@@ -148,6 +148,7 @@ class RandomShift:
     reach: int
     flips: float  # the chance, from left to right
     vflip: float = 0.0
+    squash: bool = False  # an oblong image is resized whole, and not cropped
     draws: ClassVar[int] = 3
 
     def __call__(self, picture: Picture, draws: Sequence[float], out: Pixels) -> None:
@@ -157,7 +158,7 @@ class RandomShift:
         if picture.size == (side, side):
             middle[:] = picture.crop(Box(0, 0, side, side), side)
         else:
-            CentreCrop(side, side)(picture, (), middle)
+            CentreCrop(side, side, squash=self.squash)(picture, (), middle)
         left, top = (int(draw * (2 * reach + 1)) for draw in draws[:2])
         shifted = padded[top : top + side, left : left + side]
         shifted = shifted[::-1] if _later_bits(draws[2], 16) < self.vflip else shifted

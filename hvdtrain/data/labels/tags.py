@@ -26,15 +26,22 @@ def _look_like_lists(labels: Collection[str]) -> str | None:
     return (plain or combined)[0]
 
 
-def require_one_each(labels: Collection[str], where: str) -> None:
-    """Refuses labels of which a run that is not multi-label would make a class for each combination."""
-    if example := _look_like_lists(labels):
-        distinct = {tag for label in labels for tag in _WORDS.findall(label)}
-        raise InputError(
-            f"The labels in {where} look like several tags each, such as {example!r}. Add --multi-label to make each "
-            f"of the {len(distinct):,} tags a class, or --no-multi-label for a class of each of the {len(labels):,} "
-            "combinations."
-        )
+def doubt(labels: Collection[str], where: str) -> str | None:
+    """Returns a notice if a run that is not multi-label may be making a class of each combination of tags."""
+    if not (example := _look_like_lists(labels)):
+        return None
+    distinct = {tag for label in labels for tag in _WORDS.findall(label)}
+    return (
+        f"The labels in {where} look like several tags each, such as {example!r}. Add --multi-label to make each "
+        f"of the {len(distinct):,} tags a class, or --no-multi-label for a class of each of the {len(labels):,} "
+        "combinations."
+    )
+
+
+def are_plainly_lists(labels: Collection[str]) -> bool:
+    """Takes labels that are in `doubt`. Words also recombine in names, such as `very mild` and `ace of spades`."""
+    lengths = {len(_WORDS.findall(label)) for label in labels}
+    return {1, 2, 3} <= lengths or any(re.search(r"[;|,]|^\[.*\]$", label) for label in labels)
 
 
 def _bracketed(label: str) -> list[str] | None:

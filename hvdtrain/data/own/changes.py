@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hvdtrain.data.own.parts import PLAIN, parts
 
-_MOST_PARTS, _MOST_ITEMS, _SMALL_BYTES = 200, 16, 1 << 14
+_MOST_PARTS, _MOST_ITEMS, _SMALL_BYTES = 300, 32, 1 << 14
 _MOST_PARTS_WITH_CODE = 5_000
 
 

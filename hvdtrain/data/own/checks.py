@@ -71,16 +71,16 @@ def class_names(dataset: Any) -> list[str]:
     return list(map(str, classes)) if isinstance(classes, Iterable) else []
 
 
-def _classes_within(dataset: Any) -> list[list[str]]:
+def classes_within(dataset: Any) -> list[list[str]]:
     """Returns its own class names, or else those of the data sets that it wraps."""
     if names := class_names(dataset):
         return [names]
-    return [names for inner in wrapped(dataset) for names in _classes_within(inner)]
+    return [names for inner in wrapped(dataset) for names in classes_within(inner)]
 
 
 def require_same_classes(datasets: Mapping[str, Any], listed: Sequence[str] = ()) -> None:
     """Refuses data sets in which one index stands for different classes. `listed` are the names of --classes."""
-    named = [(title, names) for title, dataset in datasets.items() for names in _classes_within(dataset)]
+    named = [(title, names) for title, dataset in datasets.items() for names in classes_within(dataset)]
     if not named:
         return
     first_title, first = named[0]

@@ -10,32 +10,43 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import _pytree as pytree
 
 from hvdtrain import randomness
 from hvdtrain.data.own.parts import parts
 
 _KINDS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
 _MOST_PARTS, _MOST_ITEMS = 50_000, 1_000
+_SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # 2^128 over the golden ratio, which spreads a seed over all bits
 
 
 class Generators:
+    """Those that start in the same state stay in step, as the pipelines for an image and for its mask must."""
+
     def __init__(self, *owners: Any) -> None:
-        found = (x for x in parts(owners, most=_MOST_PARTS, most_items=_MOST_ITEMS) if isinstance(x, _KINDS))
+        every = list(parts(owners, most=_MOST_PARTS, most_items=_MOST_ITEMS))
         shared = (torch.default_generator, random.random.__self__, np.random.rand.__self__)  # type: ignore[attr-defined]
-        self._found = [
-            x.bit_generator if isinstance(x, np.random.Generator) else x
-            for x in found
-            if not (isinstance(x, random.SystemRandom) or any(x is one for one in shared))
-        ]
+        own = [x for x in every if isinstance(x, _KINDS) and not any(x is one for one in shared)]
+        own = [x for x in own if not isinstance(x, random.SystemRandom)]
+        self._found = [x.bit_generator if isinstance(x, np.random.Generator) else x for x in own]
+        # albumentations gives one seed to all steps of a pipeline, which must not all make the same draws.
+        steps = (x for x in every if type(x).__module__.startswith("albumentations."))
+        roles = {id(value): type(step).__name__ for step in steps for value in getattr(step, "__dict__", {}).values()}
+        starts = [(roles.get(id(x)), _as_text(_state(found))) for x, found in zip(own, self._found, strict=True)]
+        numbers: dict[object, int] = {}
+        self._numbers = [numbers.setdefault(start, len(numbers)) for start in starts]
 
     def __len__(self) -> int:
         return len(self._found)
 
     def seed(self, seed: int) -> None:
-        """Gives each a state of its own that follows from the seed."""
-        for number, generator in enumerate(self._found):
+        """Gives each a state that follows from the seed."""
+        for number, generator in zip(self._numbers, self._found, strict=True):
             own = randomness.derive("generator", seed, number)
-            if isinstance(generator, np.random.BitGenerator):
+            if type(generator) is np.random.PCG64:  # NumPy's default, whose own seeding is slow
+                state = {"state": own * _SPREAD % 2**128, "inc": own << 1 | 1}
+                generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
+            elif isinstance(generator, np.random.BitGenerator):
                 generator.state = type(generator)(own).state
             elif isinstance(generator, torch.Generator):
                 generator.manual_seed(own)
@@ -57,6 +68,10 @@ def _state(generator: Any) -> Any:
     if isinstance(generator, np.random.BitGenerator):
         return generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _as_text(state: Any) -> str:
+    return repr([leaf.tolist() if hasattr(leaf, "tolist") else leaf for leaf in pytree.tree_leaves(state)])
 
 
 def _set_state(generator: Any, state: Any) -> None:

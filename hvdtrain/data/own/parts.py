@@ -64,7 +64,9 @@ def _attributes(part: Any) -> list[Any]:
         state: Any = object.__getstate__(part)
     except TypeError:
         return []
-    return [value for table in (state if isinstance(state, tuple) else [state]) if table for value in table.values()]
+    values = (value for table in (state if isinstance(state, tuple) else [state]) if table for value in table.values())
+    # Each nn.Module, and so each of torchvision's transforms, has a dozen empty tables of hooks.
+    return [value for value in values if value is not None and not (isinstance(value, dict | set) and not value)]
 
 
 def _class_attributes(kind: type) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import statistics
-from typing import Any
+from typing import Any, NamedTuple
 
 from hvdtrain import randomness
 from hvdtrain.data.decoding import decode
@@ -15,7 +15,12 @@ from hvdtrain.system import heartbeat
 
 LONGEST_SIDE = 64  # of a small image
 _SAMPLED = 40
-_LARGE_SHARE = 0.1  # of the sample may be larger, so that a few stray files do not decide
+_LARGE_SHARE = 0.1  # of the sample may be larger or oblong, so that a few stray files do not decide
+
+
+class Shape(NamedTuple):
+    side: int  # the median short side
+    is_square: bool = True
 
 
 def defaults(side: int) -> dict[str, Any]:
@@ -25,11 +30,11 @@ def defaults(side: int) -> dict[str, Any]:
 
 
 @heartbeat.doing("working", "opening the data")
-def usual_side(layout: Layout, *, at_any_size: bool = False) -> int | None:
-    """Returns the median short side of the training images, or None if they are not small."""
+def usual_shape(layout: Layout, *, at_any_size: bool = False) -> Shape | None:
+    """Returns that of the training images, or None if they are not small."""
     if not layout.train:
         return None
-    short_sides, large = [], 0
+    short_sides, large, oblong = [], 0, 0
     with mirror.naming_addresses():
         source = _source_to_sample(layout)
         rows = randomness.permutation(randomness.derive("image sizes"), len(source))[:_SAMPLED].tolist()
@@ -37,12 +42,13 @@ def usual_side(layout: Layout, *, at_any_size: bool = False) -> int | None:
             with contextlib.suppress(decode.Unreadable):
                 size = decode.stored_size(content)
                 short_sides.append(min(size))
+                oblong += size[0] != size[1]
                 large += max(size) > LONGEST_SIDE and not at_any_size
             if large > _LARGE_SHARE * len(rows):
                 return None
     if not short_sides or large > _LARGE_SHARE * len(short_sides):
         return None
-    return statistics.median_low(short_sides)
+    return Shape(statistics.median_low(short_sides), oblong <= _LARGE_SHARE * len(short_sides))
 
 
 def _source_to_sample(layout: Layout) -> Source:

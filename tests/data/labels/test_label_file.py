@@ -1,4 +1,3 @@
-import contextlib
 import json
 from pathlib import Path
 
@@ -150,8 +149,14 @@ def test_tags_are_told_from_names_of_several_words(labels, are_tags):
     images = [f"{number}.jpg" for number in range(len(labels))]
     listing = listed("".join(f"{image}\t{label}\n" for image, label in zip(images, labels, strict=True)), images)
     assert listing.labels == labels
-    with pytest.raises(InputError, match="several tags") if are_tags else contextlib.nullcontext():
-        tags.require_one_each(labels, "labels.tsv")
+    assert bool(tags.doubt(labels, "labels.tsv")) == are_tags
+
+
+@pytest.mark.parametrize(
+    "labels", [["mild", "severe", "very mild", "very severe"], [f"{a} of {b}" for a in "AKQ" for b in "wxyz"]]
+)
+def test_names_whose_words_recombine_are_not_refused(labels):
+    assert not tags.are_plainly_lists(labels)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "mac-roman", "utf-16-le"])
@@ -161,7 +166,7 @@ def test_text_that_does_not_say_its_encoding_is_never_guessed(encoding):
 
 
 def test_tags_are_trained_on_only_once_the_user_has_said_what_they_are(capsys):
-    cells = ["sun", "sun sea", "rain sea", "rain"] * 2
+    cells = ["sun", "sun sea", "sun rain sea", "rain"] * 2
     pictures.write("d", {f"{n}.png": pictures.encoded(pictures.photo(8, 8, n), "PNG") for n in range(8)})
     pictures.write("d", {"labels.csv": "".join(f"{n}.png,{cell}\n" for n, cell in enumerate(cells))})
     run = ["--data", "d", "--epochs", "1", "--loader-workers", "0"]
