@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from hvdtrain.redaction.output import redact_uncaught_errors
-
 if TYPE_CHECKING:
     from hvdtrain.callbacks import Callback
     from hvdtrain.config import TrainConfig
@@ -34,8 +32,6 @@ _HOMES = {
 }
 __all__ = ["Accumulator", "Callback", "FitResult", "HvdtrainError", "InputError", "Loop", "Mean", "Sum"]
 __all__ += ["TrainConfig", "Trainer", "ValidationResult", "gather", "launch", "load", "rank_zero_first", "tune"]
-
-redact_uncaught_errors()
 
 
 def __getattr__(name: str) -> Any:

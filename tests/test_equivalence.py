@@ -57,6 +57,7 @@ def test_rank_0s_model_scores_and_predicts_each_image_once(ended, workers, size)
         "correct_top5": (place < 5).sum(),
         "loss": pytest.approx(F.cross_entropy(outputs, data.labels).item(), abs=1e-6),
         "skipped": 0,
+        "unlabelled": 0,
         "custom": {},
     }
     torch.testing.assert_close(got[f"predict {size}"], outputs)

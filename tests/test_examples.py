@@ -142,7 +142,7 @@ def test_the_sweep_trains_each_rate_on_its_own_pair_of_workers():
     assert "The best rate is 0.01," in jobs.run(example("sweep.py", 4, how="mpirun"))
     for rate in (0.001, 0.01):
         last = jobs.records(f"runs/sweep/lr{rate}", "step")[-1]
-        assert (last["world_size"], last["global_batch"], last["lr"]) == (2, 64, rate)
+        assert (last["world_size"], last["global_batch"], last["lr"]) == (2, 64, pytest.approx(rate / 1000))
 
 
 @pytest.mark.launch

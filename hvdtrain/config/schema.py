@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from hvdtrain.config import fields as kinds
 from hvdtrain.config.fields import About, Amount, Count, PathText, Positive, Share, Whole, setting
 from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.redaction.output import redacting
 from hvdtrain.redaction.text import redacted_value
 from hvdtrain.system.address import admit
 
@@ -262,7 +263,8 @@ class TrainConfig(BaseModel):
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise InputError(_explain(error)) from None
+            with redacting():  # the traceback quotes the caller's line
+                raise InputError(_explain(error)) from None
         for names in ALTERNATIVES:
             if len(given := [flag(name) for name in names if getattr(self, name) is not None]) > 1:
                 raise InputError(f"{' and '.join(given)} set the same learning rate. Give only one of them.")

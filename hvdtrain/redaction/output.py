@@ -31,14 +31,17 @@ def redacting() -> Iterator[None]:
         yield
     except BaseException as error:
         _redact_error(error, set())
+        _redact_uncaught_errors()
         raise
     finally:
         _open_blocks.remove(block)
 
 
-def redact_uncaught_errors() -> None:
+def _redact_uncaught_errors() -> None:
     """Masks the secrets in Python's last traceback, which quotes the script's lines and so the addresses in them."""
-    sys.excepthook = redacting()(sys.excepthook)
+    if not hasattr(sys.excepthook, "_hvdtrain_redacts"):
+        sys.excepthook = redacting()(sys.excepthook)
+        vars(sys.excepthook)["_hvdtrain_redacts"] = True
 
 
 def _filter_stream(stream: Any) -> None:

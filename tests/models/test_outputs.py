@@ -95,8 +95,8 @@ def test_the_commands_take_such_a_model(monkeypatch):
         )
         == 0
     )
-    assert main(["predict", "d/val", "--weights", "r/last.pt"]) == 0
+    assert main(["predict", "d/val", "--weights", "r/last.pt", "--arch", "named_outputs:Net"]) == 0
     rows = list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
     assert [row["class"] for row in rows] == [row["file"].split("/")[0] for row in rows]
-    assert main(["export", "--weights", "r/last.pt", "--output", "m.pt2"]) == 0
+    assert main(["export", "--weights", "r/last.pt", "--arch", "named_outputs:Net", "--output", "m.pt2"]) == 0
     assert torch.export.load("m.pt2").module()(torch.zeros(2, 3, 8, 8)).shape == (2, 3)

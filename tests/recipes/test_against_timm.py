@@ -102,10 +102,10 @@ def test_ten_updates_are_timms(recipe, monkeypatch):
         seen.append([batch.targets])
         return mix(task, batch)
 
-    def recording_loss(task, model, batch, *, training):
+    def recording_loss(task, model, batch, *, training, means):
         if training:
             seen[-1] += [batch.inputs.clone(), batch.targets, torch.get_rng_state(), copy.deepcopy(model.state_dict())]
-        return loss_of(task, model, batch, training=training)
+        return loss_of(task, model, batch, training=training, means=means)
 
     monkeypatch.setattr(Task, "mix", recording_mix)
     monkeypatch.setattr(Task, "loss", recording_loss)

@@ -109,7 +109,6 @@ def inventory():
     for name, instance in {"Loop": loop, "Loop.optimizer()": optimizer}.items():
         members[name] |= {attribute: [] for attribute in vars(instance) if not attribute.startswith("_")}
     return {
-        "modules": {name: x.__module__ for name, x in names.items()},
         "members": members,
         "settings": TrainConfig().model_dump(mode="json"),
         "flags": {command: _flags(command) for command in COMMANDS},

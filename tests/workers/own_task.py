@@ -23,6 +23,8 @@ SETTINGS = {
     "epochs": 3,
     "lr": 0.05,
     "warmup_epochs": 0,
+    "milestones": (30, 60, 80),
+    "fit_schedule": False,
     "device": "cpu",
     "log_every": 1,
 }

@@ -7,6 +7,7 @@ from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.own import changes
 from hvdtrain.data.own.dataset import UserSplit
 from hvdtrain.data.own.samples import Sketches, are_alike
+from hvdtrain.errors import HvdtrainError
 
 _FIRST_PAUSE, _SHORT_LIFE = 5.0, 30.0  # seconds
 
@@ -41,7 +42,11 @@ class Copies:
         """
         for split in self._splits:
             probes = split.probes()[:2]
-            theirs, ours = Sketches.of(loader.stream(split, probes)), Sketches.of(map(split.load, probes))
+            try:
+                theirs = Sketches.of(loader.stream(split, probes))
+            except HvdtrainError:  # the first step meets it too, when the run can record it
+                return None
+            ours = Sketches.of(map(split.load, probes))
             is_alike = all(map(are_alike, ours.inputs + ours.targets, theirs.inputs + theirs.targets))
             if not is_alike and split.sketches() == split.sketches():  # or it draws in a way that we cannot seed
                 return split
