@@ -117,6 +117,7 @@ def _wait_for_all(cluster: "Cluster") -> None:
 class _Excepthook:
     """Ends the job as the command line does, after the hook that was there before has seen the error."""
 
+    _hvdtrain_redacts = True  # so it needs no masking around it
     is_running = False  # other libraries' hooks call the one before them, which may be an earlier one of ours
 
     def __init__(self, before: Callable[..., object]) -> None:
@@ -127,7 +128,7 @@ class _Excepthook:
             return
         _Excepthook.is_running = True
         # torch's hook, if it is around this one, collects sys.stderr and drops it all when this one raises.
-        with contextlib.redirect_stderr(sys.__stderr__):
+        with contextlib.redirect_stderr(sys.__stderr__), redacting():
             with contextlib.suppress(OSError):  # as on a full disk, which may be the very error to report
                 printed = _output_of(lambda: self._before(kind, error, trace))
                 if not any(word and word in printed for word in (kind.__name__, str(error))):

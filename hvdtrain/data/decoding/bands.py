@@ -42,7 +42,10 @@ def surplus(data: bytes) -> str | None:
     if not data.startswith(SIGNATURES) or not (pages := list(_pages(data))):
         return None
     first, *others = pages
-    bands, colours = first.get(Tag.SamplesPerPixel, 1), _COLOUR_BANDS.get(first.get(Tag.PhotometricInterpretation), 1)
+    bands, colours = (
+        first.get(Tag.SamplesPerPixel, 1),
+        _COLOUR_BANDS.get(first.get(Tag.PhotometricInterpretation, 1), 1),
+    )
     has_alpha = bands == colours + 1 and np.ravel(first.get(Tag.ExtraSamples, 0))[0] in _ALPHAS
     if bands > colours + has_alpha:
         return f"it has {bands} bands, and only {colours} would be used"
@@ -58,4 +61,4 @@ def is_measurement(alpha: NDArray[Any]) -> bool:
     Real transparency leaves most pixels fully opaque or fully clear.
     """
     opaque = 1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max
-    return np.count_nonzero((alpha == 0) | (alpha == opaque)) < alpha.size / 2
+    return bool(np.count_nonzero((alpha == 0) | (alpha == opaque)) < alpha.size / 2)

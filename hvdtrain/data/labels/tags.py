@@ -11,6 +11,7 @@ from hvdtrain.keywords import literal
 _SEPARATORS = "|;,"  # in the order in which they are preferred
 _WHOLE = "\0"  # a separator that no cell holds
 _MARKS = {"0": False, "-1": False, "false": False, "1": True, "true": True}
+_AMOUNT = re.compile(r"\d+(,\d{3})*")
 _WORDS = re.compile(r"[^\s,;|+\[\]'\"]+")
 
 
@@ -28,6 +29,8 @@ def _look_like_lists(labels: Collection[str]) -> str | None:
 
 def doubt(labels: Collection[str], where: str) -> str | None:
     """Returns a notice if a run that is not multi-label may be making a class of each combination of tags."""
+    if all(map(_AMOUNT.fullmatch, labels)) and any(",0" in label for label in labels):
+        return None  # no tag is written as 000
     if not (example := _look_like_lists(labels)):
         return None
     distinct = {tag for label in labels for tag in _WORDS.findall(label)}

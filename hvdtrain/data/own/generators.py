@@ -30,7 +30,7 @@ class Generators:
         own = [x for x in own if not isinstance(x, random.SystemRandom)]
         self._found = [x.bit_generator if isinstance(x, np.random.Generator) else x for x in own]
         # albumentations gives one seed to all steps of a pipeline, which must not all make the same draws.
-        steps = (x for x in every if type(x).__module__.startswith("albumentations."))
+        steps = (x for x in every if str(type(x).__module__).startswith("albumentations."))
         roles = {id(value): type(step).__name__ for step in steps for value in getattr(step, "__dict__", {}).values()}
         starts = [(roles.get(id(x)), _as_text(_state(found))) for x, found in zip(own, self._found, strict=True)]
         numbers: dict[object, int] = {}
@@ -44,7 +44,7 @@ class Generators:
         for number, generator in zip(self._numbers, self._found, strict=True):
             own = randomness.derive("generator", seed, number)
             if type(generator) is np.random.PCG64:  # NumPy's default, whose own seeding is slow
-                state = {"state": own * _SPREAD % 2**128, "inc": own << 1 | 1}
+                state: Any = {"state": own * _SPREAD % 2**128, "inc": own << 1 | 1}
                 generator.state = {"bit_generator": "PCG64", "state": state, "has_uint32": 0, "uinteger": 0}
             elif isinstance(generator, np.random.BitGenerator):
                 generator.state = type(generator)(own).state
