@@ -7,7 +7,7 @@ import itertools
 import time
 from statistics import median
 
-from hvdtrain.plan import Plan, Progress
+from hvdtrain.plan.steps import Plan, Progress
 
 IMAGES, BATCH, STEPS, ROUNDS = 14_197_122, 32, 400, 9  # ImageNet-21k, so that an epoch has that many steps
 

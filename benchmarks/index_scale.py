@@ -35,7 +35,7 @@ def start(root, with_epoch):
 
     from hvdtrain import TrainConfig
     from hvdtrain.data.loading.loader import Loader
-    from hvdtrain.plan import Plan, Progress
+    from hvdtrain.plan.steps import Plan, Progress
     from hvdtrain.run.data import open_images
 
     me, began = psutil.Process(), time.perf_counter()

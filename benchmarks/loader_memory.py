@@ -14,7 +14,7 @@ import psutil
 from benchmarks.training import link_data_set
 from hvdtrain import TrainConfig
 from hvdtrain.data.loading.loader import Loader
-from hvdtrain.plan import Plan, Progress
+from hvdtrain.plan.steps import Plan, Progress
 from hvdtrain.run.data import open_images
 
 BATCH, BATCHES = 256, 500

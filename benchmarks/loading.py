@@ -26,7 +26,7 @@ from torchvision.transforms import v2
 
 from hvdtrain import TrainConfig, recipes
 from hvdtrain.cli import main as hvdtrain
-from hvdtrain.plan import Plan, Progress
+from hvdtrain.plan.steps import Plan, Progress
 from hvdtrain.run.data import open_images
 
 SIZE, BATCH = 224, 50

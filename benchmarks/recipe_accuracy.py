@@ -24,7 +24,7 @@ from timm.data.random_erasing import RandomErasing
 from torchvision import transforms
 
 from hvdtrain import TrainConfig, Trainer
-from hvdtrain.data.sources import idx
+from hvdtrain.data.layouts import idx
 from tests.support import timm_parts
 
 SHORT = {"epochs": 4, "warmup_epochs": 0, "lr": 4e-3}

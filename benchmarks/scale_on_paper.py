@@ -14,7 +14,7 @@ import torchvision
 from hvdtrain.cluster.buckets import cut
 from hvdtrain.forecast import scaling
 from hvdtrain.forecast.estimate import FOR_GPUS
-from hvdtrain.plan import Plan
+from hvdtrain.plan.steps import Plan
 
 IMAGES_PER_S, IMAGENET = 2470, 1_281_167
 

@@ -40,8 +40,8 @@ def augmented(content):
 def ours(bucket):
     from hvdtrain import TrainConfig
     from hvdtrain.data.loading.loader import Loader
-    from hvdtrain.lanes import Lanes
-    from hvdtrain.plan import Plan, Progress
+    from hvdtrain.plan.shard_shuffle import Lanes
+    from hvdtrain.plan.steps import Plan, Progress
     from hvdtrain.run.data import open_images
 
     config = TrainConfig(data=f"s3://{bucket}/tars", image_size=224, resize_size=256, num_classes=1000, hold_out=0)

@@ -18,7 +18,7 @@ import torch
 from PIL import Image
 
 from hvdtrain import TrainConfig, Trainer
-from hvdtrain.data.sources import idx
+from hvdtrain.data.layouts import idx
 from tests.support.pictures import write_idx
 
 WAYS = {

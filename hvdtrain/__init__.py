@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hvdtrain.callbacks import Callback
+    from hvdtrain.cluster.spawn.launch import launch
     from hvdtrain.config import TrainConfig
     from hvdtrain.errors import HvdtrainError, InputError
     from hvdtrain.inference.classifier import load
-    from hvdtrain.launching.launch import launch
     from hvdtrain.metrics import Mean, Sum
     from hvdtrain.own_loop.collectives import Accumulator, gather, rank_zero_first
     from hvdtrain.own_loop.loop import Loop
@@ -22,7 +22,7 @@ _HOMES = {
     "config": ["TrainConfig"],
     "errors": ["HvdtrainError", "InputError"],
     "inference.classifier": ["load"],
-    "launching.launch": ["launch"],
+    "cluster.spawn.launch": ["launch"],
     "metrics": ["Mean", "Sum"],
     "own_loop.collectives": ["Accumulator", "gather", "rank_zero_first"],
     "own_loop.loop": ["Loop"],

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 import hvdtrain
 from hvdtrain.cli import COMMANDS, calibrate, main, train
 from hvdtrain.config import reference
-from hvdtrain.forecast import rehearsal
+from hvdtrain.forecast import timed_steps
 from tests.support import jobs, needs, pictures, toy
 from tests.support.needs import ROOT
 
@@ -74,7 +74,7 @@ def check(words):
         case ["hvdtrain", "install-horovod" | "doctor"]:  # tests/install runs them
             assert words[1] in COMMANDS
         case ["hvdtrain", *arguments] if "--dry-run" in arguments:
-            with mock.patch.object(rehearsal, "SECONDS", 0.01):
+            with mock.patch.object(timed_steps, "SECONDS", 0.01):
                 assert main([*arguments, "--arch", "small_cnn", "--image-size", "32", "--loader-workers", "0"]) == 0
         case ["hvdtrain", *arguments]:
             assert main(arguments) == 0

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from hvdtrain.cli import main
-from hvdtrain.data.sources import idx
+from hvdtrain.data.layouts import idx
 from tests.support import hosts, jobs, needs, pictures
 from tests.support.needs import ROOT
 

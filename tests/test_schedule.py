@@ -7,7 +7,7 @@ from hvdtrain import InputError, Loop, TrainConfig, Trainer
 from hvdtrain.cli.parsing import parse_config
 from hvdtrain.config.resolve import in_vain, resolve, resumed
 from hvdtrain.config.schema import part
-from hvdtrain.plan import Plan, Progress
+from hvdtrain.plan.steps import Plan, Progress
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from tests.support import jobs, toy
 from tests.support.recipes import resolved

@@ -19,7 +19,7 @@ from hvdtrain.adaptive.timing import BatchSizes, Clock, StepTime
 from hvdtrain.cluster.gradients import BeforeSending, NamedParameters
 from hvdtrain.cluster.team import Team
 from hvdtrain.errors import InputError
-from hvdtrain.plan import Plan, Progress, Step
+from hvdtrain.plan.steps import Plan, Progress, Step
 from hvdtrain.system.device import room_to_grow
 from hvdtrain.system.terminal import duration
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hvdtrain.adaptive.timing import BatchSizes
 from hvdtrain.cluster.gradients import BeforeSending, NamedParameters
-from hvdtrain.plan import Plan, Progress, Step
+from hvdtrain.plan.steps import Plan, Progress, Step
 
 _NOTHING = contextlib.nullcontext()
 

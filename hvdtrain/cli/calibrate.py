@@ -22,12 +22,12 @@ def main(words: Sequence[str]) -> int:
     config, file = parse(words)
     with quick_imports():
         from hvdtrain.cluster.stalls.watchdog import watching
-        from hvdtrain.data.remote import mirror
         from hvdtrain.forecast.calibrate import calibrate
         from hvdtrain.run.startup import join
+        from hvdtrain.storage import remote_tree
 
     team = join(config, None)
-    mirror.begin(config.cache_size)
+    remote_tree.begin(config.cache_size)
     with watching(team.cluster, config.stall_timeout):
         calibrate(config.replace(skip_unreadable=True), file, team)
     return 0

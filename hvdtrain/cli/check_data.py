@@ -24,12 +24,12 @@ def main(words: Sequence[str]) -> int:
     from PIL import Image
 
     from hvdtrain.cli.data_tools import opened
-    from hvdtrain.data.remote import mirror
     from hvdtrain.data.tools.check import check
+    from hvdtrain.storage import remote_tree
 
     require_local(sheet := options["sheet"], "--sheet")
     if not (sheet.parent.is_dir() and sheet.suffix.lower() in Image.registered_extensions()):  # ahead of the long read
         raise InputError(f"Cannot write the contact sheet {sheet}. Give --sheet FILE.png, in a folder that exists.")
-    mirror.begin(config.cache_size)
+    remote_tree.begin(config.cache_size)
     with opened(layered([given(config), {"data": options["folder"], "skip_unreadable": True}])) as (data, processes):
         return 1 if check(data, sheet, processes) else 0

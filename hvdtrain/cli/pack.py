@@ -23,16 +23,16 @@ def main(words: Sequence[str]) -> int:
     encoding.add_argument("--raw", action="store_true", help="store pixels: faster to load, about 9 times as large")
     config, options = parser.parse_settings(words, _SETTINGS)
     from hvdtrain.cli.data_tools import opened
-    from hvdtrain.data.remote import mirror
-    from hvdtrain.data.sources.detect import detect
-    from hvdtrain.data.sources.layout import DataSettings
+    from hvdtrain.data.layouts.detect import detect
+    from hvdtrain.data.layouts.layout import DataSettings
     from hvdtrain.data.tools.pack import pack
+    from hvdtrain.storage import remote_tree
 
     require_local(options["destination"], "The pack's folder")
     if options["destination"].resolve().is_relative_to(Path(options["source"]).resolve()):
         raise InputError(f"{options['destination']} is inside {options['source']}. Pack into a folder beside it.")
     config = layered([given(config), {"data": options["source"], "image_size": 1, "small_images": False}])
-    mirror.begin(config.cache_size)
+    remote_tree.begin(config.cache_size)
     if detect(part(config, DataSettings)).small_side:
         raise InputError(f"{config.data} is small and is read into memory, so a pack would gain nothing.")
     size, quality = options["size"], None if options["raw"] else options["quality"]

@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
 
-from hvdtrain.keywords import keywords, literal
 from hvdtrain.system import limits
 from hvdtrain.system.address import is_address, public
+from hvdtrain.system.keywords import keywords, literal
 
 _DECIMAL = r"(\d+\.?\d*|\.\d+)"
 _TIMM_POLICY = (

@@ -15,7 +15,7 @@ from hvdtrain.config.schema import (
     is_default,
     layered,
 )
-from hvdtrain.data.decoding.policies import replaces_color_jitter
+from hvdtrain.data.augmentation.policies import replaces_color_jitter
 from hvdtrain.errors import InputError
 from hvdtrain.schedule import GOYAL_EPOCHS, LR_PER_256
 

@@ -7,9 +7,9 @@ import yaml
 
 from hvdtrain.config.schema import TrainConfig, given
 from hvdtrain.errors import InputError
-from hvdtrain.keywords import literal
 from hvdtrain.system import limits
 from hvdtrain.system.files import read_text
+from hvdtrain.system.keywords import literal
 
 FORMAT_VERSION = 1
 

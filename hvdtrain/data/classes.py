@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.indexing.listing import is_number
-from hvdtrain.data.labels import class_file
-from hvdtrain.data.naming import some
-from hvdtrain.data.sources.base import Source
+from hvdtrain.data.formats.listing import is_number
+from hvdtrain.data.formats.source import Source
+from hvdtrain.data.tables import class_file
 from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.system.text import some
 
 _UNUSED, _WORDNET_ID = re.compile(r"unused \d+"), re.compile(r"n\d{8}")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.sources.base import Source
+from hvdtrain.data.formats.source import Source
 
 _HASH = np.dtype("<u8")
 

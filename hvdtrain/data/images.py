@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from hvdtrain import randomness
+from hvdtrain.data.augmentation.distortion import Distortion
+from hvdtrain.data.augmentation.transforms import Transform
 from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable
-from hvdtrain.data.decoding.distortion import Distortion
-from hvdtrain.data.decoding.transforms import Transform
-from hvdtrain.data.sources.base import Reader, Source
+from hvdtrain.data.formats.source import Reader, Source
 from hvdtrain.data.split import Batch, Loadable, Split
 from hvdtrain.errors import InputError
-from hvdtrain.plan import BatchRequest
-from hvdtrain.remote.cache import Cache, Piece
+from hvdtrain.plan import randomness
+from hvdtrain.plan.steps import BatchRequest
+from hvdtrain.storage.cache import Cache, Piece
 
 _SAMPLED_FOR_FINGERPRINT = 8
 

@@ -2,10 +2,10 @@
 
 import re
 
-from hvdtrain.data.labels import tags
-from hvdtrain.data.naming import some
-from hvdtrain.data.sources.base import Source
+from hvdtrain.data.formats.source import Source
+from hvdtrain.data.tables import tags
 from hvdtrain.errors import InputError
+from hvdtrain.system.text import some
 
 _FRACTION = re.compile(r"[-+]?\d*[.,]\d+([eE][-+]?\d+)?")
 _NUMBER = re.compile(r"[-+]?(\d+|\d*[.,]\d+)([eE][-+]?\d+)?")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.indexing.listing import is_number
-from hvdtrain.data.indexing.tags import is_list, parts
-from hvdtrain.data.labels import tags
-from hvdtrain.data.sources.base import Source
+from hvdtrain.data.formats.label_lists import is_list, parts
+from hvdtrain.data.formats.listing import is_number
+from hvdtrain.data.formats.source import Source
+from hvdtrain.data.tables import tags
 from hvdtrain.errors import InputError
 
 

@@ -10,24 +10,24 @@ import torch
 from numpy.typing import NDArray
 
 from hvdtrain.data import classes as class_map
-from hvdtrain.data import held_out, label_checks, multi_label, parting, scale
+from hvdtrain.data import held_out, hold_out, label_checks, multi_label, pixel_checks
+from hvdtrain.data.augmentation import transforms
+from hvdtrain.data.augmentation.distortion import Distortion
+from hvdtrain.data.augmentation.transforms import Augmentation, CentreCrop, Preprocessing, RandomCropAndFlip, Transform
 from hvdtrain.data.classes import Known
-from hvdtrain.data.decoding import transforms
 from hvdtrain.data.decoding.decode import Decoding
-from hvdtrain.data.decoding.distortion import Distortion
-from hvdtrain.data.decoding.transforms import Augmentation, CentreCrop, Preprocessing, RandomCropAndFlip, Transform
-from hvdtrain.data.gpu_decode import DecodedOnDevice, decoder_problem
+from hvdtrain.data.formats.listing import extension, is_number
+from hvdtrain.data.formats.source import Source
+from hvdtrain.data.hold_out import Part, Parts
 from hvdtrain.data.images import ImageSplit
-from hvdtrain.data.indexing.listing import extension, is_number
-from hvdtrain.data.naming import some
-from hvdtrain.data.parting import Part, Parts
-from hvdtrain.data.remote import mirror
-from hvdtrain.data.sources.base import Source
-from hvdtrain.data.sources.detect import detect
-from hvdtrain.data.sources.layout import DataSettings, Layout
+from hvdtrain.data.layouts.detect import detect
+from hvdtrain.data.layouts.layout import DataSettings, Layout
+from hvdtrain.data.loading.gpu_decode import DecodedOnDevice, decoder_problem
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
+from hvdtrain.storage import remote_tree
 from hvdtrain.system import heartbeat
+from hvdtrain.system.text import some
 
 _WHOLE_RANGES = [(0.0, 65535.0), (0.0, 1.0)]  # as 16 bits and floats are read without a --pixel-range
 
@@ -57,10 +57,10 @@ def as_validated(source: Source, class_of_label: NDArray[np.int64], of_model: Pr
 def with_pixel_range(
     of_model: Preprocessing, sources: Sequence[Source], known: Known
 ) -> tuple[Preprocessing, list[str]]:
-    scale.require_decoders(sources)
+    pixel_checks.require_decoders(sources)
     if known.is_resumed:  # it goes on as it began
         return of_model, []
-    found, notices = scale.settle(sources, of_model.pixel_range, known)
+    found, notices = pixel_checks.settle(sources, of_model.pixel_range, known)
     return of_model._replace(pixel_range=found), notices
 
 
@@ -70,10 +70,10 @@ def _with_range_of_pack(
     """A pack's training images were brought to 8 bits with one range, which must hold for its original files too."""
     packed = tuple(layout.pixel_range) if layout.pixel_range else None
     if not of_model.pixel_range and not known.predates_pixel_range:
-        scale.require_decoders(sources)
+        pixel_checks.require_decoders(sources)
         return of_model._replace(pixel_range=packed), []
     fitting = [packed] if packed else _WHOLE_RANGES
-    if training and of_model.pixel_range not in fitting and scale.has_deep_images(sources):
+    if training and of_model.pixel_range not in fitting and pixel_checks.has_deep_images(sources):
         black, white = fitting[0]
         raise InputError(
             f"The training images of {layout.description} were read with --pixel-range {black:g} {white:g}, and this "
@@ -111,14 +111,14 @@ def passed_over(sources: Sequence[Source]) -> Counter[str]:
 
 def _parts(layout: Layout, given: DataSettings, known: Known, *, training: bool) -> Parts:
     needs_classes = not (given.classes or known.classes or layout.classes)
-    parts = parting.open_parts(layout, given, training=training, needs_classes=needs_classes)
+    parts = hold_out.open_parts(layout, given, training=training, needs_classes=needs_classes)
     if layout.is_called_validation and parts.train and not (training or parts.val):
         source, classes = parts.train.source, known.classes or ()
         if given.multi_label:
             source = multi_label.Tags([source], layout.description, classes, training=False).as_labels(source)
         if set(source.label_names).isdisjoint(classes):  # or it was trained on most of it
             return Parts(val=parts.train, notices=["The folder is named as a validation set, so all of it is scored."])
-    return parting.with_hold_out(
+    return hold_out.with_hold_out(
         parts, given.hold_out, known.held_out, training=training, by_class=not given.multi_label
     )
 
@@ -128,10 +128,10 @@ def open_data(
     given: DataSettings, of_model: Preprocessing, augmentation: Augmentation | None, known: Known
 ) -> Data[ImageSplit]:
     """Without `augmentation`, it is for scoring."""
-    with mirror.naming_addresses():
+    with remote_tree.naming_addresses():
         data = _open_data(given.with_paths(), of_model, augmentation, known)
     return dataclasses.replace(
-        data, description=mirror.shown(data.description), notices=[*map(mirror.shown, data.notices)]
+        data, description=remote_tree.shown(data.description), notices=[*map(remote_tree.shown, data.notices)]
     )
 
 
@@ -152,7 +152,7 @@ def _open_data(
                 first, layout.description, is_single_label=known.is_single_label
             )
     classes = class_map.choose(first, given.classes, layout.classes or first.classes, known, training=training)
-    scale.require_plain_pictures(sources)
+    pixel_checks.require_plain_pictures(sources)
     if layout.keeps_originals:
         of_model, of_pixels = _with_range_of_pack(layout, of_model, sources, known, training=training)
     else:
@@ -178,7 +178,7 @@ def _open_data(
     try:
         test = opened(parts.test, "test")
     except InputError as error:
-        notices.append(parting.unscored_test(error, given))
+        notices.append(hold_out.unscored_test(error, given))
     tables = list(dict.fromkeys(os.path.basename(path) for source in sources for path in source.tables))
     description = layout.description + (f" with {some(tables, 4)}" if tables else "")
     if train and augmentation:

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain import randomness
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.errors import InputError
-from hvdtrain.lanes import Lanes
+from hvdtrain.plan import randomness
+from hvdtrain.plan.shard_shuffle import Lanes
 from hvdtrain.system import limits
 
 Shuffle = Literal["global", "shards"]

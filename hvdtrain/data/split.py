@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from hvdtrain.errors import InputError
-from hvdtrain.plan import BatchRequest
-from hvdtrain.remote.cache import Cache, Piece
+from hvdtrain.plan.steps import BatchRequest
+from hvdtrain.storage.cache import Cache, Piece
 from hvdtrain.system.device import moved
 
 Collate = Callable[[list[Any]], Any]

@@ -7,18 +7,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.data.classes import Known
-from hvdtrain.data.decoding.transforms import Preprocessing
-from hvdtrain.data.indexing import archives, index
-from hvdtrain.data.indexing.listing import Listing, is_image
+from hvdtrain.data.formats import archives, index
+from hvdtrain.data.formats.listing import Listing, is_image
+from hvdtrain.data.formats.stored import indexed
+from hvdtrain.data.layouts.places import images_in
 from hvdtrain.data.opening import as_validated, passed_over, with_pixel_range
-from hvdtrain.data.remote import mirror
-from hvdtrain.data.sources.places import images_in
-from hvdtrain.data.sources.stored import indexed
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.errors import InputError
-from hvdtrain.plan import BatchRequest
-from hvdtrain.remote.cache import Cache, Piece
+from hvdtrain.plan.steps import BatchRequest
+from hvdtrain.storage import remote_tree
+from hvdtrain.storage.cache import Cache, Piece
 from hvdtrain.system import files, heartbeat
 
 
@@ -38,13 +38,13 @@ class Unlabelled(Split):
 
     @heartbeat.doing("working", "listing the images")
     def __init__(self, path: str, of_model: Preprocessing, known: Known) -> None:
-        if not os.path.exists(path := mirror.folder_for(path, "The path")):
+        if not os.path.exists(path := remote_tree.folder_for(path, "The path")):
             raise files.missing(path, "The path")
         where = Path(path).absolute()
         root = str(where if where.is_dir() else where.parent)
-        with mirror.naming_addresses():
+        with remote_tree.naming_addresses():
             source = indexed(root, index.cached(("unlabelled", str(where)), lambda: _scan(where)))
-        self._root = os.path.join(mirror.shown(root) if mirror.holding(root) else root, "")
+        self._root = os.path.join(remote_tree.shown(root) if remote_tree.holding(root) else root, "")
         of_model, self.notices = with_pixel_range(of_model, [source], known)
         self.passed_over = passed_over([source])
         self._images = as_validated(source, np.zeros(1, np.int64), of_model, skips=True)

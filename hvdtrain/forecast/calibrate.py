@@ -14,14 +14,14 @@ from hvdtrain.cluster.reduction import Reduction
 from hvdtrain.cluster.team import Team
 from hvdtrain.config.inputs import input_paths
 from hvdtrain.config.schema import TrainConfig, part
+from hvdtrain.data.formats import shard_index
 from hvdtrain.data.images import ImageSplit
-from hvdtrain.data.remote import surveys
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.forecast import calibration
 from hvdtrain.forecast.calibration import Allreduce, Calibration, Worker
 from hvdtrain.forecast.scaling import GBIT
 from hvdtrain.forecast.wording import span
-from hvdtrain.plan import BatchRequest
+from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.run.bottleneck import SLOWER
 from hvdtrain.run.data import open_without_model
 from hvdtrain.run.summary import count
@@ -41,7 +41,7 @@ def calibrate(config: TrainConfig, path: Path, team: Team) -> None:
     output = Output(path, "--output", "a calibration", lambda earlier: calibration.read(str(earlier)))
     team.lead(partial(output.require_free, input_paths(config)))
     hardware = claim(part(config, HardwareSettings), team)
-    data = surveys.together(team, partial(open_without_model, config))
+    data = shard_index.together(team, partial(open_without_model, config))
     split = data.train or data.val
     assert split
     allreduces = list(_allreduces(hardware, team))

@@ -12,8 +12,8 @@ from hvdtrain.config import TrainConfig
 from hvdtrain.errors import InputError, is_out_of_memory
 from hvdtrain.forecast import stand_in, wording
 from hvdtrain.forecast.estimate import Target, estimate
-from hvdtrain.forecast.rehearsal import rehearse
-from hvdtrain.forecast.untouched import DryLaunch
+from hvdtrain.forecast.read_only import DryLaunch
+from hvdtrain.forecast.timed_steps import rehearse
 from hvdtrain.run import defaults, summary
 from hvdtrain.run.assembly import assemble
 from hvdtrain.run.session import Session

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from hvdtrain.forecast import scaling
 from hvdtrain.forecast.calibration import Calibration
-from hvdtrain.forecast.rehearsal import Rehearsal
 from hvdtrain.forecast.scaling import GBIT, Communication, Network, Pace
 from hvdtrain.forecast.stand_in import StandIn
-from hvdtrain.plan import Plan, Progress
+from hvdtrain.forecast.timed_steps import Rehearsal
+from hvdtrain.plan.steps import Plan, Progress
 from hvdtrain.run.training import Run
 
 # A usual cluster's network; and what two CPU workers on one host achieve.

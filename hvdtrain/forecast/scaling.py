@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hvdtrain.plan import Plan, Progress, assign
+from hvdtrain.plan.steps import Plan, Progress, assign
 
 GBIT = 1e9 / 8  # bytes
 

@@ -7,10 +7,10 @@ import psutil
 
 from hvdtrain.forecast import scaling
 from hvdtrain.forecast.estimate import Estimate
-from hvdtrain.forecast.rehearsal import Rehearsal
+from hvdtrain.forecast.read_only import nearest_existing
 from hvdtrain.forecast.stand_in import StandIn
-from hvdtrain.forecast.untouched import nearest_existing
-from hvdtrain.plan import Plan
+from hvdtrain.forecast.timed_steps import Rehearsal
+from hvdtrain.plan.steps import Plan
 from hvdtrain.run.summary import count
 from hvdtrain.run.training import Run
 from hvdtrain.schedule import Schedule

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from hvdtrain.data.classes import order
-from hvdtrain.data.indexing.listing import is_number
+from hvdtrain.data.formats.listing import is_number
 from hvdtrain.errors import InputError
 from hvdtrain.reporting.classes import Confusion
 

@@ -15,17 +15,17 @@ from torch import Tensor, nn
 
 from hvdtrain import checkpoint
 from hvdtrain.config.schema import layered, part
+from hvdtrain.data.augmentation.transforms import CentreCrop, Preprocessing
 from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable, open_picture, picture_of
-from hvdtrain.data.decoding.transforms import CentreCrop, Preprocessing
-from hvdtrain.data.sources.base import require_modest
+from hvdtrain.data.formats.source import require_modest
 from hvdtrain.errors import InputError
 from hvdtrain.inference.answers import answers
 from hvdtrain.models import catalogue, factory, weights
 from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
 from hvdtrain.redaction.output import redacting
-from hvdtrain.remote.store import locate
 from hvdtrain.run import defaults
+from hvdtrain.storage.store import locate
 from hvdtrain.system.address import inside, is_address, public
 
 ImageLike = str | os.PathLike[str] | Image.Image

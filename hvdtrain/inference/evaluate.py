@@ -9,8 +9,7 @@ from hvdtrain.checkpoint import copied
 from hvdtrain.cluster import rows
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig, resolve
-from hvdtrain.data import streams
-from hvdtrain.data.remote import mirror
+from hvdtrain.data.own import streams
 from hvdtrain.data.split import Collate, Split
 from hvdtrain.errors import InputError
 from hvdtrain.inference import class_order
@@ -25,12 +24,13 @@ from hvdtrain.run.assembly import Job, assemble
 from hvdtrain.run.bucket_folder import run_folder
 from hvdtrain.run.folder import RunFolder, new_default_folder
 from hvdtrain.step.overrides import Overrides
+from hvdtrain.storage import remote_tree
 from hvdtrain.system.device import on_host
 from hvdtrain.system.terminal import note, say
 
 
 def assemble_for_scoring(config: TrainConfig, overrides: Overrides, team: Team) -> Job:
-    mirror.begin(config.cache_size)
+    remote_tree.begin(config.cache_size)
     configs = team.gather(config)
     team.each(lambda: resolve.require_same(configs))
     return assemble(config, overrides, team, training=False)

@@ -20,7 +20,7 @@ from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
 from hvdtrain.config.inputs import input_paths
-from hvdtrain.data.decoding.transforms import Preprocessing
+from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.data.split import Data
 from hvdtrain.errors import HvdtrainError, InputError, extra
 from hvdtrain.inference import evaluate, folders

@@ -17,12 +17,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdtrain import randomness
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
 from hvdtrain.config.inputs import input_paths
+from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.data.classes import Known
-from hvdtrain.data.decoding.transforms import Preprocessing
 from hvdtrain.data.split import Batch, Data
 from hvdtrain.data.unlabelled import Unlabelled
 from hvdtrain.inference import embeddings, evaluate
@@ -30,7 +29,8 @@ from hvdtrain.inference.answers import Answer, answers
 from hvdtrain.models import buffers
 from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
-from hvdtrain.plan import BatchRequest
+from hvdtrain.plan import randomness
+from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.reporting.tables import writing_csv
 from hvdtrain.run import summary
 from hvdtrain.run.assembly import Job

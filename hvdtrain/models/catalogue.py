@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvdtrain import randomness
 from hvdtrain.errors import InputError, did_you_mean, extra, is_out_of_memory, one_line
-from hvdtrain.keywords import keywords
 from hvdtrain.models import factory, hub, small_cnn, stochastic_depth
 from hvdtrain.models.factory import HUB, TIMM
 from hvdtrain.models.modes import evaluating
+from hvdtrain.plan import randomness
 from hvdtrain.system import heartbeat
+from hvdtrain.system.keywords import keywords
 
 _IMAGE_SIZES = {"small_cnn": 32, "inception_v3": 299}
 _RESERVED = ("num_classes", "weights", "checkpoint_path", "cache_dir", "model_name")

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
+from hvdtrain.data.augmentation.transforms import CentreCrop
 from hvdtrain.data.decoding.decode import Picture
-from hvdtrain.data.decoding.transforms import CentreCrop
 from hvdtrain.errors import InputError, extra, one_line
 from hvdtrain.models.factory import HUB
 from hvdtrain.models.weights import Origin

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from hvdtrain import randomness
 from hvdtrain.errors import InputError
 from hvdtrain.models import heads
+from hvdtrain.plan import randomness
 
 _LAST_NORMS = {"BasicBlock": "bn2", "Bottleneck": "bn3"}  # in torchvision's ResNets and in timm's
 

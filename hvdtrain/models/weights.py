@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from hvdtrain import checkpoint
-from hvdtrain.data.decoding.transforms import Preprocessing
+from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.errors import InputError
 from hvdtrain.models import heads
-from hvdtrain.plan import Progress
-from hvdtrain.remote.file import download
+from hvdtrain.plan.steps import Progress
+from hvdtrain.storage.file import download
 from hvdtrain.system import heartbeat, limits
 from hvdtrain.system.address import is_address
 from hvdtrain.system.files import missing

@@ -8,20 +8,19 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from hvdtrain import randomness
 from hvdtrain.cluster.placement import HardwareSettings, claim
 from hvdtrain.cluster.team import PendingVotes, Votes
 from hvdtrain.config.resolve import resolve
 from hvdtrain.config.schema import TrainConfig, part, without_effect
-from hvdtrain.data import streams
 from hvdtrain.data.loading.prefetch import Prefetcher
-from hvdtrain.data.own import checks
+from hvdtrain.data.own import checks, streams
 from hvdtrain.data.split import Collate, Split
 from hvdtrain.errors import InputError
 from hvdtrain.own_loop.backward import Backward
 from hvdtrain.own_loop.state import LoopState
 from hvdtrain.own_loop.stepping import DistributedOptimizer, MicroBatches
-from hvdtrain.plan import Progress, Step, validation_requests
+from hvdtrain.plan import randomness
+from hvdtrain.plan.steps import Progress, Step, validation_requests
 from hvdtrain.run import consistency, summary
 from hvdtrain.run.folder import default_path
 from hvdtrain.run.session import Session

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from hvdtrain import randomness
 from hvdtrain.cluster.team import Votes
 from hvdtrain.data.loading.steps import LoadedMicroBatch
 from hvdtrain.errors import InputError
 from hvdtrain.exact.buffers import ExactBuffers
 from hvdtrain.own_loop.backward import Backward
+from hvdtrain.plan import randomness
 from hvdtrain.step.lr import LearningRate
 from hvdtrain.step.update import Update
 from hvdtrain.system.device import Hardware

@@ -13,28 +13,28 @@ from hvdtrain.cluster.placement import HardwareSettings, claim
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import resolve
 from hvdtrain.config.schema import TrainConfig, about, given, part, without_effect
-from hvdtrain.data import opening, shuffling, streams
+from hvdtrain.data import opening, shuffling
 from hvdtrain.data.classes import Known, order
+from hvdtrain.data.formats import shard_index
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.loading.prefetch import Prefetcher
-from hvdtrain.data.own import checks
+from hvdtrain.data.own import checks, streams
 from hvdtrain.data.own.checks import SampledTargets
-from hvdtrain.data.remote import surveys
-from hvdtrain.data.remote.patterns import is_pattern
 from hvdtrain.data.split import Batch, Data
 from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.evaluation.validator import Validator
 from hvdtrain.models import catalogue, factory, heads, modes, pretrained, surgery, weights
 from hvdtrain.models.modes import Modes
-from hvdtrain.plan import BatchRequest
+from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.run import balancing, best, consistency, defaults, epoch_files, fitting, memory_format, origins, teacher
 from hvdtrain.run.data import open_data
 from hvdtrain.step import mixing
 from hvdtrain.step.losses import LossSettings
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.step.task import Task
+from hvdtrain.storage.patterns import is_pattern
 from hvdtrain.system.address import is_address
 from hvdtrain.system.device import Hardware
-from hvdtrain.validator import Validator
 
 
 @dataclass
@@ -96,7 +96,7 @@ def assemble(
             factory.find(whole.arch)
         return whole
 
-    config = _with_absolute_paths(surveys.together(team, resolved))
+    config = _with_absolute_paths(shard_index.together(team, resolved))
     hardware = claim(part(config, HardwareSettings), team)
     with team.guard():
         if team.is_leader and not resumed and config.pretrained and not config.weights and overrides.model is None:
@@ -189,7 +189,7 @@ def _data_and_model(
             fitting.require_room(config, data, partial(_model, config, overrides, data), device, per_host)
         return data, _model(config, overrides, data)
 
-    data, model = surveys.together(team, opened)
+    data, model = shard_index.together(team, opened)
     if training or not data.is_numbered or known.classes or config.classes or config.num_classes:
         return data, model
     # Numbers are indices into the head, whose size shows only beside a model that has the weights' other shapes.

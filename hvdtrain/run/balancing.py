@@ -6,10 +6,10 @@ from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
 from hvdtrain.data.classes import named
 from hvdtrain.data.images import ImageSplit
-from hvdtrain.data.labels import weight_file
-from hvdtrain.data.naming import some
 from hvdtrain.data.split import Data
+from hvdtrain.data.tables import weight_file
 from hvdtrain.errors import InputError
+from hvdtrain.system.text import some
 
 BALANCED = "balanced"
 _VERY_UNEVEN = 10  # times as many images in the largest class as in the smallest

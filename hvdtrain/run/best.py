@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.config import TrainConfig
 from hvdtrain.errors import InputError
-from hvdtrain.plan import Progress
+from hvdtrain.plan.steps import Progress
 from hvdtrain.results import ValidationResult
 
 _RESULTS = ("validation", "best", "test")

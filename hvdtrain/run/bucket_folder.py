@@ -9,14 +9,14 @@ from pathlib import Path
 from hvdtrain import checkpoint
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.plan import Progress
-from hvdtrain.remote import lease, retries
-from hvdtrain.remote.cache import key_of
-from hvdtrain.remote.folder_lease import LEASE, LOCK
-from hvdtrain.remote.store import Store, locate
+from hvdtrain.plan.steps import Progress
 from hvdtrain.reporting.records import METRICS, STARTS
 from hvdtrain.run.folder import RunFolder
 from hvdtrain.run.run_files import ALL_BUT_CHECKPOINTS, STATUS
+from hvdtrain.storage import lease, retries
+from hvdtrain.storage.cache import key_of
+from hvdtrain.storage.folder_lease import LEASE, LOCK
+from hvdtrain.storage.store import Store, locate
 from hvdtrain.system import heartbeat
 from hvdtrain.system.address import Address, is_address
 from hvdtrain.system.resources import cache_folder

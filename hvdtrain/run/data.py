@@ -5,15 +5,15 @@ from typing import Any
 
 from hvdtrain.config.resolve import resolve
 from hvdtrain.config.schema import TrainConfig, given, part
-from hvdtrain.data import opening, streams
+from hvdtrain.data import opening
+from hvdtrain.data.augmentation.transforms import Augmentation, Preprocessing
 from hvdtrain.data.classes import Known, for_head
-from hvdtrain.data.decoding.transforms import Augmentation, Preprocessing
 from hvdtrain.data.images import ImageSplit
-from hvdtrain.data.labels import class_file
-from hvdtrain.data.own import checks
-from hvdtrain.data.sources.detect import detect
-from hvdtrain.data.sources.layout import DataSettings
+from hvdtrain.data.layouts.detect import detect
+from hvdtrain.data.layouts.layout import DataSettings
+from hvdtrain.data.own import checks, streams
 from hvdtrain.data.split import Data
+from hvdtrain.data.tables import class_file
 from hvdtrain.errors import InputError
 from hvdtrain.models import heads
 from hvdtrain.run.defaults import brought_by_data

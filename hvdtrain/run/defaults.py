@@ -8,10 +8,10 @@ from torch import nn
 
 from hvdtrain import recipes
 from hvdtrain.config.schema import LR_SETTINGS, TrainConfig, given, layered, part
+from hvdtrain.data import small_images
 from hvdtrain.data.classes import are_imagenet_ids
-from hvdtrain.data.sources import small_images
-from hvdtrain.data.sources.detect import detect
-from hvdtrain.data.sources.layout import DataSettings, Layout
+from hvdtrain.data.layouts.detect import detect
+from hvdtrain.data.layouts.layout import DataSettings, Layout
 from hvdtrain.errors import InputError
 from hvdtrain.models import catalogue, families, pretrained, weights
 from hvdtrain.models.factory import HUB

@@ -21,13 +21,13 @@ from hvdtrain.cluster import launcher
 from hvdtrain.config import TrainConfig, yaml_file
 from hvdtrain.config.schema import about, given
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.plan import Progress
-from hvdtrain.remote.folder_lease import FolderLease
-from hvdtrain.remote.lease import Lost
+from hvdtrain.plan.steps import Progress
 from hvdtrain.reporting.profile import TRACE
 from hvdtrain.reporting.records import METRICS, STARTS
 from hvdtrain.run import epoch_files, run_files
 from hvdtrain.run.run_files import CHECKPOINTS, CONFIG, RECORDS, STATUS, RunFiles
+from hvdtrain.storage.folder_lease import FolderLease
+from hvdtrain.storage.lease import Lost
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.address import Address
 from hvdtrain.system.resources import return_freed_memory

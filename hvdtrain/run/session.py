@@ -27,18 +27,18 @@ from hvdtrain.config.resolve import require_adaptable, resumed
 from hvdtrain.config.schema import TrainConfig, flag, given, part
 from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.loading.steps import step_loader
+from hvdtrain.data.own.streams import Stream
 from hvdtrain.data.split import Split
-from hvdtrain.data.streams import Stream
 from hvdtrain.errors import InputError, Left, Stopped
 from hvdtrain.exact.exactness import ArithmeticSettings, Exactness
-from hvdtrain.lanes import Lanes
 from hvdtrain.models import factory
 from hvdtrain.models.weights import Origin
-from hvdtrain.plan import Plan, Progress, Step
+from hvdtrain.plan.sampling import Balanced
+from hvdtrain.plan.shard_shuffle import Lanes
+from hvdtrain.plan.steps import Plan, Progress, Step
 from hvdtrain.reporting.events import Reporter, Started
 from hvdtrain.reporting.reporters import reporters
 from hvdtrain.run import consistency, start_weights, startup, summary
-from hvdtrain.sampling import Balanced
 from hvdtrain.step.parameters import Parameters
 from hvdtrain.step.update import Update
 from hvdtrain.system import heartbeat, limits

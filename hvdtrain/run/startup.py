@@ -19,12 +19,12 @@ from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
 from hvdtrain.config.resolve import require_same
 from hvdtrain.config.secrets import require_no_secrets
-from hvdtrain.data.remote import mirror
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.plan import Progress
+from hvdtrain.plan.steps import Progress
 from hvdtrain.run.bucket_folder import run_folder
 from hvdtrain.run.folder import RunFolder, next_default_path, status_of
 from hvdtrain.run.run_files import STATUS
+from hvdtrain.storage import remote_tree
 from hvdtrain.system import seeding
 from hvdtrain.system.address import Address, is_address
 
@@ -125,7 +125,7 @@ def launching(
     config: TrainConfig, team: Team, default_output: Callable[[], Path], kind: type[Launch] = Launch
 ) -> Iterator[Launch]:
     """It leaves the process's signals and generators as they were."""
-    mirror.begin(config.cache_size)
+    remote_tree.begin(config.cache_size)
     with reported_once(), StopRequests() as stop, seeding.preserved(), Watchdog(config.stall_timeout, stop) as dog:
         yield kind(config, team, stop, default_output, LastCommit(), dog)
     if not config.output:

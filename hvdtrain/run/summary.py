@@ -6,22 +6,22 @@ from collections import Counter
 
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.config import TrainConfig
-from hvdtrain.data.decoding.policies import replaces_color_jitter
-from hvdtrain.data.decoding.transforms import RandomCropAndFlip, RandomShift, Transform
-from hvdtrain.data.gpu_decode import DecodedOnDevice
+from hvdtrain.data.augmentation.policies import replaces_color_jitter
+from hvdtrain.data.augmentation.transforms import RandomCropAndFlip, RandomShift, Transform
 from hvdtrain.data.images import ImageSplit
+from hvdtrain.data.loading.gpu_decode import DecodedOnDevice
 from hvdtrain.data.loading.prefetch import Prefetcher
-from hvdtrain.data.naming import some
 from hvdtrain.data.own.dataset import UserSplit
+from hvdtrain.data.own.streams import Stream
 from hvdtrain.data.split import Data, Split
-from hvdtrain.data.streams import Stream
-from hvdtrain.plan import Plan, Progress, even_batch_size
+from hvdtrain.plan.steps import Plan, Progress, even_batch_size
 from hvdtrain.reporting.console import scores
 from hvdtrain.results import FitResult
 from hvdtrain.run.assembly import Job
 from hvdtrain.step.lr import LearningRate
 from hvdtrain.system import limits
 from hvdtrain.system.terminal import duration
+from hvdtrain.system.text import some
 
 DEMO = "This is the demo, on generated images. For real data: --data DIR, with train/ and val/ class folders."
 

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from hvdtrain.cluster.team import Team
 from hvdtrain.config.schema import TrainConfig, layered, part
-from hvdtrain.data.indexing.listing import is_number
-from hvdtrain.data.naming import some
+from hvdtrain.data.formats.listing import is_number
 from hvdtrain.errors import InputError
 from hvdtrain.models import catalogue, factory, heads, hub, pretrained, weights
 from hvdtrain.models.digest import model_digest
@@ -17,6 +16,7 @@ from hvdtrain.models.outputs import logits
 from hvdtrain.run import origins
 from hvdtrain.step.distillation import Distillation, DistillationSettings
 from hvdtrain.system.device import Hardware
+from hvdtrain.system.text import some
 
 _STATISTICS = {"mean", "std"}
 

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from torch import nn
 
-from hvdtrain import checkpoint, randomness
+from hvdtrain import checkpoint
 from hvdtrain.callbacks import Callback
 from hvdtrain.checkpoint import Checkpoint, StateDict
 from hvdtrain.cluster.base import Regroup
@@ -20,9 +20,11 @@ from hvdtrain.data.loading.steps import LoadedMicroBatch
 from hvdtrain.data.own import checks
 from hvdtrain.data.split import most_unreadable
 from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.evaluation.validator import Interrupted, Scores
 from hvdtrain.models import weights
 from hvdtrain.models.digest import model_digest
-from hvdtrain.plan import Progress, Step
+from hvdtrain.plan import randomness
+from hvdtrain.plan.steps import Progress, Step
 from hvdtrain.reporting.events import Trained
 from hvdtrain.results import FitResult
 from hvdtrain.run import consistency, epoch_files, summary
@@ -35,7 +37,6 @@ from hvdtrain.run.step_assembly import assemble_step
 from hvdtrain.step.meter import Reading
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.system import heartbeat
-from hvdtrain.validator import Interrupted, Scores
 
 
 class Run:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hvdtrain.errors import InputError
-from hvdtrain.plan import Plan, Step
+from hvdtrain.plan.steps import Plan, Step
 
 
 class LossSettings(NamedTuple):

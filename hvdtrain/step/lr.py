@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from hvdtrain.checkpoint import StateDict, copied, plain_state
 from hvdtrain.errors import InputError
-from hvdtrain.plan import Plan
+from hvdtrain.plan.steps import Plan
 from hvdtrain.results import ValidationResult
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from hvdtrain.step.overrides import SchedulerFactory

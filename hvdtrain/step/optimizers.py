@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from hvdtrain.errors import InputError, did_you_mean, extra, one_line
-from hvdtrain.keywords import keywords
 from hvdtrain.models.factory import TIMM
 from hvdtrain.step.groups import GroupSettings, decay_groups
 from hvdtrain.step.lr import LR_SCALE, SHARE_OF_PEAK
+from hvdtrain.system.keywords import keywords
 
 _NOT_SUPPORTED = {
     "adahessian": "it needs second derivatives, which are not summed over the workers",

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.data.classes import Known
-from hvdtrain.data.decoding.transforms import Preprocessing
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
 from hvdtrain.metrics import Sum

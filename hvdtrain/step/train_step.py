@@ -16,7 +16,7 @@ from hvdtrain.models import buffers, lean_batchnorm, small_maps
 from hvdtrain.models.compiling import Compiled
 from hvdtrain.models.modes import Modes, replacing_forwards
 from hvdtrain.models.weights import load_state
-from hvdtrain.plan import Step
+from hvdtrain.plan.steps import Step
 from hvdtrain.step.batchnorm import Statistics
 from hvdtrain.step.divisors import StepDivisors
 from hvdtrain.step.ema import Ema

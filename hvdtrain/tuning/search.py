@@ -10,11 +10,11 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
-from hvdtrain import randomness
 from hvdtrain.cluster import launcher
 from hvdtrain.cluster.start import import_problem
 from hvdtrain.config import TrainConfig
 from hvdtrain.errors import HvdtrainError, InputError, did_you_mean, extra
+from hvdtrain.plan import randomness
 from hvdtrain.redaction.output import redacting
 from hvdtrain.redaction.text import redacted
 from hvdtrain.run.best import criterion

@@ -18,7 +18,7 @@ from hvdtrain import checkpoint
 from hvdtrain.cluster.ending import Failure
 from hvdtrain.config.schema import TrainConfig, about, given
 from hvdtrain.errors import InputError
-from hvdtrain.plan import Progress
+from hvdtrain.plan.steps import Progress
 from hvdtrain.run.best import criterion
 from hvdtrain.run.folder import RunFolder
 from hvdtrain.system import files

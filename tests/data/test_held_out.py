@@ -7,7 +7,7 @@ import pytest
 
 from hvdtrain import TrainConfig, Trainer
 from hvdtrain.cli import main
-from hvdtrain.validator import Validator
+from hvdtrain.evaluation.validator import Validator
 from tests.support import pictures
 
 QUICK = {"arch": "small_cnn", "epochs": 1, "loader_workers": 0, "tensorboard": False}

@@ -11,7 +11,7 @@ import pytest
 import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.cli import main
-from hvdtrain.plan import BatchRequest
+from hvdtrain.plan.steps import BatchRequest
 from tests.support import jobs, pictures
 
 TAGS = [["red"], ["red", "blurred"], ["blue", "blurred", "cropped"], ["green", "cropped"], ["blue"], []]

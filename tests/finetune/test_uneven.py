@@ -13,10 +13,10 @@ from sklearn import metrics
 
 from hvdtrain import InputError
 from hvdtrain.cli import main
-from hvdtrain.data.labels import weight_file
-from hvdtrain.plan import Plan, Progress
-from hvdtrain.sampling import Balanced
-from hvdtrain.scoring.several_labels import average_precision
+from hvdtrain.data.tables import weight_file
+from hvdtrain.evaluation.several_labels import average_precision
+from hvdtrain.plan.sampling import Balanced
+from hvdtrain.plan.steps import Plan, Progress
 from tests.support import jobs, pictures, toy
 from tests.workers import uneven as worker
 

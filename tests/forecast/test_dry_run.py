@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hvdtrain.cli import main
-from hvdtrain.forecast import rehearsal
+from hvdtrain.forecast import timed_steps
 from hvdtrain.models.small_cnn import small_cnn
 from tests.support import jobs, pictures
 
@@ -19,7 +19,7 @@ FLAGS = "--data data --arch small_cnn --epochs 3 -b 4 --loader-workers 0 --outpu
 @pytest.fixture
 def say(capsys, monkeypatch):
     pictures.data_set(Path("data"))
-    monkeypatch.setattr(rehearsal, "SECONDS", 0.01)
+    monkeypatch.setattr(timed_steps, "SECONDS", 0.01)
 
     def run(words, code=0):
         capsys.readouterr()

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hvdtrain.cli.dry_run import _bandwidth
 from hvdtrain.forecast.calibrate import slowdowns
 from hvdtrain.forecast.scaling import Network, Pace, SentBucket, communication, remainder
-from hvdtrain.plan import Plan, Progress
+from hvdtrain.plan.steps import Plan, Progress
 
 plans = st.builds(
     Plan,

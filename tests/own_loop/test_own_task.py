@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import CosineAnnealingLR, MultiStepLR, ReduceLROnP
 import hvdtrain
 from hvdtrain import InputError, Loop, TrainConfig, Trainer
 from hvdtrain.cli import main
-from hvdtrain.plan import Plan, Progress
+from hvdtrain.plan.steps import Plan, Progress
 from tests.support import jobs, needs, toy
 from tests.workers import own_task
 from tests.workers.own_task import LENGTHS, SETTINGS, Net, Rows, X, Y

@@ -11,12 +11,13 @@ from PIL import Image
 from timm.data.mixup import one_hot
 from timm.data.random_erasing import RandomErasing
 
-from hvdtrain import TrainConfig, Trainer, randomness
+from hvdtrain import TrainConfig, Trainer
 from hvdtrain.config.schema import part
-from hvdtrain.data.decoding import warping
+from hvdtrain.data.augmentation import warping
 from hvdtrain.data.split import Batch
 from hvdtrain.models import catalogue
-from hvdtrain.plan import BatchRequest
+from hvdtrain.plan import randomness
+from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.run.data import open_images
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from hvdtrain.step import groups, losses, mixing

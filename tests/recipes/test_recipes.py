@@ -15,10 +15,10 @@ from torch import nn
 from hvdtrain import Callback, InputError, TrainConfig
 from hvdtrain.cli import main
 from hvdtrain.config.schema import part
-from hvdtrain.data.decoding.transforms import Augmentation
+from hvdtrain.data.augmentation.transforms import Augmentation
 from hvdtrain.models import surgery
 from hvdtrain.models.small_cnn import small_cnn
-from hvdtrain.plan import BatchRequest, Plan, Progress
+from hvdtrain.plan.steps import BatchRequest, Plan, Progress
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from hvdtrain.step.groups import decay_groups
 from tests.support import jobs, needs, pictures, toy

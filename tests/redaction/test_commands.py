@@ -16,7 +16,7 @@ import pytest
 import hvdtrain
 from hvdtrain import Callback, InputError, TrainConfig
 from hvdtrain.cli import main
-from hvdtrain.remote import retries
+from hvdtrain.storage import retries
 from tests.support import jobs, pictures, shards, toy
 
 QUICK = ["--arch", "small_cnn", "--image-size", "16", "--epochs", "1", "--device", "cpu"]

@@ -12,8 +12,8 @@ import torch
 from hvdtrain import Callback
 from hvdtrain.cli import main
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.remote import lease
-from hvdtrain.remote.store import locate
+from hvdtrain.storage import lease
+from hvdtrain.storage.store import locate
 from tests.support import jobs, toy
 
 

@@ -15,10 +15,10 @@ import torch
 from hvdtrain import Callback, HvdtrainError, InputError, TrainConfig
 from hvdtrain.cli import main
 from hvdtrain.cluster.stalls.watchdog import Watchdog
-from hvdtrain.remote import folder_lease, lease
-from hvdtrain.remote.folder_lease import FolderLease
 from hvdtrain.run import epoch_files
 from hvdtrain.run.folder import RunFolder, new_default_folder
+from hvdtrain.storage import folder_lease, lease
+from hvdtrain.storage.folder_lease import FolderLease
 from tests.support import jobs, pictures, toy
 
 

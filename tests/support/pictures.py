@@ -12,7 +12,7 @@ from PIL import Image
 
 from hvdtrain import TrainConfig
 from hvdtrain.data.classes import Known
-from hvdtrain.plan import BatchRequest
+from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.run.data import open_images
 
 COLOURS = {"blue": (20, 40, 220), "green": (30, 200, 50), "red": (230, 30, 20)}

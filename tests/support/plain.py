@@ -5,7 +5,7 @@ import math
 import torch
 import torch.nn.functional as F
 
-from hvdtrain.plan import Plan, Progress
+from hvdtrain.plan.steps import Plan, Progress
 from tests.support import toy
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from hvdtrain import Callback, TrainConfig, Trainer
-from hvdtrain.plan import Plan, Progress
+from hvdtrain.plan.steps import Plan, Progress
 
 WIDTH, CLASSES, SIZE, GLOBAL_BATCH, EPOCHS, RATE = 6, 4, 36, 18, 3, 0.2
 

@@ -31,7 +31,7 @@ def imagenet():
 
 
 def fashion(split):
-    from hvdtrain.data.sources import idx
+    from hvdtrain.data.layouts import idx
 
     source = idx.read(needs.fashion_mnist(), split)
     return [(encoded(image), int(label)) for image, label in zip(source.images, source.labels(), strict=True)]

@@ -8,10 +8,11 @@ import sys
 from hvdtrain.cli import main
 from hvdtrain.cluster import launcher
 from hvdtrain.cluster.engines import horovod
-from hvdtrain.forecast import calibrate, rehearsal
+from hvdtrain.forecast import calibrate, timed_steps
 
 BRAKE = "while kill -STOP $0; do sleep 0.09; kill -CONT $0; sleep 0.01; [ -e released ] && exit; done"
-calibrate._SIZES, calibrate._MOST_REPEATS, calibrate._ROUND_SECONDS, rehearsal.SECONDS = (1 << 10, 1 << 20), 3, 0.2, 0.1
+calibrate._SIZES, calibrate._MOST_REPEATS, calibrate._ROUND_SECONDS = (1 << 10, 1 << 20), 3, 0.2
+timed_steps.SECONDS = 0.1
 slowed, dry, flipped = map(json.loads, sys.argv[1:])
 
 

@@ -3,7 +3,7 @@
 import sys
 
 from hvdtrain.cli import main
-from hvdtrain.remote import lease
+from hvdtrain.storage import lease
 
 lease.WATCH_SECONDS = 0.5
 sys.exit(main())

@@ -9,7 +9,7 @@ import torch
 
 from hvdtrain import Callback, Loop, TrainConfig, Trainer, checkpoint, gather
 from hvdtrain.cluster.stalls import verdict
-from hvdtrain.data.indexing import folders
+from hvdtrain.data.formats import folders
 from tests.support import pictures, toy
 
 TIMEOUT, LONG = 2, 4.5

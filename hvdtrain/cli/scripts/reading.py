@@ -10,7 +10,7 @@ from hvdtrain.cli.scripts.script import Script, Settings, spelled
 from hvdtrain.cli.scripts.timm import TIMM
 from hvdtrain.cli.scripts.torchvision import TORCHVISION
 from hvdtrain.errors import InputError
-from hvdtrain.keywords import literal
+from hvdtrain.system.keywords import literal
 
 SCRIPTS = {"torchvision": TORCHVISION, "timm": TIMM, "deit": DEIT, "convnext": CONVNEXT}
 _FLAG = re.compile(r"--?[A-Za-z]")

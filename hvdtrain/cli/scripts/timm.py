@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from hvdtrain.cli.scripts.script import Arguments, Script, Settings, device, refusal
-from hvdtrain.data.decoding.policies import replaces_color_jitter
+from hvdtrain.data.augmentation.policies import replaces_color_jitter
 from hvdtrain.errors import InputError
 
 _OF_THE_MODEL = {

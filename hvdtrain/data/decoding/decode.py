@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hvdtrain.data.decoding import bands, deep, orientation
+from hvdtrain.data.decoding import bands, high_bit_depth, orientation
 from hvdtrain.data.decoding.jpeg import Jpeg
 from hvdtrain.data.decoding.orientation import AS_STORED, TURNS, Box, Turn
 from hvdtrain.data.decoding.pixel_range import Range, as_bytes
@@ -140,7 +140,7 @@ def raw_file(image: Image.Image, tag: int) -> bytes:
 def stored_size(data: bytes) -> tuple[int, int]:
     """Returns the two sides that the file's header states, without decoding it."""
     with _judging(data):
-        if header := deep.header(data):
+        if header := high_bit_depth.header(data):
             return header.size
     with _opened(data) as image:
         return image.size
@@ -149,7 +149,9 @@ def stored_size(data: bytes) -> tuple[int, int]:
 def usual_extension(data: bytes) -> str:
     """Returns the extension, without its dot, that suits the file's content."""
     with _judging(data):
-        if (header := deep.header(data)) and header.orientation is not None:  # Pillow opens few deep TIFF files
+        if (
+            header := high_bit_depth.header(data)
+        ) and header.orientation is not None:  # Pillow opens few deep TIFF files
             return "tiff"
     with _opened(data) as image:
         kind = str(image.format)
@@ -165,7 +167,7 @@ def register_heif() -> None:
     extra("pillow_heif", "heic", "Reading HEIC images").register_heif_opener()
 
 
-def deep_values(data: bytes) -> deep.Values | None:
+def deep_values(data: bytes) -> high_bit_depth.Values | None:
     """As they are stored, if they have more than 8 bits."""
     require_plain_picture(data)
     if stored := _beyond_pillow(data):
@@ -174,19 +176,19 @@ def deep_values(data: bytes) -> deep.Values | None:
         return _deep_grey(image)
 
 
-def _beyond_pillow(data: bytes) -> deep.Values | None:
+def _beyond_pillow(data: bytes) -> high_bit_depth.Values | None:
     with _judging(data):
-        if header := deep.header(data):
+        if header := high_bit_depth.header(data):
             _require_modest(header.size)
-            return deep.values(data, header)
+            return high_bit_depth.values(data, header)
     return None
 
 
-def _deep_grey(image: Image.Image) -> deep.Values | None:
-    return deep.Values(np.asarray(image)[..., None]) if image.mode.startswith(("I", "F")) else None
+def _deep_grey(image: Image.Image) -> high_bit_depth.Values | None:
+    return high_bit_depth.Values(np.asarray(image)[..., None]) if image.mode.startswith(("I", "F")) else None
 
 
-def _scaled(stored: deep.Values, pixel_range: Range | None) -> Pixels:
+def _scaled(stored: high_bit_depth.Values, pixel_range: Range | None) -> Pixels:
     try:
         return as_bytes(stored, pixel_range)
     except ValueError as reason:
@@ -202,7 +204,7 @@ def orientation_of(data: bytes) -> int:
     if raw := _RAW.match(data):
         return int(raw["orientation"] or AS_STORED)
     with _judging(data):
-        if (header := deep.header(data)) and header.orientation is not None:
+        if (header := high_bit_depth.header(data)) and header.orientation is not None:
             return orientation.known(header.orientation)
     with _opened(data) as image:
         return orientation.of_image(image)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.decoding.deep import Values
+from hvdtrain.data.decoding.high_bit_depth import Values
 from hvdtrain.errors import InputError
 
 Range = tuple[float, ...]  # black, white

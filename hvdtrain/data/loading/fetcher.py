@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hvdtrain.data.split import Loadable
-from hvdtrain.plan import BatchRequest
-from hvdtrain.remote import retries
-from hvdtrain.remote.cache import Cache, Piece
+from hvdtrain.plan.steps import BatchRequest
+from hvdtrain.storage import retries
+from hvdtrain.storage.cache import Cache, Piece
 
 _IMAGES_AHEAD = 32_768
 _TOLD_AT_ONCE = 8  # requests, so that looking far ahead does not delay the first batch

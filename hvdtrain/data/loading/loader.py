@@ -23,7 +23,7 @@ from hvdtrain.data.loading import wire
 from hvdtrain.data.loading.fetcher import Fetcher, Lookahead, News
 from hvdtrain.data.split import Loadable
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.plan import BatchRequest
+from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.system import heartbeat, seeding
 from hvdtrain.system.resources import Placement
 

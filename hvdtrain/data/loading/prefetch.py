@@ -14,9 +14,9 @@ from hvdtrain.cluster.base import Cluster
 from hvdtrain.data.loading.copies import Copies
 from hvdtrain.data.loading.loader import CannotSend, Loader
 from hvdtrain.data.own.dataset import UserSplit
+from hvdtrain.data.own.streams import Stream
 from hvdtrain.data.split import Batch, Split
-from hvdtrain.data.streams import Stream
-from hvdtrain.plan import BatchRequest, validation_batches, validation_requests
+from hvdtrain.plan.steps import BatchRequest, validation_batches, validation_requests
 from hvdtrain.system import heartbeat, seeding
 from hvdtrain.system.device import Hardware, map_tensors
 

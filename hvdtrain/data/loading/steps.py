@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from hvdtrain.cluster.team import Team
 from hvdtrain.data.loading.prefetch import Prefetcher
+from hvdtrain.data.own.streams import Stream
 from hvdtrain.data.split import Batch, Split
-from hvdtrain.data.streams import Stream
 from hvdtrain.errors import InputError
-from hvdtrain.plan import MicroBatch, OpenPlan, Plan, Progress, Step
+from hvdtrain.plan.steps import MicroBatch, OpenPlan, Plan, Progress, Step
 
 Waiting = AbstractContextManager[Any]  # entered whenever the worker waits for data
 

@@ -16,7 +16,7 @@ from hvdtrain.data.own.generators import Generators
 from hvdtrain.data.own.samples import Sketches
 from hvdtrain.data.split import Batch, Collate, Split, collated
 from hvdtrain.errors import InputError
-from hvdtrain.plan import BatchRequest
+from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.system import heartbeat
 from hvdtrain.system.seeding import seed_generators
 

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from hvdtrain import randomness
 from hvdtrain.data.own.parts import parts
+from hvdtrain.plan import randomness
 
 _KINDS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
 _MOST_PARTS, _MOST_ITEMS = 50_000, 1_000

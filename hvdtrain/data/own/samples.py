@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from hvdtrain import randomness
 from hvdtrain.data.split import Batch
+from hvdtrain.plan import randomness
 
 # As shares of an array's norm. Transforms can differ in their last bits between CPUs, and pixels by a level.
 _INPUT_TOLERANCE, _TARGET_TOLERANCE = 1e-2, 1e-3

@@ -8,17 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from hvdtrain import randomness
 from hvdtrain.data.decoding.decode import Unreadable
 from hvdtrain.data.images import ImageSplit, ImageWork
 from hvdtrain.data.loading.loader import Loader
-from hvdtrain.data.naming import some
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
-from hvdtrain.plan import BatchRequest, validation_requests
+from hvdtrain.plan import randomness
+from hvdtrain.plan.steps import BatchRequest, validation_requests
 from hvdtrain.system import heartbeat
 from hvdtrain.system.outputs import Output
 from hvdtrain.system.terminal import progress, say
+from hvdtrain.system.text import some
 
 _MOST_LISTED = 20
 _IMBALANCED = 3  # times as many images in the largest class as in the smallest

@@ -17,22 +17,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from hvdtrain import randomness
-from hvdtrain.data import shuffling
+from hvdtrain.data import shuffling, small_images
+from hvdtrain.data.augmentation.transforms import with_short_side
 from hvdtrain.data.decoding import decode
 from hvdtrain.data.decoding.orientation import AS_STORED
-from hvdtrain.data.decoding.transforms import with_short_side
+from hvdtrain.data.formats import index, label_lists
+from hvdtrain.data.formats.listing import Listing
+from hvdtrain.data.formats.source import Reader
 from hvdtrain.data.images import ImageSplit, ImageWork
-from hvdtrain.data.indexing import index, tags
-from hvdtrain.data.indexing.listing import Listing
+from hvdtrain.data.layouts import pack as pack_format
 from hvdtrain.data.loading.loader import Loader
-from hvdtrain.data.sources import pack as pack_format
-from hvdtrain.data.sources import small_images
-from hvdtrain.data.sources.base import Reader
 from hvdtrain.data.split import Data, most_unreadable
 from hvdtrain.errors import InputError
-from hvdtrain.plan import BatchRequest
-from hvdtrain.remote.folder_lease import FolderLease
+from hvdtrain.plan import randomness
+from hvdtrain.plan.steps import BatchRequest
+from hvdtrain.storage.folder_lease import FolderLease
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.terminal import progress, say
 
@@ -180,7 +179,7 @@ def _pack_split(root: Path, name: str, encoder: _Encoder, loader: Loader, classe
             for image, target, offset, size in notes["images"]:
                 labels = [classes[index] for index in (target if isinstance(target, list) else [target])]
                 listing.names.append(image)
-                listing.labels.append(labels[0] if encoder.split.tags is None else tags.joined(labels))
+                listing.labels.append(labels[0] if encoder.split.tags is None else label_lists.joined(labels))
                 listing.stretches.append((number, offset, size))
             for problem in notes["skipped"]:
                 say(f"Left out {problem}")

@@ -15,7 +15,7 @@ from hvdtrain import HvdtrainError, InputError
 from hvdtrain.data.loading import wire
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.own.dataset import UserSplit
-from hvdtrain.plan import Plan, Progress, validation_requests
+from hvdtrain.plan.steps import Plan, Progress, validation_requests
 from hvdtrain.system.resources import Placement
 from tests.support import toy
 

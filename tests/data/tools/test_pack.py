@@ -11,7 +11,7 @@ from PIL import Image
 from hvdtrain import InputError
 from hvdtrain.cli import main
 from hvdtrain.data.tools import pack as packing
-from hvdtrain.plan import BatchRequest
+from hvdtrain.plan.steps import BatchRequest
 from tests.support import jobs, needs, pictures
 from tests.support.pictures import COLOURS, opened, seen
 

@@ -1,0 +1,1 @@
+"""Turns a decoded picture into the crop that the model sees."""

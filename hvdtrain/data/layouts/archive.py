@@ -1,0 +1,10 @@
+"""One tar file."""
+
+from hvdtrain.data.layouts.layout import Candidate, Layout
+from hvdtrain.data.layouts.places import place, require_images
+
+
+def recognise(candidate: Candidate) -> Layout | None:
+    require_images(candidate.text, "--data")
+    path = candidate.path
+    return Layout(str(path), place(path, "train", candidate.settings)) if path.is_file() else None

@@ -1,0 +1,77 @@
+"""Well-known data sets by name. torchvision downloads them and checks their hashes, once on each machine."""
+
+import contextlib
+import io
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvdtrain.data.formats.source import ArrayImages
+from hvdtrain.data.layouts.layout import Candidate, Layout
+from hvdtrain.errors import InputError, did_you_mean, one_line
+from hvdtrain.system.resources import cache_folder, made_once
+from hvdtrain.system.terminal import is_live, say
+
+_CLASSES = {
+    "mnist": "MNIST",
+    "fashion-mnist": "FashionMNIST",
+    "cifar10": "CIFAR10",
+    "cifar100": "CIFAR100",
+    "imagenette": "Imagenette",
+}
+
+
+def recognise(candidate: Candidate) -> Layout | Path | None:
+    if os.path.exists(text := candidate.text):
+        return None
+    plain = text.lower().replace("-", "").replace("_", "")
+    if not (name := next((known for known in _CLASSES if known.replace("-", "") == plain), None)):
+        if "/" not in text and (hint := did_you_mean(text.lower(), _CLASSES)):
+            raise InputError(f"--data {text} is neither a folder nor a known data set.{hint}")
+        return None
+    if name == "imagenette":
+        return download(name) / "imagenette2-320"
+    train, val = (partial(arrays, name, train=is_train) for is_train in (True, False))
+    is_cifar = name.startswith("cifar")
+    return Layout(name, train, val, small_side=32 if is_cifar else 28, mirrors=is_cifar)
+
+
+def _dataset(name: str, root: Path, **options: bool) -> Any:
+    import torchvision
+
+    size = {"size": "320px"} if name == "imagenette" else {}
+    return getattr(torchvision.datasets, _CLASSES[name])(str(root), **size, **options)
+
+
+def download(name: str) -> Path:
+    root = cache_folder("datasets") / name
+
+    def fetch(unfinished: Path) -> None:
+        say(f"Downloading {name} to {root}", sys.stderr)
+        try:
+            with contextlib.redirect_stderr(sys.stderr if is_live() else io.StringIO()):
+                _dataset(name, unfinished, download=True)
+        except Exception as error:
+            raise InputError(
+                f"{name} could not be downloaded ({one_line(error)}). Check the network, or copy {root} from a "
+                "machine that has it."
+            ) from None
+
+    return made_once(root, fetch)
+
+
+def arrays(name: str, *, train: bool) -> ArrayImages:
+    """CIFAR's files are pickles, which torchvision opens only if they have the published hashes."""
+    root = download(name)
+    try:
+        dataset = _dataset(name, root, train=train)
+    except RuntimeError:
+        raise InputError(f"{root} is damaged. Delete it, and it will be downloaded again.") from None
+    labels = np.asarray(dataset.targets)
+    # MNIST's classes stay numbers, as in a folder of its IDX files, so that weights fit both.
+    names = dataset.classes if name.startswith("cifar") else map(str, range(labels.max() + 1))
+    return ArrayImages(np.asarray(dataset.data), labels, list(names), name)

@@ -1,0 +1,146 @@
+"""--gpu-decode: loaders only read JPEG files, and torchcodec decodes them on the device, where they are cropped."""
+
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from hvdtrain.data.augmentation.transforms import Crop, Transform
+from hvdtrain.data.decoding.decode import Pixels, Unreadable
+from hvdtrain.data.decoding.orientation import Turn
+from hvdtrain.data.images import ImageSplit
+from hvdtrain.data.split import Batch, Split
+from hvdtrain.errors import one_line
+from hvdtrain.plan import randomness
+from hvdtrain.plan.steps import BatchRequest
+from hvdtrain.storage.cache import Cache, Piece
+from hvdtrain.system.terminal import note
+
+
+@dataclass(frozen=True)
+class _Undecoded:
+    request: BatchRequest
+    files: dict[int, tuple[bytes, Turn, Crop]]  # by place in the batch
+    ready: dict[int, Pixels]  # images in other formats, which the loader has cropped
+
+
+def _decoded(files: list[bytes], device: torch.device) -> list[Tensor]:
+    from torchcodec.decoders import decode_jpeg
+
+    if device.type == "cuda":
+        # nvJPEG's hardware decoder does not wait for the stream, and may be given memory that the last batch's crops
+        # still read. This is the prefetch stream and its thread, so training does not wait.
+        torch.cuda.current_stream(device).synchronize()
+    return list(decode_jpeg([torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files], device=device))
+
+
+def _upright(image: Tensor, turn: Turn) -> Tensor:
+    if turn.flips_across or turn.flips_down:
+        image = image.flip([2] * turn.flips_across + [1] * turn.flips_down)
+    return image.transpose(1, 2) if turn.transposes else image
+
+
+def decoder_problem(device: torch.device) -> str | None:
+    """torchcodec's wheels are each for one version of CUDA, which may not be torch's."""
+    Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "JPEG")
+    try:
+        _decoded([file.getvalue()], device)
+    except (ImportError, OSError, RuntimeError) as error:
+        return one_line(error)
+    return None
+
+
+class DecodedOnDevice(Split):
+    """The same crops as `split`'s. A batch with a damaged image takes the usual path, which knows what to do."""
+
+    needs_thread = True
+
+    def __init__(self, split: ImageSplit) -> None:
+        self._split = split
+        self._fallbacks = 0
+
+    @property
+    def transform(self) -> Transform:
+        return self._split.transform
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    @property
+    def cache(self) -> Cache | None:
+        return self._split.cache
+
+    def pieces(self, request: BatchRequest) -> Iterable[Piece]:
+        return self._split.pieces(request)
+
+    def shard_sizes(self) -> NDArray[np.int64] | None:
+        return self._split.shard_sizes()
+
+    def targets(self) -> NDArray[np.int64]:
+        return self._split.targets()
+
+    def class_counts(self, classes: int) -> NDArray[np.int64]:
+        return self._split.class_counts(classes)
+
+    def strata(self) -> NDArray[np.int64]:
+        return self._split.strata()
+
+    def fingerprint(self) -> str:
+        return self._split.fingerprint()
+
+    def load(self, request: BatchRequest) -> Batch:
+        if request.seeds is None:
+            return self._split.load(request)
+        images, targets, crop = _Undecoded(request, {}, {}), [], self._split.transform_for(request)
+        all_draws = randomness.uniforms(request.seeds, crop.draws).tolist()
+        try:
+            for place, (read, draws) in enumerate(zip(self._split.readers(request), all_draws, strict=True)):
+                picture, target = read()
+                targets.append(target)
+                if picture.jpeg:
+                    # torchcodec would follow an EXIF tag even in a run that keeps the stored orientation.
+                    images.files[place] = picture.jpeg.without_metadata(), picture.turn, crop.choose(picture, draws)
+                else:
+                    images.ready[place] = np.empty((crop.size, crop.size, 3), np.uint8)
+                    crop(picture, draws, images.ready[place])
+        except Unreadable:
+            return self._split.load(request)
+        return Batch(images, self._split.batch_targets(targets), len(targets))
+
+    def to_device(self, batch: Batch, device: torch.device) -> Batch:
+        if isinstance(images := batch.inputs, _Undecoded):
+            try:
+                batch = batch._replace(inputs=self._decode(images, device))
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                self._note_fallback(error)
+                batch = self._split.load(images.request)
+        return self._split.to_device(batch, device)
+
+    def _note_fallback(self, error: Exception) -> None:
+        self._fallbacks += 1
+        if str(self._fallbacks).rstrip("0") == "1":  # the 1st, the 10th, the 100th
+            note(
+                f"--gpu-decode has left {self._fallbacks:,} of this worker's batches to one CPU thread, which is slow "
+                f"({one_line(error)}). `hvdtrain pack` rewrites all images as plain JPEG files."
+            )
+
+    def _decode(self, images: _Undecoded, device: torch.device) -> Tensor:
+        side = self._split.transform_for(images.request).size
+        crops = {
+            place: torch.from_numpy(x).permute(2, 0, 1)[None].to(device).float() for place, x in images.ready.items()
+        }
+        decoded = _decoded([data for data, _, _ in images.files.values()], device) if images.files else []
+        for image, (place, (_, turn, (box, mode, across, down))) in zip(decoded, images.files.items(), strict=True):
+            crop = _upright(image, turn)[None, :, box.top : box.top + box.height, box.left : box.left + box.width]
+            crop = F.interpolate(crop.float(), (side, side), mode=mode, antialias=True)
+            crops[place] = crop.flip([3] * across + [2] * down) if across or down else crop
+        pixels = torch.cat([crops[place] for place in range(len(crops))]).round_().clamp_(0, 255)
+        return pixels.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)

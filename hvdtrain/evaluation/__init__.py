@@ -1,0 +1,1 @@
+"""Scores a model: the validator, and the metrics by class."""

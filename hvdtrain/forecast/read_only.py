@@ -1,0 +1,74 @@
+"""A run's folder as a dry run meets it: with the real start's refusals, and without a write."""
+
+import contextlib
+import errno
+import os
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from hvdtrain.config import TrainConfig
+from hvdtrain.errors import InputError
+from hvdtrain.plan.steps import Progress
+from hvdtrain.run.bucket_folder import download_run, require_bucket
+from hvdtrain.run.folder import RunFolder
+from hvdtrain.run.startup import Launch
+from hvdtrain.storage.lease import Lease
+from hvdtrain.storage.store import locate
+from hvdtrain.system.address import Address, is_address
+
+
+def nearest_existing(path: Path) -> Path:
+    return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+
+class _OnDisk(RunFolder):
+    def _take_lock(self) -> None:
+        """Only looks, since the real job may start meanwhile."""
+        with self.disk_errors(InputError):
+            self._lock.probe()
+
+    def begin(self, config: TrainConfig, unknown: Collection[str] = ()) -> None:
+        with self.disk_errors(InputError):
+            if (there := nearest_existing(self.path)) == self.path and not there.is_dir():
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+            tempfile.TemporaryFile(dir=there).close()
+        self._files.require_no_inputs(config)
+
+
+class _InBucket(RunFolder):
+    def __init__(self, address: Address) -> None:
+        require_bucket(address)
+        self._store, self._folder = locate(address)
+        self._scratch = tempfile.TemporaryDirectory()
+        super().__init__(Path(self._scratch.name), shown=address)
+
+    def _take_lock(self) -> None:
+        if next(self._store.list(self._folder), None):
+            Lease(self._store, self._folder).require_free(0)
+            download_run(self._store, self._folder, self.path)
+
+    def begin(self, config: TrainConfig, unknown: Collection[str] = ()) -> None:
+        Lease(self._store, self._folder).require_writable()
+
+    def close(self) -> None:
+        super().close()
+        self._scratch.cleanup()
+
+
+class DryLaunch(Launch):
+    folder: RunFolder | None = None  # rank 0's
+
+    def open_folder(self, output: str | Path, lock_patience: float) -> RunFolder:
+        self.folder = _InBucket(Address(output)) if is_address(output) else _OnDisk(Path(output))
+        return self.folder
+
+    @contextlib.contextmanager
+    def telling_stalls(
+        self,
+        output: Path | Address,
+        folder: RunFolder | None,
+        progress: Callable[[], Progress],
+        has_begun: Callable[[], bool],
+    ) -> Iterator[None]:
+        yield

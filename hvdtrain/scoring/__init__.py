@@ -1,1 +1,0 @@
-"""What a validation finds out about the classes, from each worker's answers."""

@@ -1,0 +1,126 @@
+"""One object as a file: read in blocks through the cache, or straight from the store."""
+
+import io
+import os
+import posixpath
+import shutil
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hvdtrain.errors import InputError
+from hvdtrain.storage.cache import Cache, Piece, key_of
+from hvdtrain.storage.store import Object, Store, locate
+from hvdtrain.system import files, limits
+from hvdtrain.system.resources import cache_folder
+
+_LEAST_READ, _NEARBY = 8 << 10, 16 << 10
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    store: Store
+    listed: Object
+    cache: Cache
+
+    @property
+    def address(self) -> str:
+        return self.store.address(self.listed.key)
+
+    @property
+    def _block(self) -> int:
+        return self.store.block if self.store.has_ranges else max(1, self.listed.size)
+
+    def _piece(self, start: int) -> Piece:
+        stop = min(start + self._block, self.listed.size)
+        key = key_of(self.store.root, *self.listed, start, stop)
+        return Piece(key, stop - start, partial(self._download, start, stop))
+
+    def _download(self, start: int, stop: int) -> list[memoryview]:
+        return [self.store.part(self.listed, start, stop)]
+
+    def starts(self, start: int, stop: int) -> range:
+        """Of the blocks that hold those bytes."""
+        return range(start - start % self._block, min(stop, self.listed.size), self._block)
+
+    def pieces(self, start: int, stop: int) -> list[Piece]:
+        return [self._piece(at) for at in self.starts(start, stop)]
+
+    def read(self, start: int, stop: int, *, fills_cache: bool = True) -> bytes:
+        pieces = self.pieces(start, stop)
+        if not fills_cache and self.store.has_ranges and not all(map(self.cache.has, pieces)):
+            return self.store.read(self.listed, start, stop)
+        parts = []
+        for at, piece in zip(self.starts(start, stop), pieces, strict=True):
+            with self.cache.open(piece) as block:
+                skipped = block.seek(max(0, start - at))
+                parts.append(block.read(min(stop - at, piece.size) - skipped))
+        return b"".join(parts)
+
+    def open(self, *, fills_cache: bool) -> "_Reader":
+        return _Reader(self, fills_cache)
+
+
+class _Reader(io.RawIOBase):
+    """It reads further ahead while its user goes on nearby. So it hops over large images, but not small ones."""
+
+    def __init__(self, file: RemoteFile, fills_cache: bool) -> None:
+        self._file, self._fills_cache = file, fills_cache
+        self._position = self._start = 0
+        self._held = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.listed.size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start, end = self._position, self._file.listed.size
+        stop = max(start, end if size < 0 else min(start + size, end))
+        if start < stop and not self._start <= start <= stop <= self._start + len(self._held):
+            is_nearby = self._start <= start < self._start + len(self._held) + _NEARBY
+            ahead = max(_LEAST_READ, min(2 * len(self._held) * is_nearby, self._file.store.block))
+            self._held = self._file.read(start, max(stop, start + ahead), fills_cache=self._fills_cache)
+            self._start = start
+        self._position = stop
+        return self._held[start - self._start : stop - self._start]
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+
+def copy_of(store: Store, listed: Object, most_bytes: int | None = None) -> Path:
+    """A whole copy on local disk, under its own name. It takes the place of an earlier version's."""
+    address, home = store.address(listed.key), cache_folder("files") / key_of(store.root, listed.key)
+    path = home / key_of(*listed) / posixpath.basename(listed.key)
+    try:
+        with files.locked(home.with_suffix(".lock")):
+            if not path.exists():
+                shutil.rmtree(home, ignore_errors=True)
+                path.parent.mkdir(parents=True)
+                if listed.size > (room := min(shutil.disk_usage(home).free, most_bytes or listed.size)):
+                    raise InputError(
+                        f"{address} has {limits.shown(listed.size)}, and the limit is {limits.shown(room)}. "
+                        "Check that it is the right file, and that HVDTRAIN_CACHE has room."
+                    )
+                store.download(listed, path)
+    except OSError as error:
+        raise InputError(f"Cannot write to {home}: {error.strerror}. Set HVDTRAIN_CACHE to another folder.") from None
+    return path
+
+
+def download(address: str, flag: str, most_bytes: int | None = None) -> Path:
+    store, key = locate(address)
+    if not (key and (listed := store.stat(key)) and listed.size):
+        inside = next(store.list(key), None) if store.can_list else None
+        hint = f" Name a file in it, such as {store.address(inside.key)}." if inside else " Check the address."
+        raise InputError(f"{flag} {address} {'is a folder' if inside else 'does not exist'}.{hint}")
+    return copy_of(store, listed, most_bytes)
