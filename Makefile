@@ -32,7 +32,7 @@ docs: setup
 	$(VENV)/bin/python -m hvdtrain.config.reference > docs/settings.md
 
 install-check:
-	PYTHON="$(PYTHON)" tests/install/from-scratch.sh wheel
+	PYTHON="$(PYTHON)" scripts/install-from-scratch.sh wheel
 
 bench: setup
 	$(VENV)/bin/python -m benchmarks.training "$(IMAGES)" $(BENCH)

@@ -9,7 +9,7 @@ import torch
 
 from hvdtrain import Accumulator, Callback, HvdtrainError, InputError, Loop, TrainConfig
 from hvdtrain.cli import main
-from tests import fault_injection, fault_mix
+from scripts import fault_injection, fault_mix
 from tests.support import jobs, long_jobs, pictures, toy
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

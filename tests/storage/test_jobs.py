@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.storage.whole_runs import survive
+from scripts.bucket_runs import survive
 from tests.support import jobs, needs, shards
 
 pytestmark = pytest.mark.launch

@@ -1,6 +1,6 @@
 """Kills a job again and again, and checks that each restart resumes and that the end is bit-identical.
 
-    python -m tests.fault_injection --kills 50
+    python -m scripts.fault_injection --kills 50
 
 The job saves every step, and carries ballast so that writing takes most of its time. Every other kill is aimed
 at a write; the rest fall at random, some of them during start-up.

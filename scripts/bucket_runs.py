@@ -1,6 +1,6 @@
 """Whole jobs from a bucket and into one. The tests run them small; this runs them on Fashion-MNIST, in half an hour.
 
-    python -m tests.storage.whole_runs [kills] [accuracy]
+    python -m scripts.bucket_runs [kills] [accuracy]
 
 `kills` kills a run with its output in a bucket 20 times, while a tenth of all requests fail. `accuracy` trains with
 each --shuffle, from 3 seeds.
@@ -79,6 +79,6 @@ def main(ways):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ways", nargs="*", default=["kills", "accuracy"])
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), jobs.preloading():
         main(parser.parse_args().ways)

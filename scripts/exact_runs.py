@@ -1,6 +1,6 @@
 """Two epochs of Fashion-MNIST with --exact, in every way that must end with one model_digest. It takes half an hour.
 
-    python -m tests.exact.whole_runs [workers] [kills] [elastic]
+    python -m scripts.exact_runs [workers] [kills] [elastic]
 
 `workers` runs on 2, 3 and 8 of them, under all three engines. `kills` kills a run 20 times and restarts it on a random
 number of workers. `elastic` kills rank 0 of an elastic job. Each is held against an undisturbed run on one worker.
@@ -84,6 +84,6 @@ def main(ways):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ways", nargs="*", default=list(WAYS))
-    os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])
+    os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), jobs.preloading():
         main(parser.parse_args().ways)

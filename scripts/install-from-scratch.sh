@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Installs the committed or built package in a new environment outside the checkout, and runs the main job there.
-#   from-scratch.sh wheel|git
+#   install-from-scratch.sh wheel|git
 # PYTHON chooses the interpreter, and CONSTRAINTS a file of other versions.
 set -euo pipefail
-checkout=$(realpath "$(dirname "$0")/../..")
+checkout=$(realpath "$(dirname "$0")/..")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 mkdir "$scratch/a folder" && cd "$scratch/a folder"

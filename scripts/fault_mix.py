@@ -1,6 +1,6 @@
 """Puts one run through faults of every kind, and checks that each step is in its log once and that nothing is lost.
 
-    python -m tests.fault_mix --faults 200
+    python -m scripts.fault_mix --faults 200
 
 Each launch has 1 to 3 workers under one of the engines, and meets one fault.
 """

@@ -1,7 +1,7 @@
 """Runs the Dockerfile's own steps without Docker, in a Debian root from debootstrap. It needs root.
 
-    python -m tests.rehearse_image FOLDER DEVICE=cpu
-    python -m tests.rehearse_image FOLDER -- horovodrun -np 2 python -m hvdtrain
+    python -m scripts.rehearse_image FOLDER DEVICE=cpu
+    python -m scripts.rehearse_image FOLDER -- horovodrun -np 2 python -m hvdtrain
 
 The first builds in FOLDER, and skips the steps that it has done before. The second runs the result's entry point as
 the image's user, and as the first process of a namespace. PIP_ variables reach the build; --bind adds a path.
