@@ -13,9 +13,9 @@ from hvdtrain.cluster.team import Team, Votes
 from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.own.streams import Stream
 from hvdtrain.data.split import Batch, Split
-from hvdtrain.evaluation.findings import Findings, Scorer
-from hvdtrain.evaluation.one_label import OneLabel
-from hvdtrain.evaluation.several_labels import SeveralLabels
+from hvdtrain.data.targets.findings import Findings, Scorer
+from hvdtrain.data.targets.one_label import OneLabel
+from hvdtrain.data.targets.multi_label import SeveralLabels
 from hvdtrain.exact.total import digits, total
 from hvdtrain.metrics import Sum
 from hvdtrain.models import buffers

@@ -14,7 +14,7 @@ from sklearn import metrics
 from hvdtrain import InputError
 from hvdtrain.cli import main
 from hvdtrain.data.tables import weight_file
-from hvdtrain.evaluation.several_labels import average_precision
+from hvdtrain.data.targets.multi_label import average_precision
 from hvdtrain.plan.sampling import Balanced
 from hvdtrain.plan.steps import Plan, Progress
 from tests.support import jobs, pictures, toy

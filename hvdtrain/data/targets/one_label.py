@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hvdtrain.cluster.team import Team
-from hvdtrain.evaluation.findings import Findings
+from hvdtrain.data.targets.findings import Findings
 from hvdtrain.metrics import true_classes
 from hvdtrain.reporting.mistakes import Wrong
 

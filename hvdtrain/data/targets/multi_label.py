@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hvdtrain.cluster.team import Team
-from hvdtrain.evaluation.findings import Findings
+from hvdtrain.data.targets.findings import Findings
 from hvdtrain.reporting.classes import LabelResult
 from hvdtrain.reporting.mistakes import Wrong
 from hvdtrain.system import heartbeat, limits
