@@ -1,4 +1,4 @@
-"""Labelled images as a split: uint8 batches that are normalised on the device."""
+"""A split of labelled images. The loaders make uint8 batches of it, which are normalised on the device."""
 
 import dataclasses
 import functools
@@ -18,6 +18,7 @@ from hvdtrain.data.augmentation.transforms import Transform
 from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable
 from hvdtrain.data.formats.source import Reader, Source
 from hvdtrain.data.split import Batch, Loadable, Split
+from hvdtrain.data.targets.base import Targets
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest
@@ -28,17 +29,18 @@ _SAMPLED_FOR_FINGERPRINT = 8
 
 @dataclass(eq=False)
 class ImageSplit(Split):
+    """The images of a `Source`, or some of them, with their targets and the transform that crops them."""
+
     source: Source
-    class_of_label: NDArray[np.int64]
+    encoding: Targets
     transform: Transform
-    statistics: tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean, and deviation
+    statistics: tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean, and its standard deviation
     is_training: bool
-    skips: bool = True  # an unreadable image, instead of failing
+    skips: bool = True  # whether an unreadable image is left out, instead of being an error
     decoding: Decoding = Decoding()  # noqa: RUF009 (a tuple)
-    rows: NDArray[np.int32] | None = None  # the part of the source, if not all
-    sides: Sequence[int] = ()  # of the transform, by epoch
+    rows: NDArray[np.int32] | None = None  # the source's images that belong to this split, if not all do
+    sides: Sequence[int] = ()  # the crop's size in each epoch, if it grows
     distortion: Distortion | None = None
-    tags: Any = None  # with --multi-label, a target is a row of this sparse matrix, which has a column for each class
 
     def __len__(self) -> int:
         return len(self.source if self.rows is None else self.rows)
@@ -53,11 +55,11 @@ class ImageSplit(Split):
         return next(self.readers(BatchRequest(np.array([index]))))()
 
     def readers(self, request: BatchRequest) -> Iterator[Reader]:
-        """For each of the order's images, a function that does what `read` does."""
+        """Returns one function for each requested image, which opens it and returns it with its target's code."""
 
         def with_class(read: Reader) -> tuple[Picture, int]:
             picture, label = read()
-            return picture, int(self.class_of_label[label])
+            return picture, int(self.encoding.code_of_label[label])
 
         rows = [self.row(index) for index in request.indices.tolist()]
         return (functools.partial(with_class, read) for read in self.source.readers(rows, self.decoding))
@@ -70,7 +72,7 @@ class ImageSplit(Split):
         return self.source.pieces([self.row(index) for index in request.indices.tolist()])
 
     def shard_sizes(self) -> NDArray[np.int64] | None:
-        """In images of this split."""
+        """Counts the images of this split in each shard that holds any, or returns None if there are no shards."""
         if (shards := self.source.shards()) is None:
             return None
         sizes = (
@@ -79,36 +81,31 @@ class ImageSplit(Split):
         return sizes[sizes > 0]
 
     def targets(self) -> NDArray[np.int64]:
-        return self.class_of_label[self.source.labels()[slice(None) if self.rows is None else self.rows]]
+        labels = self.source.labels()
+        return self.encoding.code_of_label[labels if self.rows is None else labels[self.rows]]
 
     def class_counts(self, classes: int) -> NDArray[np.int64]:
-        if self.tags is None:
-            return super().class_counts(classes)
-        return (np.bincount(self.targets(), minlength=self.tags.shape[0]) @ self.tags).astype(np.int64)
+        return self.encoding.class_counts(self.targets(), classes)
 
     def strata(self) -> NDArray[np.int64]:
-        """Of several labels, the rarest."""
-        if self.tags is None:
-            return self.targets()
-        counts, rows = self.class_counts(0).tolist(), range(self.tags.shape[0])
-        return np.array([min(self.classes_of(row), key=counts.__getitem__, default=-1) for row in rows])[self.targets()]
+        return self.encoding.strata(self.targets())
 
     def classes_of(self, target: int) -> list[int]:
-        return (
-            [target] if self.tags is None else self.tags.indices[slice(*self.tags.indptr[target : target + 2])].tolist()
-        )
+        return self.encoding.classes_of(target)
 
     def batch_targets(self, targets: list[int]) -> Tensor:
-        if self.tags is None:
-            return torch.tensor(targets, dtype=torch.int64)
-        return torch.from_numpy(self.tags[np.array(targets, np.int64)].toarray())
+        return self.encoding.batch(targets)
+
+    def target_notices(self, classes: Sequence[str]) -> list[str]:
+        """Warns of targets in this split that may surprise the user, such as images without any label."""
+        return self.encoding.notices(self.targets, classes, training=self.is_training)
 
     def thumbnail(self, index: int, side: int) -> Image.Image:
         (image := self.read(index)[0].image()).thumbnail((side, side))
         return image
 
     def skip(self, index: int, reason: Unreadable) -> str:
-        """Names the image and the reason, or raises if this split may not skip."""
+        """Returns a line that names an unreadable image and the reason, or raises if this split may not skip images."""
         if not self.skips:
             raise InputError(
                 f"The validation image {self.name(index)} cannot be read: {reason}. "
@@ -138,7 +135,7 @@ class ImageSplit(Split):
             except Unreadable as reason:
                 skipped[len(targets) + len(skipped)] = self.skip(index, reason)
         size = len(targets)
-        if self.is_training and size == 1 < count:  # BatchNorm needs two. A twin changes no mean.
+        if self.is_training and size == 1 < count:  # BatchNorm needs two images, and a copy changes no mean
             pixels[1] = pixels[0]
             targets *= 2
         inputs = torch.from_numpy(pixels[: len(targets)])
@@ -148,27 +145,25 @@ class ImageSplit(Split):
         # No validation image's content is in it, since replacing a damaged one must not stop a resume.
         sampled = range(0, len(self), -(-len(self) // _SAMPLED_FOR_FINGERPRINT)) if self.is_training else ()
         digest = hashlib.sha256(self.source.digest([self.row(index) for index in sampled]))
-        digest.update(self.class_of_label.astype("<i8").tobytes())
-        if self.tags is not None:
-            digest.update(self.tags.indices.astype("<i8").tobytes())
+        digest.update(self.encoding.fingerprint())
         return f"{len(self)} images, {digest.hexdigest()[:12]}"
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
-        """The result is channels_last, as the pixels already lie."""
+        """Copies a uint8 batch to the device and normalises it there. The result is channels_last."""
         batch = super().to_device(batch, device)
-        mean, deviation = _for_a_row(self.statistics, batch.inputs.shape[2], device)
+        mean, deviation = _statistics_of_row(self.statistics, batch.inputs.shape[2], device)
         return batch._replace(inputs=batch.inputs.float().div_(255).sub_(mean).div_(deviation).permute(0, 3, 1, 2))
 
 
 @functools.cache
-def _for_a_row(statistics: tuple[tuple[float, ...], ...], width: int, device: torch.device) -> Tensor:
-    """A CPU cannot vectorise a loop over three channels, but can one over a row of pixels."""
+def _statistics_of_row(statistics: tuple[tuple[float, ...], ...], width: int, device: torch.device) -> Tensor:
+    """Repeats the channels' means and deviations along a row of pixels, so that a CPU can vectorise normalising."""
     return torch.tensor([[values] * width for values in statistics], device=device)
 
 
 @dataclass(eq=False)
 class ImageWork(Loadable):
-    """Other work on a split's images than making batches."""
+    """The base of tasks that use the loaders on a split's images without making batches, such as packing."""
 
     split: ImageSplit
 

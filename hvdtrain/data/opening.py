@@ -7,10 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from hvdtrain.data import classes as class_map
-from hvdtrain.data import held_out, hold_out, label_checks, multi_label, pixel_checks
+from hvdtrain.data import held_out, hold_out, label_checks, pixel_checks
 from hvdtrain.data.augmentation import transforms
 from hvdtrain.data.augmentation.distortion import Distortion
 from hvdtrain.data.augmentation.transforms import Augmentation, CentreCrop, Preprocessing, RandomCropAndFlip, Transform
@@ -24,6 +23,8 @@ from hvdtrain.data.layouts.detect import detect
 from hvdtrain.data.layouts.layout import DataSettings, Layout
 from hvdtrain.data.loading.gpu_decode import DecodedOnDevice, decoder_problem
 from hvdtrain.data.split import Data
+from hvdtrain.data.targets.base import Targets
+from hvdtrain.data.targets.forms import LabelEncoder, target_form
 from hvdtrain.errors import InputError
 from hvdtrain.storage import remote_tree
 from hvdtrain.system import heartbeat
@@ -48,10 +49,10 @@ def _augmented(split: ImageSplit, layout: Layout, of_model: Preprocessing, asked
     return split
 
 
-def as_validated(source: Source, class_of_label: NDArray[np.int64], of_model: Preprocessing, skips: bool) -> ImageSplit:
+def as_validated(source: Source, encoding: Targets, of_model: Preprocessing, skips: bool) -> ImageSplit:
     centre = CentreCrop(of_model.image_size, of_model.resize_size, of_model.interpolation, of_model.squash)
     decoding = Decoding(of_model.exif_rotate, of_model.pixel_range)
-    return ImageSplit(source, class_of_label, centre, (of_model.mean, of_model.std), False, skips, decoding)
+    return ImageSplit(source, encoding, centre, (of_model.mean, of_model.std), False, skips, decoding)
 
 
 def with_pixel_range(
@@ -114,12 +115,12 @@ def _parts(layout: Layout, given: DataSettings, known: Known, *, training: bool)
     parts = hold_out.open_parts(layout, given, training=training, needs_classes=needs_classes)
     if layout.is_called_validation and parts.train and not (training or parts.val):
         source, classes = parts.train.source, known.classes or ()
-        if given.multi_label:
-            source = multi_label.Tags([source], layout.description, classes, training=False).as_labels(source)
+        encoder = LabelEncoder(target_form(given), [source], layout.description, classes, training=False)
+        source = encoder.with_class_names(source)
         if set(source.label_names).isdisjoint(classes):  # or it was trained on most of it
             return Parts(val=parts.train, notices=["The folder is named as a validation set, so all of it is scored."])
     return hold_out.with_hold_out(
-        parts, given.hold_out, known.held_out, training=training, by_class=not given.multi_label
+        parts, given.hold_out, known.held_out, training=training, by_class=target_form(given).has_one_class
     )
 
 
@@ -142,15 +143,11 @@ def _open_data(
     parts = _parts(layout, given, known, training=training)
     first, sources = parts.sources[0], parts.sources
     fixed = (None if training else known.classes) or layout.classes or first.classes
-    tags = multi_label.Tags(sources, layout.description, fixed, training=training) if given.multi_label else None
-    if tags:
-        first = tags.as_labels(first)
-    else:
-        multi_label.require_single(sources, layout.description)
-        if training and not (given.classes or fixed or known.is_resumed or given.num_classes):
-            parts.notices += label_checks.require_classes(
-                first, layout.description, is_single_label=known.is_single_label
-            )
+    form = target_form(given)
+    encoder = LabelEncoder(form, sources, layout.description, fixed, training=training)
+    first = encoder.with_class_names(first)
+    if form.has_one_class and training and not (given.classes or fixed or known.is_resumed or given.num_classes):
+        parts.notices += label_checks.require_classes(first, layout.description, is_single_label=known.is_single_label)
     classes = class_map.choose(first, given.classes, layout.classes or first.classes, known, training=training)
     pixel_checks.require_plain_pictures(sources)
     if layout.keeps_originals:
@@ -167,12 +164,10 @@ def _open_data(
     def opened(part: Part | None, name: str) -> ImageSplit | None:
         if not part:
             return None
-        indices, remarks = class_map.class_indices(tags.as_labels(part.source) if tags else part.source, classes, name)
+        indices, remarks = class_map.class_indices(encoder.with_class_names(part.source), classes, name)
         notices.extend(remarks if name == "training" or part.source not in sources[:1] or not parts.train else ())
-        matrix = tags.matrix(part.source, indices, max(len(classes.names), given.num_classes or 0)) if tags else None
-        indices = np.arange(len(part.source.label_names)) if tags else indices
-        split = as_validated(part.source, indices, of_model, given.skip_unreadable)
-        return dataclasses.replace(split, rows=part.rows, tags=matrix)
+        targets = encoder.targets(part.source, indices, max(len(classes.names), given.num_classes or 0))
+        return dataclasses.replace(as_validated(part.source, targets, of_model, given.skip_unreadable), rows=part.rows)
 
     train, val, test = opened(parts.train, "training"), opened(parts.val, "validation"), None
     try:
@@ -184,8 +179,10 @@ def _open_data(
     if train and augmentation:
         train = _augmented(train, layout, of_model, augmentation)
         notices += _check_classes(train, classes.names, description)
-    if tags:
-        notices += _check_tags(train if training else None, val, classes.names)
+    if train and training:
+        notices += train.target_notices(classes.names)
+    if val:
+        notices += val.target_notices(classes.names)
     notices += _check_pack(layout, given, of_model, augmentation)
     return Data(
         train if training else None,
@@ -232,16 +229,7 @@ def decoded_on_device(data: Data[ImageSplit], device: torch.device) -> Data:
 def _check_classes(train: ImageSplit, names: list[str], where: str) -> list[str]:
     if len(names) < 2:
         raise InputError(f"{where} has only one class, {names[0]}. Make a folder for each, or give --train-labels.")
-    is_whole = train.rows is None and train.tags is None  # then no label need be read
-    used = set((train.class_of_label if is_whole else np.flatnonzero(train.class_counts(len(names)))).tolist())
+    is_whole = train.rows is None and train.encoding.has_one_class  # then no label need be read
+    used = set((train.encoding.code_of_label if is_whole else np.flatnonzero(train.class_counts(len(names)))).tolist())
     unused = class_map.named([name for index, name in enumerate(names) if index not in used])
     return [f"Some classes have an index but no training images: {some(unused)}."] if unused else []
-
-
-def _check_tags(train: ImageSplit | None, val: ImageSplit | None, names: list[str]) -> list[str]:
-    notices = []
-    if train and (bare := int((np.diff(train.tags.indptr)[train.targets()] == 0).sum())):
-        notices.append(f"{bare:,} training images have no label, and are trained as showing none of the classes.")
-    if val and (lacking := [names[index] for index in np.flatnonzero(val.class_counts(len(names))[: len(names)] == 0)]):
-        notices.append(f"No validation image has {some(lacking)}, which therefore count as 0 in mAP and macro_f1.")
-    return notices

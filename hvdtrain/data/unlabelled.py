@@ -15,6 +15,7 @@ from hvdtrain.data.formats.stored import indexed
 from hvdtrain.data.layouts.places import images_in
 from hvdtrain.data.opening import as_validated, passed_over, with_pixel_range
 from hvdtrain.data.split import Batch, Split
+from hvdtrain.data.targets.one_label import OneLabel
 from hvdtrain.errors import InputError
 from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.storage import remote_tree
@@ -47,7 +48,7 @@ class Unlabelled(Split):
         self._root = os.path.join(remote_tree.shown(root) if remote_tree.holding(root) else root, "")
         of_model, self.notices = with_pixel_range(of_model, [source], known)
         self.passed_over = passed_over([source])
-        self._images = as_validated(source, np.zeros(1, np.int64), of_model, skips=True)
+        self._images = as_validated(source, OneLabel(np.zeros(1, np.int64)), of_model, skips=True)
 
     def __len__(self) -> int:
         return len(self._images)

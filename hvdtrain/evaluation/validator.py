@@ -13,9 +13,7 @@ from hvdtrain.cluster.team import Team, Votes
 from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.own.streams import Stream
 from hvdtrain.data.split import Batch, Split
-from hvdtrain.data.targets.findings import Findings, Scorer
-from hvdtrain.data.targets.one_label import OneLabel
-from hvdtrain.data.targets.multi_label import SeveralLabels
+from hvdtrain.data.targets.findings import Findings
 from hvdtrain.exact.total import digits, total
 from hvdtrain.metrics import Sum
 from hvdtrain.models import buffers
@@ -44,7 +42,7 @@ class Scores(NamedTuple):
 
     def event(self, step: int, epoch: int, classes: list[str], **more: Any) -> Validated:
         found, images = self.findings, None if isinstance(self.split, Stream) else self.split  # whose rows say nothing
-        more |= {"confusion": found.confusion, "labels": found.labels, "wrong": found.wrong, "images": images}
+        more |= {"confusion": found.confusion, "labels": found.labels, "wrong": found.mistakes, "images": images}
         return Validated(step, epoch, self.result, self.model_digest, classes=classes, **more)
 
 
@@ -62,7 +60,7 @@ class Validator:
         additive = {name: metric for name, metric in self.metrics.items() if isinstance(metric, Sum)}
         counts = torch.zeros(2 + len(additive), dtype=torch.int64, device=device)  # total, skipped, ...
         sums: list[list[Tensor]] = [[] for _ in range(1 + len(additive))]  # each batch's: of the loss, ...
-        scorer: Scorer = SeveralLabels() if self.task.is_multi_label else OneLabel()
+        scorer = self.task.form.scorer()
         whole: list[Any] = []
         divisors = ValidationDivisors()
 

@@ -1,31 +1,25 @@
-"""From a model's scores to its answers, for `hvdtrain predict` and `hvdtrain.load` alike."""
-
-from typing import NamedTuple
+"""Turns a model's class scores into its answers, for `hvdtrain predict` and `hvdtrain.load` alike."""
 
 from torch import Tensor
 
+from hvdtrain.data.targets.base import Answer, Targets
 from hvdtrain.errors import InputError
 
 
-class Answer(NamedTuple):
-    best: list[int]  # classes, the likeliest first
-    confidences: list[float]
-    present: list[int]  # with --multi-label, all whose probability is above a half. Or else the likeliest
-
-
-def answers(scores: Tensor, classes: int, top_k: int, *, multi_label: bool) -> list[Answer]:
+def answers(form: type[Targets], scores: Tensor, classes: int, top_k: int) -> list[Answer]:
+    """Returns the `top_k` likeliest classes for each image of a batch, and refuses scores that fit no class list."""
     scores = scores.float().cpu()
-    best = scores.topk(min(top_k, scores.shape[1])).indices
-    confidences = (scores.sigmoid() if multi_label else scores.softmax(1)).gather(1, best)
-    present = [(row > 0).nonzero()[:, 0] for row in scores] if multi_label else best[:, :1]
+    top = scores.topk(min(top_k, scores.shape[1])).indices
+    confidences = form.probabilities(scores).gather(1, top)
+    present = form.present_classes(scores, top)
     if confidences.isnan().any():
         raise InputError(
             "The model's scores are not numbers. Its training has diverged, or its precision is too low. "
             "Use an earlier checkpoint, or fp32."
         )
-    if best.shape[1] < top_k or any((indices >= classes).any() for indices in (best, *present)):
+    if top.shape[1] < top_k or any((indices >= classes).any() for indices in (top, *present)):
         raise InputError(
             f"The model has {scores.shape[1]:,} outputs, and not one for each of {classes:,} classes. "
             "List them all with --classes FILE, or give --num-classes."
         )
-    return [Answer(*(x.tolist() for x in one)) for one in zip(best, confidences, present, strict=True)]
+    return [Answer(*(part.tolist() for part in image)) for image in zip(top, confidences, present, strict=True)]

@@ -18,6 +18,8 @@ from hvdtrain.config.schema import layered, part
 from hvdtrain.data.augmentation.transforms import CentreCrop, Preprocessing
 from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable, open_picture, picture_of
 from hvdtrain.data.formats.source import require_modest
+from hvdtrain.data.targets.base import Targets
+from hvdtrain.data.targets.forms import target_form
 from hvdtrain.errors import InputError
 from hvdtrain.inference.answers import answers
 from hvdtrain.models import catalogue, factory, weights
@@ -79,7 +81,7 @@ class Classifier:
     model: nn.Module
     classes: list[str]
     transform: Transform
-    multi_label: bool
+    _form: type[Targets]
 
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
         """One for each image, in order. It computes on whichever device the model is."""
@@ -88,7 +90,7 @@ class Classifier:
         with torch.no_grad(), evaluating(self.model):
             while batch := list(map(self.transform, itertools.islice(waiting, _BATCH))):
                 scores = logits(self.model(torch.stack(batch).to(some_weight)), len(self.classes))
-                found += answers(scores, len(self.classes), 1, multi_label=self.multi_label)
+                found += answers(self._form, scores, len(self.classes), 1)
         return [
             Prediction(self.classes[best], confidence, tuple(self.classes[index] for index in present))
             for (best,), (confidence,), present in found
@@ -157,5 +159,5 @@ def load(
         )
     weights.load_into(model.train(), tensors, file, classes=len(origin.classes), training=False)
     return Classifier(
-        model.to(device).eval(), origin.classes, Transform(part(config, Preprocessing), unknown), config.multi_label
+        model.to(device).eval(), origin.classes, Transform(part(config, Preprocessing), unknown), target_form(config)
     )

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from hvdtrain.config import TrainConfig
+from hvdtrain.data.targets.forms import target_form
 from hvdtrain.errors import InputError, extra
 from hvdtrain.models import catalogue
 from hvdtrain.models.factory import HUB, TIMM, is_factory
@@ -71,7 +72,7 @@ def _for_transformers(scoring: Logits, config: TrainConfig, classes: list[str], 
     transformers, model = extra("transformers", "transformers", "Exporting a folder"), scoring.model
     about: Any = model.config
     about.id2label, about.label2id = dict(enumerate(classes)), {name: index for index, name in enumerate(classes)}
-    about.problem_type = f"{'multi' if config.multi_label else 'single'}_label_classification"
+    about.problem_type = target_form(config).problem_type
     model.save_pretrained(folder)  # type: ignore[operator]
     short, side = config.resize_size, config.image_size
     # BiT's processor can do all that ours does: resize either way, crop, and normalise.

@@ -23,9 +23,10 @@ from hvdtrain.config.inputs import input_paths
 from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.data.classes import Known
 from hvdtrain.data.split import Batch, Data
+from hvdtrain.data.targets.base import Answer
 from hvdtrain.data.unlabelled import Unlabelled
 from hvdtrain.inference import embeddings, evaluate
-from hvdtrain.inference.answers import Answer, answers
+from hvdtrain.inference.answers import answers
 from hvdtrain.models import buffers
 from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
@@ -107,7 +108,7 @@ def _stretches(job: Job, split: Unlabelled, outputs: Outputs, team: Team) -> Ite
             with job.hardware.computing(training=False, is_usual=batch.size == size):
                 scores = logits(job.model(batch.inputs), len(classes))
             own_buffers.restore()
-            found = answers(scores, len(classes), top_k, multi_label=job.config.multi_label)
+            found = answers(job.task.form, scores, len(classes), top_k)
         readable = iter(found)
         rows = [
             _row(split.name(index), None if problem else next(readable), top_k, job) | {"error": problem}
@@ -130,14 +131,7 @@ def _stretches(job: Job, split: Unlabelled, outputs: Outputs, team: Team) -> Ite
 
 
 def _row(name: str, answer: Answer | None, top_k: int, job: Job) -> Row:
-    classes, row = job.data.classes, dict[str, Any](file=name)
-    if job.config.multi_label:
-        row["labels"] = [classes[index] for index in answer.present] if answer else None
-    for place in range(top_k):
-        suffix = f"_{place + 1}" if place else ""
-        row[f"class{suffix}"] = classes[answer.best[place]] if answer else None
-        row[f"confidence{suffix}"] = round(answer.confidences[place], 6) if answer else None
-    return row
+    return {"file": name} | job.task.form.answer_columns(answer, job.data.classes, top_k)
 
 
 def _table_output(path: Path) -> Output:

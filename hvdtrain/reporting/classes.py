@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from hvdtrain.data.targets.findings import LabelResult
 from hvdtrain.reporting.tables import write_csv
 from hvdtrain.system import files
 
@@ -21,27 +22,6 @@ class ClassResult(NamedTuple):
     @property
     def acc1(self) -> float:
         return 100 * self.correct / self.total
-
-
-class LabelResult(NamedTuple):
-    """Of one class, with --multi-label. The properties are percentages."""
-
-    total: int
-    answered: int
-    correct: int
-    average_precision: float
-
-    @property
-    def precision(self) -> float:
-        return 100 * self.correct / max(1, self.answered)
-
-    @property
-    def recall(self) -> float:
-        return 100 * self.correct / max(1, self.total)
-
-    @property
-    def f1(self) -> float:
-        return 200 * self.correct / max(1, self.total + self.answered)
 
 
 def by_class(confusion: Confusion, classes: Sequence[str]) -> list[ClassResult]:

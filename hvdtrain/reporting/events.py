@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hvdtrain.reporting.classes import LabelResult
-from hvdtrain.reporting.mistakes import Images, Wrong
+from hvdtrain.data.targets.findings import LabelResult, Mistake
+from hvdtrain.reporting.mistakes import Images
 from hvdtrain.results import ValidationResult
 
 
@@ -52,7 +52,7 @@ class Validated:
     confusion: Mapping[tuple[int, int], int] = field(default_factory=dict)
     classes: Sequence[str] = ()
     labels: Sequence[LabelResult] = ()
-    wrong: Sequence[Wrong] = ()
+    wrong: Sequence[Mistake] = ()
     images: Images | None = None  # that `wrong` refers to
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import yaml
 from numpy.typing import NDArray
 
+from hvdtrain.data.targets.findings import LabelResult
 from hvdtrain.errors import InputError
 from hvdtrain.reporting import classes, mistakes
 from hvdtrain.reporting.records import METRICS, STARTS, batches
@@ -88,7 +89,7 @@ class History:
     settings: Record = field(default_factory=dict)
     state: str = ""
     confusion: classes.Confusion = field(default_factory=dict)
-    labels: list[classes.LabelResult] = field(default_factory=list)
+    labels: list[LabelResult] = field(default_factory=list)
     mistakes: tuple[int, list[Record]] = (0, [])  # their number, and the worst
     classes: list[str] = field(default_factory=list)
     confusion_step: int = 0

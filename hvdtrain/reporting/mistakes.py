@@ -7,20 +7,14 @@ import itertools
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+from hvdtrain.data.targets.findings import Mistake
 from hvdtrain.reporting.tables import write_csv
 from hvdtrain.system import files, heartbeat
 
 TABLE, WORST = "mistakes.csv", "mistakes.json"
 _THUMBNAILS, _SIDE = 24, 160
-
-
-class Wrong(NamedTuple):
-    row: int  # of the split
-    truths: list[int]
-    answers: list[int]
-    confidence: float
 
 
 class Images(Protocol):
@@ -30,8 +24,8 @@ class Images(Protocol):
 
 
 @heartbeat.doing("working", "writing the mistakes")
-def write(folder: Path, wrong: Sequence[Wrong], images: Images, classes: Sequence[str]) -> None:
-    def rows(some: Sequence[Wrong]) -> Iterator[tuple[str, str, str, float]]:
+def write(folder: Path, wrong: Sequence[Mistake], images: Images, classes: Sequence[str]) -> None:
+    def rows(some: Sequence[Mistake]) -> Iterator[tuple[str, str, str, float]]:
         for row, truths, answers, confidence in some:
             truth, answer = ("|".join(classes[n] if n < len(classes) else str(n) for n in x) for x in (truths, answers))
             yield images.name(row), truth, answer, round(confidence, 6)

@@ -21,6 +21,8 @@ from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.own import checks, streams
 from hvdtrain.data.own.checks import SampledTargets
 from hvdtrain.data.split import Batch, Data
+from hvdtrain.data.targets.base import LossSettings
+from hvdtrain.data.targets.forms import target_form
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.evaluation.validator import Validator
 from hvdtrain.models import catalogue, factory, heads, modes, pretrained, surgery, weights
@@ -29,7 +31,7 @@ from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.run import balancing, best, consistency, defaults, epoch_files, fitting, memory_format, origins, teacher
 from hvdtrain.run.data import open_data
 from hvdtrain.step import mixing
-from hvdtrain.step.losses import LossSettings
+from hvdtrain.step.losses import Losses
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.step.task import Task
 from hvdtrain.storage.patterns import is_pattern
@@ -132,7 +134,7 @@ def assemble(
     with team.guard():
         model, prefetcher = model.to(hardware.device), Prefetcher(hardware, per_host)
         loss = overrides.loss.to(hardware.device) if isinstance(overrides.loss, nn.Module) else overrides.loss
-        task = Task(part(config, LossSettings), loss, overrides.step, len(data.classes))
+        task = Task(Losses(target_form(config), part(config, LossSettings)), loss, overrides.step, len(data.classes))
         size = config.val_batch_size or config.batch_size
         validator = Validator(model, task, overrides.metrics, prefetcher, size, team)
         notices = [*hardware.notices, *data.notices, *_without_effect(config, overrides)]
@@ -159,7 +161,7 @@ def assemble(
         job.class_weights, remarks = balancing.class_weights(config, data, team)
         job.notices += remarks
         if job.class_weights:
-            task.losses.weigh(job.class_weights, team.each(data.train.targets), hardware.device)
+            task.losses.set_class_weights(job.class_weights, team.each(data.train.targets), hardware.device)
     if training and config.teacher and overrides.step is None:
         task.distillation = teacher.distillation(config, data.classes, unknown, hardware, team)
         task.distillation.prepare(model)

@@ -8,6 +8,7 @@ from hvdtrain.data.classes import named
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.split import Data
 from hvdtrain.data.tables import weight_file
+from hvdtrain.data.targets.forms import target_form
 from hvdtrain.errors import InputError
 from hvdtrain.system.text import some
 
@@ -35,9 +36,8 @@ def _class_weights(config: TrainConfig, data: Data) -> tuple[list[float] | None,
             f"{flag} balanced needs a training image of every class, and there is none of {some(empty)}. "
             "Add some, or take the class out of the class list."
         )
-    if config.class_weights == BALANCED:  # scikit-learn's; or torch's pos_weight, which evens out yes and no
-        even = len(data.train) - counts if config.multi_label else len(data.train) / np.count_nonzero(counts)
-        return np.where(counts > 0, np.maximum(even, 1) / np.maximum(counts, 1), 0).tolist(), []
+    if config.class_weights == BALANCED:
+        return target_form(config).balanced_weights(counts, len(data.train)).tolist(), []
     if not config.class_weights:
         return None, []
     given = weight_file.read(config.class_weights, classes)
@@ -56,7 +56,8 @@ def _remark(config: TrainConfig, data: Data) -> list[str]:
     least, most = np.where(counts > 0, counts, counts.max()).argmin(), counts.argmax()
     if counts[most] < _VERY_UNEVEN * counts[least]:
         return []
-    best = "" if config.multi_label else ", with --best-metric balanced_acc"
+    metric = target_form(config).metric_for_uneven_classes
+    best = f", with --best-metric {metric}" if metric else ""
     return [
         f"The classes are very uneven: {data.classes[most]} has {counts[most]:,} training images, and "
         f"{data.classes[least]} {counts[least]:,}. Try --class-weights balanced or --sampling balanced{best}."

@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.config import TrainConfig
+from hvdtrain.data.targets.forms import target_form
 from hvdtrain.errors import InputError
 from hvdtrain.plan.steps import Progress
 from hvdtrain.results import ValidationResult
@@ -17,8 +18,7 @@ _RESULTS = ("validation", "best", "test")
 
 def standard_metrics(config: TrainConfig) -> tuple[str, ...]:
     """The first is the usual one."""
-    own = ("mAP", "micro_f1") if config.multi_label else ("acc1", "acc5", "balanced_acc")
-    return *own, "macro_f1", "loss"
+    return *target_form(config).metrics, "loss"
 
 
 def criterion(config: TrainConfig) -> tuple[str, str]:

@@ -4,8 +4,6 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-import numpy as np
-
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.results import FitResult, ValidationResult
 from hvdtrain.run.assembly import Job
@@ -29,15 +27,10 @@ class Score(NamedTuple):
 
 
 def _of_validation(job: Job, result: ValidationResult) -> Score | None:
-    """Top-1 would not do: with uneven classes, always answering the largest class scores well."""
-    classes, val, metrics = len(job.data.classes), job.data.val, result.class_metrics
+    classes, val = len(job.data.classes), job.data.val
     counts = val.class_counts(classes)[:classes] if isinstance(val, ImageSplit) else None
-    if "mAP" in metrics and counts is not None:
-        return Score("best mAP", metrics["mAP"] / 100, float(counts.mean()) / len(val or ()), result.total)
-    present = classes if counts is None else int(np.count_nonzero(counts))
-    if "balanced_acc" in metrics and present > 1:
-        return Score("best balanced accuracy", metrics["balanced_acc"] / 100, 1 / present, result.total)
-    return None
+    baseline = job.task.form.baseline(result.class_metrics, counts, len(val or ()), classes)
+    return Score(f"best {baseline.name}", baseline.value, baseline.chance, result.total) if baseline else None
 
 
 class Learning:

@@ -11,7 +11,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.metrics import true_classes
 from hvdtrain.models.outputs import Loss, find_logits, logits, main_output, with_auxiliary_heads
 from hvdtrain.step.distillation import Distillation
-from hvdtrain.step.losses import Losses, LossSettings
+from hvdtrain.step.losses import Losses
 from hvdtrain.step.means import Means
 from hvdtrain.step.mixing import Augment
 from hvdtrain.step.overrides import StepFunction
@@ -24,13 +24,13 @@ def _without_column(targets: Any, scores: Tensor) -> Any:
 
 
 class Task:
-    def __init__(self, settings: LossSettings, loss: Loss | None, step: StepFunction | None, classes: int) -> None:
+    def __init__(self, losses: Losses, loss: Loss | None, step: StepFunction | None, classes: int) -> None:
         self._step, self.classes, self.has_own_step = step, classes, step is not None
         self._has_own_loss, self._model_has_loss, self._is_first_pass = loss is not None, True, True
         self.modules = [part for part in (loss, step) if isinstance(part, nn.Module)]
         self.augmentations: Sequence[Augment] = ()
         self.distillation: Distillation | None = None
-        self.losses, self.is_multi_label = Losses(settings), settings.multi_label
+        self.losses, self.form = losses, losses.form
 
         def built_in(outputs: Any, targets: Any) -> Tensor:
             scores = logits(outputs, classes)

@@ -15,6 +15,8 @@ from hvdtrain import TrainConfig, Trainer
 from hvdtrain.config.schema import part
 from hvdtrain.data.augmentation import warping
 from hvdtrain.data.split import Batch
+from hvdtrain.data.targets.base import LossSettings
+from hvdtrain.data.targets.one_label import OneLabel
 from hvdtrain.models import catalogue
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest
@@ -72,7 +74,7 @@ def timms_targets(labels, ours, smoothing):
 def test_the_loss_on_mixed_targets_is_timms(recipe):
     config, source, labels = recipes.resolved(recipe=recipe), SOURCES[recipe], torch.arange(6)
     loss, mix = (
-        losses.Losses(part(config, losses.LossSettings)).training,
+        losses.Losses(OneLabel, part(config, LossSettings)).training,
         mixing.augmentations(part(config, mixing.MixSettings), 9)[-1],
     )
     for seed in range(40):
@@ -86,7 +88,7 @@ def test_the_loss_on_mixed_targets_is_timms(recipe):
 def test_the_binary_loss_of_plain_labels_is_timms(threshold, is_summed):
     scores, labels = torch.randn(5, 7, generator=torch.Generator().manual_seed(0)), torch.arange(5)
     theirs = timm.loss.BinaryCrossEntropy(0.1, threshold, sum_classes=is_summed)
-    ours = losses.Losses(losses.LossSettings("bce", 0.1, threshold, is_summed)).training
+    ours = losses.Losses(OneLabel, LossSettings("bce", 0.1, threshold, is_summed)).training
     assert ours(scores, labels).item() == pytest.approx(theirs(scores, labels).item(), abs=1e-6)
 
 
@@ -183,7 +185,7 @@ def test_geometric_operations_give_timms_pixels(name, mode):
 def test_erasing_and_mixing_are_distributed_like_timms(recipe):
     source, labels = SOURCES[recipe], torch.arange(2)
     config = recipes.resolved(recipe=recipe, mixup_prob=0.8, mixup_switch_prob=0.3)
-    task = Task(part(config, losses.LossSettings), None, None, 2)
+    task = Task(losses.Losses(OneLabel, part(config, LossSettings)), None, None, 2)
     task.augmentations = mixing.augmentations(part(config, mixing.MixSettings), 2)
     erase, mix = (
         RandomErasing(source["reprob"], mode="pixel", device="cpu"),

@@ -1,31 +1,49 @@
-"""A validation's results beyond its counts. Only `metrics` need be the same on all workers."""
+"""The results of a validation beyond its loss: metrics, counts for each class, and the wrong answers."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 
-from torch import Tensor
 
-from hvdtrain.cluster.team import Team
-from hvdtrain.reporting.classes import LabelResult
-from hvdtrain.reporting.mistakes import Wrong
+class Mistake(NamedTuple):
+    """One validation sample that the model got wrong."""
+
+    row: int  # the sample's index in its split
+    truths: list[int]
+    answers: list[int]
+    confidence: float
+
+
+class LabelResult(NamedTuple):
+    """How well a multi-label model finds one class. The properties are percentages."""
+
+    total: int  # images that have the class
+    answered: int  # images for which the model names it
+    correct: int
+    average_precision: float
+
+    @property
+    def precision(self) -> float:
+        return 100 * self.correct / max(1, self.answered)
+
+    @property
+    def recall(self) -> float:
+        return 100 * self.correct / max(1, self.total)
+
+    @property
+    def f1(self) -> float:
+        return 200 * self.correct / max(1, self.total + self.answered)
 
 
 @dataclass
 class Findings:
+    """What a scorer has counted in one validation. The per-class results and the mistakes are only on rank 0."""
+
     labelled: int = 0  # samples whose targets are classes
     correct_top1: int = 0
     correct_top5: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)  # by true class and answer
     labels: Sequence[LabelResult] = ()  # with --multi-label
-    wrong: Sequence[Wrong] = ()  # the most confident first
-
-
-class Scorer(Protocol):
-    def add(self, rows: Sequence[int], scores: Tensor | None, targets: Tensor) -> None:
-        """One batch. It must not wait for the device."""
-
-    def finish(self, team: Team) -> Findings:
-        """All workers call it together."""
+    mistakes: Sequence[Mistake] = ()  # the most confident first

@@ -1,64 +1,186 @@
-"""Each image has one class. The metrics are scikit-learn's, from exact counts."""
+"""Ordinary classification, in which each image has one class. The metrics are scikit-learn's, from exact counts."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from hvdtrain.cluster.team import Team
-from hvdtrain.data.targets.findings import Findings
+from hvdtrain.data.formats import label_lists
+from hvdtrain.data.targets.base import (
+    Baseline,
+    Integers,
+    LossSettings,
+    LossWeights,
+    ParsedLabels,
+    Scorer,
+    Targets,
+    binary_cross_entropy,
+)
+from hvdtrain.data.targets.findings import Findings, Mistake
+from hvdtrain.errors import InputError
 from hvdtrain.metrics import true_classes
-from hvdtrain.reporting.mistakes import Wrong
+
+
+@dataclass(eq=False)
+class OneLabel(Targets):
+    """The targets of images that each have one class. A target's code is the index of its class."""
+
+    has_one_class = True
+    settings: ClassVar[Mapping[str, Any]] = {}
+    metrics = ("acc1", "acc5", "balanced_acc", "macro_f1")
+    metric_for_uneven_classes = "balanced_acc"
+    problem_type = "single_label_classification"
+
+    code_of_label: Integers
+
+    @classmethod
+    def parse(cls, labels: Sequence[str], where: str, classes: Sequence[str], *, training: bool) -> ParsedLabels:
+        for label in labels:
+            if label_lists.is_list(label):
+                example = label_lists.parts(label)
+                raise InputError(f"The labels of {where} are lists, such as {example}. Add --multi-label.")
+        return {label: (label,) for label in labels}
+
+    @classmethod
+    def class_names(cls, labels: Sequence[str], parsed: ParsedLabels) -> list[str]:
+        return list(labels)
+
+    @classmethod
+    def encode(cls, labels: Sequence[str], parsed: ParsedLabels, class_indices: Integers, classes: int) -> Self:
+        return cls(class_indices)
+
+    def batch(self, codes: Sequence[int]) -> Tensor:
+        return torch.tensor(codes, dtype=torch.int64)
+
+    def classes_of(self, code: int) -> list[int]:
+        return [code]
+
+    def class_counts(self, codes: Integers, classes: int) -> Integers:
+        return np.bincount(codes, minlength=classes)
+
+    def strata(self, codes: Integers) -> Integers:
+        return codes
+
+    def fingerprint(self) -> bytes:
+        return self.code_of_label.astype("<i8").tobytes()
+
+    def notices(self, read_codes: Callable[[], Integers], classes: Sequence[str], *, training: bool) -> list[str]:
+        return []
+
+    @classmethod
+    def balanced_weights(cls, counts: Integers, samples: int) -> NDArray[np.float64]:
+        """Gives every class the same total weight, as scikit-learn's `class_weight="balanced"` does."""
+        even_count = samples / np.count_nonzero(counts)
+        return np.where(counts > 0, np.maximum(even_count, 1) / np.maximum(counts, 1), 0)
+
+    @classmethod
+    def sample_weights(cls, class_weights: Sequence[float], codes: Integers) -> NDArray[np.float64]:
+        return np.array(class_weights)[codes]
+
+    @classmethod
+    def training_loss(cls, scores: Tensor, targets: Tensor, settings: LossSettings, weights: LossWeights) -> Tensor:
+        smoothing, classes = settings.label_smoothing, scores.shape[1]
+        if settings.loss == "bce":  # as in "ResNet strikes back" (arXiv 2110.00476)
+            dense = (targets if targets.ndim == scores.ndim else F.one_hot(targets, classes)).float()
+            of_samples = None
+            if weights.of_classes is not None:
+                of_samples = (dense * weights.of_classes).sum(1, keepdim=True) / weights.batch_mean
+            smoothed = dense * (1 - smoothing) + smoothing / classes
+            return binary_cross_entropy(scores, smoothed, settings, weight=of_samples)
+        if weights.of_classes is None:
+            return F.cross_entropy(scores, targets, label_smoothing=smoothing)
+        total = F.cross_entropy(scores.float(), targets, weights.of_classes, reduction="sum", label_smoothing=smoothing)
+        return total / (len(scores) * weights.batch_mean)
+
+    @classmethod
+    def validation_loss(cls, scores: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(scores.double(), targets)
+
+    @classmethod
+    def scorer(cls) -> Scorer:
+        return ConfusionScorer()
+
+    @classmethod
+    def baseline(
+        cls, metrics: Mapping[str, float], counts: Integers | None, samples: int, classes: int
+    ) -> Baseline | None:
+        # Top-1 would not do: with uneven classes, always answering the largest class scores well.
+        present = classes if counts is None else int(np.count_nonzero(counts))
+        if "balanced_acc" not in metrics or present < 2:
+            return None
+        return Baseline("balanced accuracy", metrics["balanced_acc"] / 100, chance=1 / present)
+
+    @classmethod
+    def probabilities(cls, scores: Tensor) -> Tensor:
+        return scores.softmax(1)
+
+    @classmethod
+    def present_classes(cls, scores: Tensor, top: Tensor) -> Sequence[Tensor]:
+        return list(top[:, :1])
 
 
 def class_metrics(confusion: Mapping[tuple[int, int], int]) -> dict[str, float]:
-    """Recall is over the classes that have images, and F1 over those that have images or answers."""
+    """Computes balanced accuracy and macro F1, as percentages, from the counts of (true class, answer) pairs.
+
+    The first is a mean over the classes that have images, and the second over those that have images or answers.
+    """
     images, answers = Counter[int](), Counter[int]()
     for (truth, answer), count in confusion.items():
         images[truth] += count
         answers[answer] += count
+    if not images:
+        return {}
     recalls = [confusion.get((c, c), 0) / images[c] for c in images]
     f1s = [2 * confusion.get((c, c), 0) / (images[c] + answers[c]) for c in images.keys() | answers.keys()]
-    return {name: 100 * math.fsum(x) / len(x) for name, x in (("balanced_acc", recalls), ("macro_f1", f1s)) if x}
+    return {"balanced_acc": 100 * math.fsum(recalls) / len(recalls), "macro_f1": 100 * math.fsum(f1s) / len(f1s)}
 
 
-class OneLabel:
+class ConfusionScorer:
+    """Counts top-1 and top-5 hits and the confusion matrix of one validation, as exact integers."""
+
     def __init__(self) -> None:
         self._rows: list[int] = []
         self._batches: list[Tensor] = []  # for each image: its class, the answer, its confidence, and a top-5 hit
 
     def add(self, rows: Sequence[int], scores: Tensor | None, targets: Tensor) -> None:
         truths = true_classes(scores, targets)
-        if scores is not None and truths is not None and len(scores) == len(rows):
-            truths = truths.long()
-            truths = truths.where(truths < scores.shape[1], -1)  # such as 255, which a loss is told to ignore
-            best = scores.topk(min(5, scores.shape[1])).indices
-            confidence = scores.float().softmax(1).gather(1, best[:, :1])[:, 0]
-            columns = truths, best[:, 0], confidence, (best == truths[:, None]).any(1)
-            self._rows += rows
-            self._batches.append(torch.stack([column.double() for column in columns], 1))
+        if scores is None or truths is None or len(scores) != len(rows):
+            return
+        truths = truths.long()
+        truths = truths.where(truths < scores.shape[1], -1)  # such as 255, which a loss is told to ignore
+        top5 = scores.topk(min(5, scores.shape[1])).indices
+        confidence = scores.float().softmax(1).gather(1, top5[:, :1])[:, 0]
+        columns = truths, top5[:, 0], confidence, (top5 == truths[:, None]).any(1)
+        self._rows += rows
+        self._batches.append(torch.stack([column.double() for column in columns], 1))
 
     def finish(self, team: Team) -> Findings:
-        truths, answers, confidences, hits = (
-            torch.cat(self._batches).cpu().numpy() if self._batches else np.empty((0, 4))
-        ).T
-        is_labelled = truths >= 0  # torch's losses pass over -100
+        table = torch.cat(self._batches).cpu().numpy() if self._batches else np.empty((0, 4))
+        truths, answers, confidences, top5_hits = table.T
+        is_labelled = truths >= 0  # torch's losses ignore -100
         pairs = Counter(zip(*(x[is_labelled].astype(int).tolist() for x in (truths, answers)), strict=True))
         wrong = np.stack([self._rows, truths, answers, confidences], 1)[is_labelled & (truths != answers)]
-        counted, top5, mistakes = zip(*team.gather((pairs, int(hits.sum()), wrong)), strict=True)
+        all_pairs, all_top5_hits, all_wrong = zip(*team.gather((pairs, int(top5_hits.sum()), wrong)), strict=True)
         confusion: Counter[tuple[int, int]] = Counter()
-        for theirs in counted:
-            confusion.update(theirs)
-        wrong = np.concatenate(mistakes) if team.is_leader else wrong[:0]
+        for of_worker in all_pairs:
+            confusion.update(of_worker)
+        wrong = np.concatenate(all_wrong) if team.is_leader else wrong[:0]
         ranked = wrong[np.lexsort((wrong[:, 0], -wrong[:, 3]))].tolist()
         return Findings(
             labelled=confusion.total(),
             correct_top1=sum(count for (truth, answer), count in confusion.items() if truth == answer),
-            correct_top5=sum(top5),
+            correct_top5=sum(all_top5_hits),
             metrics=class_metrics(confusion),
             confusion=confusion,
-            wrong=[Wrong(int(row), [int(truth)], [int(answer)], sure) for row, truth, answer, sure in ranked],
+            mistakes=[
+                Mistake(int(row), [int(truth)], [int(answer)], confidence) for row, truth, answer, confidence in ranked
+            ],
         )

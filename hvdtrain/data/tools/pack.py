@@ -99,8 +99,8 @@ def pack(
         "exif_rotate": any(split.decoding.rotate for split in splits.values()),
         "splits": {name: split.fingerprint() for name, split in splits.items()},
     } | ({"pixel_range": list(data.pixel_range)} if data.pixel_range else {})
-    if any(split.tags is not None for split in splits.values()):
-        manifest["multi_label"] = True
+    for split in splits.values():
+        manifest |= split.encoding.settings
     work = root / pack_format.UNFINISHED
     if data.train:
         shuffling.read_in_any_order(data.train, "Packing shuffles the images")
@@ -174,12 +174,12 @@ def _pack_split(root: Path, name: str, encoder: _Encoder, loader: Loader, classe
         for number, shard in enumerate(shards):
             if shard in to_write:
                 samples = (sample for _ in shards[shard] for sample in next(chunks))
-                _write_shard(shard, number, samples, has_lists=encoder.split.tags is not None)
+                _write_shard(shard, number, samples, has_lists=not encoder.split.encoding.has_one_class)
             notes = json.loads(_notes(shard).read_bytes())
             for image, target, offset, size in notes["images"]:
                 labels = [classes[index] for index in (target if isinstance(target, list) else [target])]
                 listing.names.append(image)
-                listing.labels.append(labels[0] if encoder.split.tags is None else label_lists.joined(labels))
+                listing.labels.append(labels[0] if encoder.split.encoding.has_one_class else label_lists.joined(labels))
                 listing.stretches.append((number, offset, size))
             for problem in notes["skipped"]:
                 say(f"Left out {problem}")
