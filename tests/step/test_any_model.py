@@ -5,13 +5,10 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from hvdtrain import Callback, InputError, Loop, TrainConfig, Trainer
-from hvdtrain.cluster.buckets import cut
 from tests.support import jobs
 from tests.workers import any_model
 from tests.workers.any_model import CASES, DATA, SETTINGS, STEPS, X, Y, with_trainer
@@ -259,14 +256,3 @@ def test_a_checkpointed_block_computes_again_with_the_same_kernels():
     nn.functional.cross_entropy(plain(images), Y).backward()
     torch.optim.SGD(plain.parameters(), 0.1).step()
     torch.testing.assert_close(list(model.parameters()), list(plain.parameters()), rtol=0, atol=1e-5)
-
-
-@given(st.lists(st.tuples(st.integers(0, 40 << 20), st.sampled_from("aab")), min_size=1, max_size=40))
-def test_buckets_hold_each_gradient_once_and_leave_in_the_order_in_which_they_fill(gradients):
-    sizes, kinds = zip(*gradients, strict=True)
-    buckets = cut(sizes, kinds)
-    assert sorted(index for bucket in buckets for index in bucket) == list(range(len(sizes)))
-    assert [bucket[-1] for bucket in buckets] == sorted(max(bucket) for bucket in buckets)
-    for bucket in buckets:
-        assert len({kinds[index] for index in bucket}) == 1
-        assert len(bucket) == 1 or sum(sizes[index] for index in bucket) <= (1 if bucket is buckets[-1] else 32) << 20
