@@ -7,6 +7,7 @@ writes a release's fixtures, once.
 
 import argparse
 import contextlib
+import importlib.metadata
 import inspect
 import json
 import shutil
@@ -22,8 +23,13 @@ from torch import nn
 
 import hvdtrain
 from hvdtrain import Accumulator, Loop, TrainConfig, Trainer
-from hvdtrain.cli import COMMANDS, main
 
+main = importlib.metadata.entry_points(group="console_scripts")["hvdtrain"].load()
+
+COMMANDS = (
+    *("train", "eval", "predict", "export", "report"),
+    *("check-data", "pack", "calibrate", "doctor", "install-horovod"),
+)
 SETTINGS = {"batch_size": 4, "global_batch_size": 8, "epochs": 2, "lr": 0.05, "schedule": "cosine", "device": "cpu"}
 STOPPED_AFTER = 2  # of an epoch's five steps
 FLAGS = ["--arch", "programs:net", "--image-size", "8", "--mean", "0.5", "-b", "3", "--epochs", "2", "--device", "cpu"]

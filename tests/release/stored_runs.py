@@ -10,6 +10,7 @@ ends elsewhere. The models have no ReLU, which could turn another CPU's rounding
 """
 
 import contextlib
+import importlib.metadata
 import io
 import itertools
 import json
@@ -30,7 +31,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import hvdtrain
 from hvdtrain import Callback, TrainConfig, Trainer
-from hvdtrain.cli import main
+
+main = importlib.metadata.entry_points(group="console_scripts")["hvdtrain"].load()
 
 CLASSES = ("ant", "bee", "cow")
 STOPPED_AFTER = 5  # Each run has three steps an epoch, so this is inside the second of its four epochs.

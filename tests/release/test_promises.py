@@ -8,11 +8,13 @@ import pytest
 import torch
 
 import hvdtrain
-from hvdtrain.cli import main
 from tests.release import programs
+from tests.release.programs import main
 from tests.support import jobs, needs
 
 NEW_DEFAULTS = {"exif_rotate": True}  # each has its upgrade step in CHANGELOG.md
+UNDOCUMENTED = ("Mean.then", "Sum.then")  # The inventories list these attributes, but no page has shown them.
+RESULTS = ("FitResult", "ValidationResult")  # Users read their fields, and never construct them.
 
 
 @pytest.fixture(params=sorted(needs.ROOT.glob("tests/fixtures/release-*")), ids=lambda path: path.name)
@@ -21,17 +23,52 @@ def release(request, monkeypatch):
     return request.param
 
 
-def test_every_public_name_keyword_and_flag_is_still_there(release):
-    then, now = json.loads((release / "inventory.json").read_text()), programs.inventory()
+@pytest.fixture(scope="module")
+def now():
+    return programs.inventory()
+
+
+@pytest.fixture
+def then(release):
+    return json.loads((release / "inventory.json").read_text())
+
+
+def test_every_documented_name_and_keyword_is_still_there(then, now):
     assert then["members"].keys() - {"Loop.optimizer()"} <= set(hvdtrain.__all__)
     for name, members in then["members"].items():
         for member, parameters in members.items():
+            if f"{name}.{member}" in UNDOCUMENTED:
+                continue
             present = now["members"][name][member]
-            assert present[: len(parameters)] == parameters, f"{name}.{member}"
-            assert all("=" in added for added in present[len(parameters) :]), f"{name}.{member}"
+            if name in RESULTS and member == "__init__":
+                assert names_of(parameters) <= names_of(present), name
+            else:
+                assert present[: len(parameters)] == parameters, f"{name}.{member}"
+                assert all("=" in added for added in present[len(parameters) :]), f"{name}.{member}"
+
+
+def names_of(parameters):
+    return {parameter.split()[0] for parameter in parameters}
+
+
+def test_every_setting_keeps_its_default(then, now):
     assert {name: now["settings"][name] for name in then["settings"]} == then["settings"] | NEW_DEFAULTS
+
+
+def test_every_flag_takes_as_many_values_as_it_did_and_sets_the_same_setting(then, now):
+    """What argparse calls a command's own option, or an argument without a flag, is not shown to users."""
     for command, flags in then["flags"].items():
-        assert {flag: now["flags"][command].get(flag) for flag in flags} == flags
+        present = now["flags"][command]
+        for flag, (destination, values) in flags.items():
+            if flag.startswith("-"):
+                assert flag in present and present[flag][1] == values, f"{command} {flag}"
+                if destination in then["settings"]:
+                    assert present[flag][0] == destination, f"{command} {flag}"
+        assert values_without_a_flag(present) == values_without_a_flag(flags), command
+
+
+def values_without_a_flag(flags):
+    return [values for name, (_, values) in flags.items() if not name.startswith("-")]
 
 
 @pytest.mark.parametrize("train", [programs.with_trainer, programs.with_loop])

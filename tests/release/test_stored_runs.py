@@ -8,10 +8,8 @@ import pytest
 import torch
 import yaml
 
-from hvdtrain.cli import main
-from hvdtrain.forecast import calibration
 from tests.release import stored_runs
-from tests.release.stored_runs import COMMANDS, FIRST_WEIGHTS, NET, PROGRAMS, STOPPED_AFTER
+from tests.release.stored_runs import COMMANDS, FIRST_WEIGHTS, NET, PROGRAMS, STOPPED_AFTER, main
 from tests.support import jobs, needs
 
 RELEASES = sorted(needs.ROOT.glob("tests/fixtures/release-*/stored"))
@@ -74,12 +72,15 @@ def test_an_export_scores_and_answers_as_it_did(expected):
 
 def test_the_records_of_all_runs_make_a_report(expected):
     assert main(["report", *(f"stopped/{name}" for name in expected["outcomes"]), "--output", "all.html"]) == 0
-    assert all(name in Path("all.html").read_text() for name in expected["outcomes"])
+    page = Path("all.html").read_text()
+    assert [name for name in expected["outcomes"] if f">stopped/{name}<" not in page] == []
 
 
-def test_a_calibration_is_read_whole_and_serves_a_forecast(expected, capsys):
-    stored, read = json.loads(Path("calibration.json").read_text()), calibration.read("calibration.json")
-    assert read.model_dump(exclude_unset=True) == stored
+def test_a_calibration_gives_a_forecast_its_bandwidth(expected, capsys):
+    stored = json.loads(Path("calibration.json").read_text())
+    largest = stored["allreduces"][-1]
+    assert len(stored["workers"]) == 2  # so each has sent as many bytes as were summed
+    gigabits = 8 * largest["bytes"] / largest["seconds"] / 1e9
     forecast = ["--dry-run", "--workers", "4", "--calibration", "calibration.json"]
     assert main([*places("hold-out"), "--image-size", "16", "-b", "2", "--device", "cpu", *forecast]) == 0
-    assert "calibrat" in capsys.readouterr().out
+    assert f"{gigabits:.3g} Gbit/s" in capsys.readouterr().out
