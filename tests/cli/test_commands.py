@@ -68,7 +68,8 @@ def test_a_mistake_gets_one_line_and_leaves_no_folder(words, message, capsys):
 @pytest.mark.parametrize("sheet", ["missing/sheet.png", "sheet.txt"])
 def test_a_sheet_that_cannot_be_written_is_refused_before_the_data_is_read(sheet, capsys):
     assert main(["check-data", "data", "--sheet", sheet]) == 2
-    assert not capsys.readouterr().out
+    out, err = capsys.readouterr()
+    assert not out and sheet in err
 
 
 def test_eval_without_data_says_that_it_takes_the_demo(capsys):

@@ -99,6 +99,8 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on():
         Path("hurry").touch()
         job.finish()
     assert job.code == 0, job.output
+    assert "Nothing has advanced" not in job.output
+    long_jobs.assert_each_step_once(7 * SOON["epochs"])
 
 
 @pytest.mark.launch

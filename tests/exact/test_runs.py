@@ -93,7 +93,9 @@ def test_unlike_workers_and_their_own_streams_are_refused(ended, workers):
     [{"use_adasum": True}, {"sync_bn": True}, {"adaptive_batch": 64}, {"fp16_allreduce": True}, {"streams": "own"}],
 )
 def test_what_cannot_be_exact_is_refused_with_the_reason(setting):
-    with pytest.raises(InputError, match=r"--exact does not work with [\w -]+: \w+"):
+    (name,) = setting
+    words = "a stream for each worker" if name == "streams" else f"--{name.replace('_', '-')}"
+    with pytest.raises(InputError, match=rf"--exact does not work with {words}: \w+"):
         toy.trainer("run", exact=True, **setting).fit()
 
 

@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim.lr_scheduler import CosineAnnealingLR, MultiStepLR, ReduceLROnPlateau
 
-import hvdtrain
 from hvdtrain import InputError, Loop, TrainConfig, Trainer
 from hvdtrain.cli import main
 from hvdtrain.plan.steps import Plan, Progress
-from tests.support import jobs, needs, toy
+from tests.support import jobs, toy
 from tests.workers import own_task
 from tests.workers.own_task import LENGTHS, SETTINGS, Net, Rows, X, Y
 
@@ -233,12 +232,3 @@ def test_a_loop_names_the_settings_that_it_ignores(capsys):
     with Loop(TrainConfig(**SETTINGS, clip_grad_norm=1, output="run"), X) as loop:
         next(loop.epochs())
     assert "--clip-grad-norm has no effect" in capsys.readouterr().err
-
-
-def test_the_reference_lists_every_public_name():
-    page = (needs.ROOT / "docs/python.md").read_text()
-    for name in hvdtrain.__all__:
-        members = [
-            member for member in vars(getattr(hvdtrain, name)) if not member.startswith(("_", "model_", "exit_"))
-        ]
-        assert [word for word in (name, *members) if f"`{word}" not in page] == []

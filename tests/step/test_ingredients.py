@@ -95,6 +95,7 @@ def test_weights_without_a_head_are_fine_tuned(data, capsys):
     assert main([*words, "--max-steps", "1"]) == 0
     assert "has no head, so the head starts afresh" in "".join(capsys.readouterr())
     assert main(["eval", *words]) == 2
+    assert "lacks fc.weight" in capsys.readouterr().err
 
 
 def test_torchvisions_models_decay_from_the_head_to_the_stem():

@@ -51,7 +51,7 @@ def test_rank_0s_model_scores_and_predicts_each_image_once(ended, workers, size)
     place = (outputs > outputs.gather(1, data.labels[:, None])).sum(1)
     got = ended[workers][1][-1]
     assert got[f"score {size}"] == {
-        "class_metrics": ended["1"][1][0][f"score {size}"]["class_metrics"],  # tests/finetune has scikit-learn's
+        "class_metrics": ended["1"][1][0][f"score {size}"]["class_metrics"],  # tests/run has scikit-learn's
         "total": size,
         "correct_top1": (place < 1).sum(),
         "correct_top5": (place < 5).sum(),
