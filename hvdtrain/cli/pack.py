@@ -23,8 +23,8 @@ def main(words: Sequence[str]) -> int:
     encoding.add_argument("--raw", action="store_true", help="store pixels: faster to load, about 9 times as large")
     config, options = parser.parse_settings(words, _SETTINGS)
     from hvdtrain.cli.data_tools import opened
+    from hvdtrain.data.discovery.layout import DataSettings
     from hvdtrain.data.layouts.detect import detect
-    from hvdtrain.data.layouts.layout import DataSettings
     from hvdtrain.data.tools.pack import pack
     from hvdtrain.storage import remote_tree
 

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdtrain.data import held_out
+from hvdtrain.data.discovery.labelling import NoLabels
+from hvdtrain.data.discovery.layout import DataSettings, Layout
+from hvdtrain.data.discovery.nearby_tables import FEWEST_FOR_A_PATTERN
+from hvdtrain.data.discovery.places import Place
 from hvdtrain.data.formats.listing import is_number
 from hvdtrain.data.formats.source import Source
-from hvdtrain.data.layouts.assign import NoLabels
-from hvdtrain.data.layouts.layout import DataSettings, Layout
-from hvdtrain.data.layouts.nearby_tables import FEWEST_FOR_A_PATTERN
-from hvdtrain.data.layouts.places import Place
 from hvdtrain.data.tables import class_file
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness

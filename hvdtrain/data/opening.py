@@ -8,19 +8,19 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from hvdtrain.data import checks, held_out, hold_out, pixel_checks
 from hvdtrain.data import classes as class_map
-from hvdtrain.data import held_out, hold_out, label_checks, pixel_checks
 from hvdtrain.data.augmentation import transforms
 from hvdtrain.data.augmentation.distortion import Distortion
 from hvdtrain.data.augmentation.transforms import Augmentation, CentreCrop, Preprocessing, RandomCropAndFlip, Transform
 from hvdtrain.data.classes import Known
 from hvdtrain.data.decoding.decode import Decoding
+from hvdtrain.data.discovery.layout import DataSettings, Layout
 from hvdtrain.data.formats.listing import extension, is_number
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.hold_out import Part, Parts
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.layouts.detect import detect
-from hvdtrain.data.layouts.layout import DataSettings, Layout
 from hvdtrain.data.loading.gpu_decode import DecodedOnDevice, decoder_problem
 from hvdtrain.data.split import Data
 from hvdtrain.data.targets.base import Targets
@@ -147,7 +147,7 @@ def _open_data(
     encoder = LabelEncoder(form, sources, layout.description, fixed, training=training)
     first = encoder.with_class_names(first)
     if form.has_one_class and training and not (given.classes or fixed or known.is_resumed or given.num_classes):
-        parts.notices += label_checks.require_classes(first, layout.description, is_single_label=known.is_single_label)
+        parts.notices += checks.require_classes(first, layout.description, is_single_label=known.is_single_label)
     classes = class_map.choose(first, given.classes, layout.classes or first.classes, known, training=training)
     pixel_checks.require_plain_pictures(sources)
     if layout.keeps_originals:

@@ -5,10 +5,10 @@ import statistics
 from typing import Any, NamedTuple
 
 from hvdtrain.data.decoding import decode
+from hvdtrain.data.discovery.layout import Layout
+from hvdtrain.data.discovery.places import Place
 from hvdtrain.data.formats.listing import EXTENSIONS
 from hvdtrain.data.formats.source import Source
-from hvdtrain.data.layouts.layout import Layout
-from hvdtrain.data.layouts.places import Place
 from hvdtrain.plan import randomness
 from hvdtrain.storage import remote_tree
 from hvdtrain.system import heartbeat

@@ -9,10 +9,10 @@ import torch
 
 from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.data.classes import Known
+from hvdtrain.data.discovery.places import images_in
 from hvdtrain.data.formats import archives, index
 from hvdtrain.data.formats.listing import Listing, is_image
 from hvdtrain.data.formats.stored import indexed
-from hvdtrain.data.layouts.places import images_in
 from hvdtrain.data.opening import as_validated, passed_over, with_pixel_range
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.data.targets.one_label import OneLabel

@@ -32,11 +32,11 @@ from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest
-from hvdtrain.reporting.tables import writing_csv
 from hvdtrain.run import summary
 from hvdtrain.run.assembly import Job
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.system import files, heartbeat
+from hvdtrain.system.csv_files import writing_csv
 from hvdtrain.system.outputs import Output, beginning
 from hvdtrain.system.terminal import note, say
 

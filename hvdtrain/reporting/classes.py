@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hvdtrain.data.targets.findings import LabelResult
-from hvdtrain.reporting.tables import write_csv
 from hvdtrain.system import files
+from hvdtrain.system.csv_files import write_csv
 
 CONFUSION, TABLE = "confusion.json", "per-class.csv"
 Confusion = Mapping[tuple[int, int], int]

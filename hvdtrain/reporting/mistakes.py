@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from hvdtrain.data.targets.findings import Mistake
-from hvdtrain.reporting.tables import write_csv
 from hvdtrain.system import files, heartbeat
+from hvdtrain.system.csv_files import write_csv
 
 TABLE, WORST = "mistakes.csv", "mistakes.json"
 _THUMBNAILS, _SIDE = 24, 160

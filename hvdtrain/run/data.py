@@ -8,9 +8,9 @@ from hvdtrain.config.schema import TrainConfig, given, part
 from hvdtrain.data import opening
 from hvdtrain.data.augmentation.transforms import Augmentation, Preprocessing
 from hvdtrain.data.classes import Known, for_head
+from hvdtrain.data.discovery.layout import DataSettings
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.layouts.detect import detect
-from hvdtrain.data.layouts.layout import DataSettings
 from hvdtrain.data.own import checks, streams
 from hvdtrain.data.split import Data
 from hvdtrain.data.tables import class_file

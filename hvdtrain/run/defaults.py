@@ -10,8 +10,8 @@ from hvdtrain import recipes
 from hvdtrain.config.schema import LR_SETTINGS, TrainConfig, given, layered, part
 from hvdtrain.data import small_images
 from hvdtrain.data.classes import are_imagenet_ids
+from hvdtrain.data.discovery.layout import DataSettings, Layout
 from hvdtrain.data.layouts.detect import detect
-from hvdtrain.data.layouts.layout import DataSettings, Layout
 from hvdtrain.errors import InputError
 from hvdtrain.models import catalogue, families, pretrained, weights
 from hvdtrain.models.factory import HUB

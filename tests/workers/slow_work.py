@@ -9,7 +9,7 @@ import torch
 
 from hvdtrain import Callback, Loop, TrainConfig, Trainer, checkpoint, gather
 from hvdtrain.cluster.stalls import verdict
-from hvdtrain.data.formats import folders
+from hvdtrain.data.formats import image_files
 from tests.support import pictures, toy
 
 TIMEOUT, LONG = 2, 4.5
@@ -41,7 +41,7 @@ if __name__ == "__main__":
     gather([rank])  # with the flag, a worker that is late for the run would count
     config = TrainConfig(data=data, arch="small_cnn", image_size=8, epochs=1, stall_timeout=TIMEOUT, output="honest")
     with (
-        mock.patch.object(folders, "_walk", slowly(folders._walk) if rank else folders._walk),
+        mock.patch.object(folders, "_walk", slowly(image_files._walk) if rank else image_files._walk),
         mock.patch.object(checkpoint, "write", slowly(checkpoint.write)),
     ):
         Trainer(config).fit()

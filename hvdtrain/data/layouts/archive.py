@@ -1,7 +1,7 @@
 """One tar file."""
 
-from hvdtrain.data.layouts.layout import Candidate, Layout
-from hvdtrain.data.layouts.places import place, require_images
+from hvdtrain.data.discovery.layout import Candidate, Layout
+from hvdtrain.data.discovery.places import place, require_images
 
 
 def recognise(candidate: Candidate) -> Layout | None:

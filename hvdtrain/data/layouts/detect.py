@@ -3,10 +3,10 @@
 import dataclasses
 from pathlib import Path
 
+from hvdtrain.data.discovery.layout import Candidate, DataSettings, Layout
+from hvdtrain.data.discovery.places import Place, place, require_images
 from hvdtrain.data.formats.listing import SPLITS
-from hvdtrain.data.layouts import archive, class_folders, demo, idx, kaggle, named, pack, split_folders
-from hvdtrain.data.layouts.layout import Candidate, DataSettings, Layout
-from hvdtrain.data.layouts.places import Place, place, require_images
+from hvdtrain.data.layouts import archive, demo, idx, kaggle, named_splits, one_folder, pack, torchvision_sets
 from hvdtrain.errors import InputError
 from hvdtrain.storage import remote_tree
 from hvdtrain.system import heartbeat

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hvdtrain.data.discovery.layout import Candidate, Layout
 from hvdtrain.data.formats.source import ArrayImages
-from hvdtrain.data.layouts.layout import Candidate, Layout
 from hvdtrain.errors import InputError
 from hvdtrain.storage import remote_tree
 from hvdtrain.system import heartbeat, limits

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from hvdtrain.data.layouts.layout import Candidate
+from hvdtrain.data.discovery.layout import Candidate
 
 
 def recognise(candidate: Candidate) -> Path | None:

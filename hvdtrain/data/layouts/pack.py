@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hvdtrain.data.discovery.layout import Candidate, Layout
 from hvdtrain.data.formats.index import Index
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.formats.stored import indexed
-from hvdtrain.data.layouts.layout import Candidate, Layout
 from hvdtrain.data.split import Storage
 from hvdtrain.errors import InputError
 from hvdtrain.storage import remote_tree

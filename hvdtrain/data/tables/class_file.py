@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hvdtrain.data.formats.listing import SYNSET, composed, is_number
-from hvdtrain.data.tables import json_tables
+from hvdtrain.data.tables import documents
 from hvdtrain.data.tables.vocabulary import title
 from hvdtrain.errors import InputError
 from hvdtrain.storage import remote_tree
@@ -49,9 +49,9 @@ def read(path: str, in_data: Sequence[str] = ()) -> ClassList:
         )
     )
     too_many = InputError(f"--classes {path} lists more than the limit of {limits.CLASSES:,} classes. Check the file.")
-    if not json_tables.is_json(path) and (text.strip().count("\n") or text.count(",")) > limits.CLASSES:
+    if not documents.is_json(path) and (text.strip().count("\n") or text.count(",")) > limits.CLASSES:
         raise too_many
-    is_json = json_tables.is_json(path) or re.match(r'\s*[\[{]\s*["\[{]', text)
+    is_json = documents.is_json(path) or re.match(r'\s*[\[{]\s*["\[{]', text)
     names, *aliases = _from_json(path, text) if is_json else _from_text(text, set(in_data))
     if len(names) > limits.CLASSES:
         raise too_many
@@ -127,7 +127,7 @@ def _with_synsets(names: list[str]) -> list[list[str]]:
 
 
 def _from_json(path: str, text: str) -> list[list[str]]:
-    found = list(json_tables.documents(path, text).values())
+    found = list(documents.documents(path, text).values())
     content = found[0] if len(found) == 1 else found
     if isinstance(content, dict):
         content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), list | dict)), content)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from hvdtrain.data.formats.listing import composed, is_image
-from hvdtrain.data.tables import json_tables
+from hvdtrain.data.tables import documents
 from hvdtrain.data.tables.image_names import Names
 from hvdtrain.data.tables.vocabulary import split_named, title
 from hvdtrain.errors import InputError
@@ -157,8 +157,8 @@ def _split_text(text: str, names: Names) -> tuple[list[Row], list[int]]:
 def read(path: str, flag: str, names: Names) -> Table | None:
     """None if it names none of the images."""
     text = composed(read_text(remote_tree.local(path, limits.LABEL_FILE_BYTES), flag, limits.LABEL_FILE_BYTES))
-    if json_tables.is_json(path):
-        for header, records in json_tables.readings(path, text):
+    if documents.is_json(path):
+        for header, records in documents.readings(path, text):
             rows = [Row(line, [composed(cell).strip() for cell in cells]) for line, cells in records]
             if columns := _name_columns([Row(0, header), *_sample(rows)], names)[1]:
                 return Table(path, header, rows, columns)
@@ -180,7 +180,7 @@ def has_header(path: str, header: list[str]) -> bool:
     """Whether a text file has a line of just those titles near its top. JSON's keys are taken on trust."""
     text = read_text(remote_tree.local(path, limits.LABEL_FILE_BYTES), "The label file", limits.LABEL_FILE_BYTES)
     wanted = title("".join(header))
-    return json_tables.is_json(path) or any(title(line) == wanted for line in text.split("\n", _MOST_LINES_ABOVE)[:-1])
+    return documents.is_json(path) or any(title(line) == wanted for line in text.split("\n", _MOST_LINES_ABOVE)[:-1])
 
 
 def _start(rows: list[Row], first: int, name_column: int) -> int:

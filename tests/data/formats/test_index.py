@@ -8,15 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from hvdtrain.data.formats import folders, index, listing
+from hvdtrain.data.formats import image_files, index, listing
 from tests.support.pictures import class_folders, opened, seen, write
 
 
 @pytest.fixture
 def scans(monkeypatch, tmp_path):
     monkeypatch.setenv("HVDTRAIN_CACHE", str(tmp_path / "cache"))
-    made, scan = [], folders.scan
-    monkeypatch.setattr(folders, "scan", lambda root: made.append(root) or scan(root))
+    made, scan = [], image_files.scan
+    monkeypatch.setattr(image_files, "scan", lambda root: made.append(root) or scan(root))
     return made
 
 

@@ -15,8 +15,8 @@ from torchvision import datasets
 
 from hvdtrain import InputError, TrainConfig
 from hvdtrain.config.schema import part
+from hvdtrain.data.discovery.layout import DataSettings
 from hvdtrain.data.layouts.detect import detect
-from hvdtrain.data.layouts.layout import DataSettings
 from tests.support import pictures
 from tests.support.pictures import COLOURS, opened, seen
 

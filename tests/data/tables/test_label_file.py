@@ -5,9 +5,9 @@ import pytest
 
 from hvdtrain import InputError
 from hvdtrain.cli import main
+from hvdtrain.data.discovery.labelling import assign
+from hvdtrain.data.discovery.request import Request
 from hvdtrain.data.formats.listing import Listing
-from hvdtrain.data.layouts.assign import assign
-from hvdtrain.data.layouts.request import Request
 from hvdtrain.data.tables import tags
 from hvdtrain.data.tables.columns import ColumnFlags
 from tests.support import jobs, pictures

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from hvdtrain.data.discovery.layout import Candidate, Layout
 from hvdtrain.data.formats.source import ArrayImages
-from hvdtrain.data.layouts.layout import Candidate, Layout
 from hvdtrain.errors import InputError, did_you_mean, one_line
 from hvdtrain.system.resources import cache_folder, made_once
 from hvdtrain.system.terminal import is_live, say

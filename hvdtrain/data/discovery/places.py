@@ -5,15 +5,16 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hvdtrain.data.discovery import table_files
+from hvdtrain.data.discovery.labelling import NoLabels, assign
+from hvdtrain.data.discovery.layout import Candidate, DataSettings, Layout
+from hvdtrain.data.discovery.request import Request
 from hvdtrain.data.formats import archives as archive_files
-from hvdtrain.data.formats import counted_shards, folders, index, parquet
+from hvdtrain.data.formats import counted_shards, image_files, index, parquet
 from hvdtrain.data.formats.listing import EXTENSIONS, Listing, SplitName, extension, is_image
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.formats.stored import indexed
-from hvdtrain.data.layouts import beside, imagenet
-from hvdtrain.data.layouts.assign import NoLabels, assign
-from hvdtrain.data.layouts.layout import Candidate, DataSettings, Layout
-from hvdtrain.data.layouts.request import Request
+from hvdtrain.data.layouts import imagenet
 from hvdtrain.data.tables.columns import ColumnFlags
 from hvdtrain.errors import InputError
 from hvdtrain.storage import remote_tree
@@ -41,7 +42,7 @@ class Place:
 
     def __call__(self) -> Source:
         # The tables' names are in the key. Watching those folders would spoil the index whenever a run is put there.
-        tables = beside.tables([os.path.dirname(self.request.file)] if self.request.file else self.near)
+        tables = table_files.tables([os.path.dirname(self.request.file)] if self.request.file else self.near)
         return indexed(self.folder, index.cached((self, tables), lambda: self._scan(tables)))
 
     def streamed(self, classes: int) -> Source:
@@ -113,7 +114,7 @@ def images_in(
     """Those in the named archives. Or else the folder's shards, its files, or whatever archives it has."""
     if archives:
         return archive_files.scan(folder, list(archives), column, wants_labels=labelled)
-    listing = folders.scan(folder)
+    listing = image_files.scan(folder)
     archives = tuple(_archives_in(folder)) if listing.passed_over else ()
     if not archives or (listing.names and not archive_files.is_shard(os.path.join(folder, archives[0]))):
         return listing
@@ -133,7 +134,7 @@ def images_in(
 def _require_one_set(folder: str) -> None:
     """As a repository on the hub has a folder for each of its configurations."""
     inner = [
-        path for path in sorted(Path(folder).iterdir()) if folders.holds(str(path), archive_files.is_read_in_place)
+        path for path in sorted(Path(folder).iterdir()) if image_files.holds(str(path), archive_files.is_read_in_place)
     ]
     if inner:
         names = some([f"{path.name}/" for path in inner], 8)
@@ -183,7 +184,7 @@ def _require_unpacked_file(path: str) -> None:
 
 
 def holds_data(folder: Path) -> bool:
-    return folders.holds(str(folder), lambda name: is_image(name) or archive_files.is_archive(name))
+    return image_files.holds(str(folder), lambda name: is_image(name) or archive_files.is_archive(name))
 
 
 def archives_among(files: list[str]) -> list[str]:

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hvdtrain.data.discovery.class_folders import Level
 from hvdtrain.data.formats.listing import is_image
 from hvdtrain.data.formats.source import Source
-from hvdtrain.data.layouts.folder_roles import Level
 from hvdtrain.data.split import Storage
 from hvdtrain.errors import InputError
 from hvdtrain.storage import remote_tree

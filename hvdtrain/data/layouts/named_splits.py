@@ -5,12 +5,12 @@ import re
 import shlex
 from collections import Counter
 
+from hvdtrain.data.discovery import table_files
+from hvdtrain.data.discovery.layout import Candidate, Layout
+from hvdtrain.data.discovery.places import Place, archives_among, holds_data, layout_of, place
 from hvdtrain.data.formats import archives as archive_files
-from hvdtrain.data.formats import folders, parquet
+from hvdtrain.data.formats import image_files, parquet
 from hvdtrain.data.formats.listing import SPLITS, SplitName, is_image
-from hvdtrain.data.layouts import beside
-from hvdtrain.data.layouts.layout import Candidate, Layout
-from hvdtrain.data.layouts.places import Place, archives_among, holds_data, layout_of, place
 from hvdtrain.data.tables.vocabulary import beside_split, is_annotations, split_in, words
 from hvdtrain.errors import InputError
 from hvdtrain.system.text import some
@@ -27,9 +27,11 @@ def recognise(candidate: Candidate) -> Layout | None:
         return None
     others = [name for name in candidate.contents.folders if name not in names.values()]
     others = [name for name in others if not (train and val)]
-    others = [name for name in others if folders.holds(str(root / name), is_image)]
+    others = [name for name in others if image_files.holds(str(root / name), is_image)]
     if not train and not settings.train_dir and (settings.train_labels or len(others) > 1):
-        if not settings.train_labels and any(beside.split_of(path) == "train" for path in beside.tables([str(root)])):
+        if not settings.train_labels and any(
+            table_files.split_of(path) == "train" for path in table_files.tables([str(root)])
+        ):
             return None  # the lists say which is which
         raise InputError(
             f"{root} has validation images but no train/, so it is unclear what the rest is. "
@@ -87,7 +89,11 @@ def _beside(split: Place, train: Place) -> Place:
 def _require_no_class(candidate: Candidate, split: Place, others: list[str]) -> None:
     """A class called train or valid would be laid out as the others are: flat, or with the same folders in it."""
     root, settings = candidate.path, candidate.settings
-    if split.archives or split.request.file or any(map(beside.may_label, beside.tables([str(root), split.folder]))):
+    if (
+        split.archives
+        or split.request.file
+        or any(map(table_files.may_label, table_files.tables([str(root), split.folder])))
+    ):
         return
     own, *theirs = (set(Candidate(str(root / name), settings).contents.folders) for name in (split.folder, *others))
     if not own or sum(bool(own & names) for names in theirs) > 1:
@@ -140,4 +146,4 @@ def _is_unpacked(candidate: Candidate) -> bool:
     """Whether the images of archives without labels lie beside them too."""
     is_labelled = candidate.settings.train_labels or candidate.settings.val_labels
     names = (name for name in candidate.contents.folders if not is_labelled or split_in(name) or not beside_split(name))
-    return any(folders.holds(str(candidate.path / name), is_image) for name in names)
+    return any(image_files.holds(str(candidate.path / name), is_image) for name in names)

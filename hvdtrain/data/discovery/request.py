@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from hvdtrain.data.discovery.class_folders import Level
 from hvdtrain.data.formats.listing import SplitName
-from hvdtrain.data.layouts.folder_roles import Level
 from hvdtrain.data.tables.columns import ColumnFlags
 
 

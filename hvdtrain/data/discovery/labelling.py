@@ -5,10 +5,11 @@ import os
 import shlex
 from typing import NamedTuple
 
+from hvdtrain.data.discovery import class_folders, masks, table_files
+from hvdtrain.data.discovery.nearby_tables import NearbyTables, Splits
+from hvdtrain.data.discovery.request import Request
 from hvdtrain.data.formats.listing import Listing, SplitName, is_number
-from hvdtrain.data.layouts import beside, folder_roles, imagenet, masks
-from hvdtrain.data.layouts.nearby_tables import NearbyTables, Splits
-from hvdtrain.data.layouts.request import Request
+from hvdtrain.data.layouts import imagenet
 from hvdtrain.data.tables.columns import NO_SPLIT, correspond
 from hvdtrain.data.tables.label_file import LabelFile, Labels, by_number
 from hvdtrain.data.tables.vocabulary import is_annotations
@@ -61,10 +62,12 @@ class _Assigner:
             splits = Splits(file.splits(), [])
         else:  # train.txt is one split already, and labels.csv may have the lists beside it
             says = (
-                beside.says_splits if beside.split_of(path) else lambda x: beside.says_splits(x) or beside.split_of(x)
+                table_files.says_splits
+                if table_files.split_of(path)
+                else lambda x: table_files.says_splits(x) or table_files.split_of(x)
             )
             splits = tables.splits(
-                tables.found([x for x in tables.paths if says(x) and beside.may_label(x)], has_classes=True)
+                tables.found([x for x in tables.paths if says(x) and table_files.may_label(x)], has_classes=True)
             )
         labels = tables.with_class_names(labels) if tables.joined else labels
         self._take(labels, splits.of_images, [path, *(other.path for other in splits.files)])
@@ -77,7 +80,7 @@ class _Assigner:
         except InputError as error:
             by_folders, doubt = Labels({}, [], False), error
         has_classes = 2 * len(by_folders.of_images) > len(listing.names)
-        if paths := [path for path in tables.paths if beside.may_label(path, is_needed=not has_classes)]:
+        if paths := [path for path in tables.paths if table_files.may_label(path, is_needed=not has_classes)]:
             tables.join_ids()
         files = tables.found(paths, has_classes=has_classes)
         try:
@@ -106,7 +109,7 @@ class _Assigner:
     def _what_they_say(self, files: list[LabelFile], splits: Splits) -> tuple[dict[LabelFile, Labels], list[_Problem]]:
         """The labels of the tables that have any, and the faults of those that may. The likeliest come first."""
         said, problems = {}, []
-        for file in sorted(files, key=lambda file: (file not in splits.files, not beside.says_labels(file.path))):
+        for file in sorted(files, key=lambda file: (file not in splits.files, not table_files.says_labels(file.path))):
             try:
                 if (labels := self._tables.labels_of(file)) and labels.of_images:
                     said[file] = labels
@@ -119,12 +122,12 @@ class _Assigner:
         if self._asked.level != "auto" and splits.of_images:
             return []
         of_splits = [file for file in splits.files if file in said]
-        is_sure = of_splits or any(beside.says_labels(file.path) or file.columns.is_titled for file in said)
+        is_sure = of_splits or any(table_files.says_labels(file.path) or file.columns.is_titled for file in said)
         if problems and (problems[0].is_in_earnest or not is_sure):
             raise InputError(problems[0].message)
         if of_splits and (len(splits.files) > 1 or splits.files[0].columns.has_splits):
             return of_splits
-        named = [file for file in said if beside.says_labels(file.path) or beside.split_of(file.path)]
+        named = [file for file in said if table_files.says_labels(file.path) or table_files.split_of(file.path)]
         chosen = self._tables.the_one(named or [file for file in said if file.columns.is_titled] or list(said))
         return [chosen] if chosen else []
 
@@ -140,7 +143,7 @@ class _Assigner:
                 raise InputError(problems[0].message)
             return (
                 list(said)
-                if all(beside.split_of(file.path) for file in said)
+                if all(table_files.split_of(file.path) for file in said)
                 else self._among(said, [], Splits({}, []))
             )
         for file, labels in said.items():
@@ -153,7 +156,7 @@ class _Assigner:
             elif file.columns.is_titled and os.path.basename(file.path).lower().startswith("metadata."):
                 return [file]  # Hugging Face's rule
             elif not correspond(pairs):
-                is_named = beside.says_labels(file.path) or beside.split_of(file.path)
+                is_named = table_files.says_labels(file.path) or table_files.split_of(file.path)
                 is_grouping = len(pairs) == len({name for _, name in pairs}) > 1 and not is_named
                 if (file.columns.is_titled or not file.header) and not (is_grouping or file.columns.has_predictions):
                     raise InputError(
@@ -175,7 +178,9 @@ class _Assigner:
             folder_of = {row: self._folder_of(row) for row in rows}
             tree = {folder: tree.get(folder, []) for folder in dict.fromkeys(folder_of.values())}
         role = "test" if asked.only == "test" else asked.split
-        found = folder_roles.classes(listing.root, tree, asked.level, role, is_whole=rows is not None or asked.is_whole)
+        found = class_folders.classes(
+            listing.root, tree, asked.level, role, is_whole=rows is not None or asked.is_whole
+        )
         listing.notices += [notice for notice in found.notices if notice not in listing.notices]
         if rows is not None:
             return Labels(
@@ -191,7 +196,7 @@ class _Assigner:
 
     def _splits_from_folders(self, labels: Labels) -> dict[int, SplitName]:
         folders = set(map(self._folder_of, labels.of_images)) if labels.is_from_file else self._listing.tree
-        if not (by_folder := folder_roles.splits(folders)):
+        if not (by_folder := class_folders.splits(folders)):
             return {}
         return {row: split for row in labels.of_images if (split := by_folder.get(self._folder_of(row)))}
 

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
+from hvdtrain.data.discovery import masks
 from hvdtrain.data.formats.listing import SplitName, Tree, composed
-from hvdtrain.data.layouts import masks
 from hvdtrain.data.tables.vocabulary import (
     beside_split,
     is_annotations,

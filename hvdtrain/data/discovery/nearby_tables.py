@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from hvdtrain.data.discovery import table_files
+from hvdtrain.data.discovery.request import Request
 from hvdtrain.data.formats.listing import Listing, SplitName, is_number
-from hvdtrain.data.layouts import beside
-from hvdtrain.data.layouts.request import Request
 from hvdtrain.data.tables import class_file, reader
 from hvdtrain.data.tables.columns import NO_SPLIT
 from hvdtrain.data.tables.image_names import Names
@@ -40,7 +40,7 @@ class NearbyTables:
     def paths(self) -> list[str]:
         if self._asked.file:
             return [path for path in self._near if path != self._asked.file]
-        return list(dict.fromkeys(beside.tables([self._listing.root]) + self._near))
+        return list(dict.fromkeys(table_files.tables([self._listing.root]) + self._near))
 
     def open(self, path: str, *, is_shared: bool = False) -> LabelFile | None:
         asked = self._asked
@@ -54,7 +54,7 @@ class NearbyTables:
 
     def join_ids(self) -> None:
         """Other tables may then call the images by their ids, as CUB-200's do."""
-        for path in filter(beside.says_ids, self.paths):
+        for path in filter(table_files.says_ids, self.paths):
             file = self.open(path, is_shared=True)
             if file and not self._may_mean_training_images(file) and (ids := file.ids()):
                 self._names.ids = ids
@@ -65,21 +65,23 @@ class NearbyTables:
         """Those that are about this folder. For one split's, that is the nearest kind that names any of its images."""
         only, root = self._asked.only, self._listing.root
         if not only:
-            own = [path for path in paths if not (self._asked.has_test_folder and beside.split_of(path) == "test")]
+            own = [path for path in paths if not (self._asked.has_test_folder and table_files.split_of(path) == "test")]
             return list(self._opened(own, has_classes))
-        inside = [path for path in paths if os.path.dirname(path) == root and beside.split_of(path) in (None, only)]
-        choices = inside, *([path for path in paths if beside.split_of(path) == split] for split in (only, None))
+        inside = [
+            path for path in paths if os.path.dirname(path) == root and table_files.split_of(path) in (None, only)
+        ]
+        choices = inside, *([path for path in paths if table_files.split_of(path) == split] for split in (only, None))
         return next(filter(None, (list(self._opened(choice, has_classes)) for choice in choices)), [])
 
     def _opened(self, paths: list[str], has_classes: bool) -> Iterator[LabelFile]:
         """A file that nobody has asked for may be anything."""
         for path in paths:
             is_outside = not path.startswith(os.path.join(self._listing.root, ""))
-            is_for_all = not self._asked.is_whole and is_outside and not beside.split_of(path)
+            is_for_all = not self._asked.is_whole and is_outside and not table_files.split_of(path)
             try:
                 file = self.open(path, is_shared=is_for_all)
             except InputError as error:
-                is_needed = not has_classes and (beside.says_labels(path) or beside.split_of(path))
+                is_needed = not has_classes and (table_files.says_labels(path) or table_files.split_of(path))
                 if is_needed or self._asked.columns.val_split:
                     raise
                 self._listing.notices.append(f"{path} is not used: {error}")
@@ -117,7 +119,7 @@ class NearbyTables:
         for split, file in lists.items():  # val.txt alone: the rest is for training
             if (
                 split != "train"
-                and beside.says_only_a_split(file.path)
+                and table_files.says_only_a_split(file.path)
                 and len(file.images()) < len(self._listing.names)
             ):
                 rest = dict.fromkeys(range(len(self._listing.names)), "train")
@@ -126,7 +128,7 @@ class NearbyTables:
 
     def _lists(self, files: list[LabelFile]) -> dict[SplitName, LabelFile]:
         """trainval.txt is for training only where there is no train.txt."""
-        lists, roles = {}, {file: beside.split_of(file.path) for file in files}
+        lists, roles = {}, {file: table_files.split_of(file.path) for file in files}
         for split in dict.fromkeys(filter(None, roles.values())) if set(roles.values()) - {None, "train"} else ():
             own = [file for file, role in roles.items() if role == split]
             plain = [file for file in own if "trainval" not in os.path.basename(file.path).lower().replace("_", "")]
@@ -150,7 +152,7 @@ class NearbyTables:
         """Of a table that was found, and not named: None where what it has are plainly no labels."""
         if file.path in self.joined and not file.columns.is_titled:
             return None
-        is_test = "test" in (self._asked.only, beside.split_of(file.path))
+        is_test = "test" in (self._asked.only, table_files.split_of(file.path))
         if is_test and not (file.columns.is_titled or self._is_like_the_training_table(file)):
             return None
         try:
@@ -161,19 +163,21 @@ class NearbyTables:
             raise
         if labels and len(labels.of_images) >= FEWEST_FOR_A_PATTERN:
             kinds = len(set(labels.of_images.values()))
-            are_captions = kinds == len(labels.of_images) and not (file.columns.is_titled or beside.split_of(file.path))
+            are_captions = kinds == len(labels.of_images) and not (
+                file.columns.is_titled or table_files.split_of(file.path)
+            )
             return None if are_captions or (is_test and kinds == 1) else labels  # or a competition's placeholders
         return labels
 
     def _is_like_the_training_table(self, file: LabelFile) -> bool:
         """A test set's table often has every column but the label."""
-        of_training = [path for path in self.paths if beside.split_of(path) == "train"]
+        of_training = [path for path in self.paths if table_files.split_of(path) == "train"]
         return not (file.header and of_training) or any(reader.has_header(path, file.header) for path in of_training)
 
     def with_class_names(self, labels: Labels) -> Labels:
         """Numbers become names, where a class list beside them says which is which."""
         used = set(labels.of_images.values())
-        for path in filter(beside.says_classes, self.paths if all(map(is_number, used)) else ()):
+        for path in filter(table_files.says_classes, self.paths if all(map(is_number, used)) else ()):
             self._listing.watch(path)
             try:
                 listed = class_file.read(path, sorted(used))

@@ -4,9 +4,9 @@ import dataclasses
 import itertools
 from pathlib import Path
 
+from hvdtrain.data.discovery.layout import Candidate, Layout
+from hvdtrain.data.discovery.places import archives_among, holds_data, layout_of, place
 from hvdtrain.data.formats import archives as archive_files
-from hvdtrain.data.layouts.layout import Candidate, Layout
-from hvdtrain.data.layouts.places import archives_among, holds_data, layout_of, place
 from hvdtrain.data.tables.vocabulary import split_in
 
 
