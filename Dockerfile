@@ -30,7 +30,7 @@ RUN python3 -m venv /opt/venv && pip install --no-cache-dir --requirement constr
 
 COPY pyproject.toml setup.py README.md LICENSE ./
 COPY hvdtrain hvdtrain
-ARG EXTRAS=timm,transformers,wandb,mlflow,onnx,heic,s3,hub
+ARG EXTRAS=timm,transformers,wandb,mlflow,onnx,heic,imagecodecs,torchcodec,s3,hub
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]"
 
@@ -42,7 +42,10 @@ RUN ./install-horovod.sh "$DEVICE"
 FROM base
 ARG UID=1000
 RUN useradd --create-home --uid "$UID" --shell /bin/bash --password '*' trainer \
-    && install --directory --owner trainer /work
+    && install --directory --owner trainer /work /home/trainer /home/trainer/.cache \
+    && install --directory --owner trainer --mode 1777 /home/trainer/.cache/hvdtrain
+# A container that runs under another user id has no home of its own, so the cache is named, and any user can write to it.
+ENV HVDTRAIN_CACHE=/home/trainer/.cache/hvdtrain
 COPY --from=build /opt/venv /opt/venv
 COPY docker/ssh_config /etc/ssh/ssh_config.d/hvdtrain.conf
 COPY docker/sshd_config /etc/ssh/sshd_config

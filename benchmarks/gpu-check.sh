@@ -8,7 +8,9 @@ tools=(pytest pytest-timeout pytest-xdist hypothesis huggingface_hub)
 if [ "$1" = kit ]; then
     mapfile -t needed < <(python -c '
 import tomllib
-print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' | grep -vE '^torch(vision)?>')
+project = tomllib.load(open("pyproject.toml", "rb"))["project"]
+extras = project["optional-dependencies"]
+print(*project["dependencies"], *extras["imagecodecs"], *extras["torchcodec"], sep="\n")' | grep -vE '^torch(vision)?>')
     download=(python -m pip download --quiet --only-binary :all: --python-version "${KIT_PYTHON:-3.12}" --dest "$kit")
     "${download[@]}" "${needed[@]}" "${tools[@]}"
     cp "$(python -c 'from hvdtrain.install import source; print(source.download())')" $kit
@@ -22,7 +24,7 @@ export PATH="$PWD/.venv-gpu/bin:$PATH"
 echo "$outer" >"$(python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
 install=(python -m pip install --quiet --no-index --find-links "$kit")
 "${install[@]}" --upgrade setuptools
-"${install[@]}" --no-build-isolation --editable . "${tools[@]}"
+"${install[@]}" --no-build-isolation --editable ".[imagecodecs,torchcodec]" "${tools[@]}"
 # Compiling for this GPU alone saves minutes.
 HOROVOD_BUILD_CUDA_CC_LIST=$(python -c 'import torch; print("%d%d" % torch.cuda.get_device_capability())' 2>/dev/null) || {
     echo "torch finds no GPU." >&2

@@ -89,20 +89,23 @@ class _Syncing(io.FileIO):
 
 
 @heartbeat.doing("patient", "waiting for another process to fill the cache")
-def _wait_for_lock(descriptor: int) -> None:
-    fcntl.flock(descriptor, fcntl.LOCK_EX)
+def _wait_for_lock(file: BinaryIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError:
+        return False
+    return True
 
 
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[bool]:
-    """Saves processes from doing the same work twice. Yields False on a file system without locks."""
+    """Holds an exclusive lock on `path`, so that processes do not fill the same cache entry twice.
+
+    The kernel releases the lock if the process is killed. On a file system without locks, the block runs anyway and
+    gets False.
+    """
     with open(path, "ab") as file:
-        try:
-            _wait_for_lock(file.fileno())
-            is_held = True
-        except OSError:
-            is_held = False
-        yield is_held
+        yield _wait_for_lock(file)
 
 
 def is_same(one: str | Path, other: str | Path) -> bool:

@@ -8,10 +8,11 @@ import os
 import secrets
 import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+import platformdirs
 
 from hvdtrain.errors import InputError
 from hvdtrain.system import files
@@ -88,18 +89,25 @@ def return_freed_memory() -> None:
 
 
 def made_once(folder: Path, make: Callable[[Path], object]) -> Path:
-    """One process fills the folder while the others wait. It appears only when it is whole."""
-    with files.locked(folder.with_suffix(".lock")) as is_alone:
+    """Creates a cached folder by calling `make`, unless it exists, and returns its path.
+
+    One process fills it while the others wait. It gets its name only when it is complete.
+    """
+    with files.locked(folder.with_suffix(".lock")) as has_lock:
         if not folder.exists():
-            unfinished = folder.with_suffix(".partial" if is_alone else f".{secrets.token_hex(4)}")
-            shutil.rmtree(unfinished, ignore_errors=True)
-            make(unfinished)
-            shutil.rmtree(unfinished) if folder.exists() else unfinished.rename(folder)
+            # Without a lock, several processes may get here, so each needs a draft of its own.
+            draft = folder.with_suffix(".partial" if has_lock else f".{secrets.token_hex(4)}")
+            shutil.rmtree(draft, ignore_errors=True)
+            make(draft)
+            if folder.exists():
+                shutil.rmtree(draft)
+            else:
+                draft.rename(folder)
     return folder
 
 
 def _private_folder(folder: Path) -> Path:
-    """A cache holds copies of private images and weights. Where users share its root, each gets a folder."""
+    """Creates a folder that only this user can enter. If another user owns the name, our user id is appended."""
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.stat().st_uid != os.getuid():
         folder = folder.with_name(f"{folder.name}-{os.getuid()}")
@@ -110,21 +118,16 @@ def _private_folder(folder: Path) -> Path:
 
 
 def cache_folder(name: str) -> Path:
-    """Returns a writable folder for files that can be made again. Only this user can enter it."""
-    if chosen := os.environ.get("HVDTRAIN_CACHE"):
-        roots = [Path(chosen)]
-    else:
-        # Containers that run under an arbitrary user id often have no writable home.
-        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-        roots = [home / "hvdtrain", Path(tempfile.gettempdir()) / f"hvdtrain-{os.getuid()}"]
-    for root in roots:
-        try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Wheels are installed from here, so a folder that someone else planted will not do.
-            if chosen or root.stat().st_uid == os.getuid():
-                folder = _private_folder(root / name)
-                if os.access(folder, os.W_OK):
-                    return folder
-        except OSError:
-            continue
-    raise InputError(f"Cannot write to the cache folder {roots[0]}. Set HVDTRAIN_CACHE to a writable folder.")
+    """Returns a writable subfolder of the cache, for files that can be made again.
+
+    Only this user can enter it, because it may hold copies of private images and weights.
+    """
+    root: Path | str = "~/.cache/hvdtrain"
+    # platformdirs raises RuntimeError for a user without a home.
+    with contextlib.suppress(OSError, RuntimeError):
+        root = Path(os.environ.get("HVDTRAIN_CACHE") or platformdirs.user_cache_dir("hvdtrain"))
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = _private_folder(root / name)
+        if os.access(folder, os.W_OK):
+            return folder
+    raise InputError(f"Cannot write to the cache folder {root}. Set HVDTRAIN_CACHE to a writable folder.")

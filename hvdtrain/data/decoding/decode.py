@@ -16,7 +16,7 @@ from hvdtrain.data.decoding import bands, high_bit_depth, orientation
 from hvdtrain.data.decoding.jpeg import Jpeg
 from hvdtrain.data.decoding.orientation import AS_STORED, TURNS, Box, Turn
 from hvdtrain.data.decoding.pixel_range import Range, as_bytes
-from hvdtrain.errors import extra
+from hvdtrain.errors import InputError, extra
 
 Pixels = NDArray[np.uint8]  # height x width x RGB
 
@@ -226,7 +226,7 @@ def _judging(data: bytes) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except (Unreadable, MemoryError, ImportError):
+    except (Unreadable, MemoryError, ImportError, InputError):  # a missing library is not the image's fault
         raise
     except Image.UnidentifiedImageError:
         raise Unreadable("it is not an image of a known format" if data else "it is empty") from None

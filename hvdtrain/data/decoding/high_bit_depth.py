@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from hvdtrain.data.decoding import bands
+from hvdtrain.errors import extra
 
 _PNG = b"\x89PNG\r\n\x1a\n"
 _PPM = re.compile(rb"P6\s+(?:#.*\s+)*+(\d{1,9})\s+(\d{1,9})\s+65535\s")  # any other maximum says where white is
@@ -44,20 +45,20 @@ def header(data: bytes) -> Header | None:
         return None
     tags = Image.Exif()
     tags.load_from_fp(io.BytesIO(data))
-    bits, extra = (np.ravel(tags.get(tag, 0))[0] for tag in (Tag.BitsPerSample, Tag.ExtraSamples))
+    bits, extra_sample = (np.ravel(tags.get(tag, 0))[0] for tag in (Tag.BitsPerSample, Tag.ExtraSamples))
     if bits not in (16, 32, 64) or tags.get(Tag.PhotometricInterpretation) not in _GREY_OR_RGB:
         return None
     size, channels = (tags[Tag.ImageWidth], tags[Tag.ImageLength]), tags.get(Tag.SamplesPerPixel, 1)
     has_planes = channels > 1 and tags.get(Tag.PlanarConfiguration) == 2
-    return Header(size, channels, extra in _ALPHAS, has_planes, tags.get(Tag.Orientation, 1))
+    return Header(size, channels, extra_sample in _ALPHAS, has_planes, tags.get(Tag.Orientation, 1))
 
 
 def values(data: bytes, known: Header) -> Values:
-    import imagecodecs
-
+    """Decodes a high-bit-depth file to its stored values. PNG and TIFF need the imagecodecs extra."""
     if ppm := _PPM.match(data):
         shape = (*known.size[::-1], 3)
         return Values(np.frombuffer(data, ">u2", math.prod(shape), ppm.end()).reshape(shape))
+    imagecodecs = extra("imagecodecs", "imagecodecs", "Reading PNG and TIFF images of more than 8 bits")
     stored = imagecodecs.png_decode(data) if data.startswith(_PNG) else imagecodecs.tiff_decode(data)
     stored = np.atleast_3d(np.moveaxis(stored, 0, 2) if known.has_planes else stored)
     return Values(stored[..., : 3 if known.channels > 2 else 1], stored[..., -1:] if known.has_alpha else None)

@@ -1,5 +1,6 @@
 """--gpu-decode: loaders only read JPEG files, and torchcodec decodes them on the device, where they are cropped."""
 
+import importlib.util
 import io
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from hvdtrain.data.decoding.decode import Pixels, Unreadable
 from hvdtrain.data.decoding.orientation import Turn
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.split import Batch, Split
-from hvdtrain.errors import one_line
+from hvdtrain.errors import extra, one_line
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.storage.cache import Cache, Piece
@@ -47,8 +48,15 @@ def _upright(image: Tensor, turn: Turn) -> Tensor:
 
 
 def decoder_problem(device: torch.device) -> str | None:
-    """torchcodec's wheels are each for one version of CUDA, which may not be torch's."""
-    Image.new("RGB", (64, 64)).save(file := io.BytesIO(), "JPEG")
+    """Decodes a test JPEG on the device, and returns the error's text if that fails, or None.
+
+    Each torchcodec wheel is built for one CUDA version, which may differ from torch's. If torchcodec is not installed
+    at all, this raises an InputError that names the extra.
+    """
+    if importlib.util.find_spec("torchcodec") is None:
+        extra("torchcodec", "torchcodec", "--gpu-decode")
+    file = io.BytesIO()
+    Image.new("RGB", (64, 64)).save(file, "JPEG")
     try:
         _decoded([file.getvalue()], device)
     except (ImportError, OSError, RuntimeError) as error:

@@ -111,6 +111,23 @@ def test_weights_from_before_the_range_see_16_bits_as_they_did(capsys, monkeypat
     assert "trained with 16 bits as 0 to 65535" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("kind", ["png", "tif"])
+def test_high_bit_depth_without_its_extra_names_it_and_is_neither_unreadable_nor_cut_to_8_bits(monkeypatch, kind):
+    data_set("d", 4095, kind)
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    with pytest.raises(InputError, match=r"hvdtrain\[imagecodecs\]"):
+        opened(data="d", hold_out=0)
+    with pytest.raises(InputError, match=r"hvdtrain\[imagecodecs\]"):
+        decode.open_picture(stored(BRIGHT, 4095, kind), rotate=True)
+
+
+def test_8_bits_and_ppm_need_no_imagecodecs(monkeypatch):
+    files = [stored(BRIGHT, 255, "png", np.uint8), stored(BRIGHT, 255, "tif", np.uint8), stored(BRIGHT, 65535, "ppm")]
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    for file in files:
+        assert np.array_equal(decode.open_picture(file, rotate=True).image(), BRIGHT)
+
+
 def test_heic_without_its_extra_names_it(monkeypatch):
     write("d", {"a/1.HEIC": heic(photo(32, 32)), "b/1.jpg": "red"})
     decode.register_heif.cache_clear()

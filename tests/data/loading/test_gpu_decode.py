@@ -72,6 +72,12 @@ def test_decoding_is_off_the_training_thread_and_a_fallback_is_named(monkeypatch
     assert capsys.readouterr().err.count("nvjpegDecodeBatched failed") == 1
 
 
+def test_without_the_torchcodec_extra_the_flag_is_refused_and_names_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchcodec", None)
+    with pytest.raises(InputError, match=r"--gpu-decode needs .*hvdtrain\[torchcodec\]"):
+        both_ways({f"{name}/1.jpg": pictures.encoded(pictures.photo(120, 90), "JPEG") for name in "ab"}, "cpu")
+
+
 def test_without_a_working_torchcodec_the_loaders_decode_and_a_notice_says_so(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torchcodec.decoders", None)
     train()
