@@ -1,4 +1,4 @@
-"""The ways in which a command ends early, each with its exit code."""
+"""The exceptions that end a command early, each with its exit code, and helpers that word their messages."""
 
 import difflib
 import importlib
@@ -9,7 +9,7 @@ from hvdtrain.redaction.text import redacted, redacted_value
 
 
 class HvdtrainError(RuntimeError):
-    """A failure whose message is the whole story, so it is shown without a traceback."""
+    """An expected failure. Its message says all that the user needs, so commands show it without a traceback."""
 
     exit_code = 1
 
@@ -18,7 +18,7 @@ class HvdtrainError(RuntimeError):
 
 
 class InputError(HvdtrainError, ValueError):
-    """A wrong flag, path, file or setting."""
+    """The user gave a wrong flag, path, file or setting. The command exits with code 2."""
 
     exit_code = 2
 
@@ -37,18 +37,21 @@ class Left(Stopped):
 
 
 def did_you_mean(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:
-    """A sentence to append that names the nearest known word, or nothing if none is near."""
+    """Returns " Did you mean X?" with the closest known word, to append to a message, or "" if none is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {spell(nearest[0])}?" if nearest else ""
 
 
 def one_line(error: BaseException) -> str:
-    """Returns the beginning of the error's message. Secrets are masked first, since half of one cannot be found."""
+    """Returns an error's message on one line of at most 200 characters.
+
+    Secrets are masked before the cut, because half of a secret could not be recognised.
+    """
     return " ".join(redacted(str(error)).split())[:200]
 
 
 def extra(module: str, name: str, purpose: str) -> Any:
-    """Imports a module that only one of the package's extras installs."""
+    """Imports and returns an optional module, or raises an InputError that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -56,6 +59,9 @@ def extra(module: str, name: str, purpose: str) -> Any:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has no class for it on a CPU, nor for cuDNN's and cuBLAS's own."""
+    """Returns whether an error means that memory ran out.
+
+    It goes by the message, because torch has no exception class for this on a CPU, or in cuDNN and cuBLAS.
+    """
     signs = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)

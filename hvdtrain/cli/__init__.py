@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from hvdtrain.cluster import ending, launcher
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.redaction.output import redacting
-from hvdtrain.system.address import admit, public
+from hvdtrain.system.address import public, register_secrets
 
 COMMANDS = {
     "train": ("train", "train a model, or resume a run (the default)"),
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name = words.pop(0) if words and not words[0].startswith("-") and not is_timms else "train"
     launcher.processes()  # noted now, since the launcher may be gone by the time that torch has loaded
     try:
-        admit(value for _, value in given)
+        register_secrets(value for _, value in given)
         if name not in COMMANDS:
             hint = did_you_mean(name, COMMANDS) or f" The commands are {', '.join(COMMANDS)}; data goes after --data."
             raise InputError(f"There is no command called {name}.{hint}")

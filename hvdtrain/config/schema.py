@@ -12,7 +12,7 @@ from hvdtrain.config.fields import About, Amount, Count, PathText, Positive, Sha
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.redaction.output import redacting
 from hvdtrain.redaction.text import redacted_value
-from hvdtrain.system.address import admit
+from hvdtrain.system.address import register_secrets
 
 Part = TypeVar("Part", bound=tuple[Any, ...])
 
@@ -259,7 +259,7 @@ class TrainConfig(BaseModel):
     # fmt: on
 
     def __init__(self, **settings: Any) -> None:
-        admit(settings.values())
+        register_secrets(settings.values())
         try:
             super().__init__(**settings)
         except ValidationError as error:

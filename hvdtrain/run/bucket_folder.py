@@ -96,7 +96,7 @@ class BucketFolder(RunFolder):
         """A store that is down ends no run from here. The next checkpoint waits for it."""
         while not self._closing.wait(seconds):
             try:
-                with retries.at_most(lease.RENEW_SECONDS):
+                with retries.time_limit(lease.RENEW_SECONDS):
                     task()
             except lease.Lost as error:
                 self._failure = error
@@ -142,7 +142,7 @@ class BucketFolder(RunFolder):
 
     def publish(self) -> None:
         if self._threads:
-            with contextlib.suppress(HvdtrainError), retries.at_most(lease.RENEW_SECONDS):
+            with contextlib.suppress(HvdtrainError), retries.time_limit(lease.RENEW_SECONDS):
                 self._upload_logs()
 
     def finish_saving(self, *, wait: bool = True) -> None:
@@ -158,7 +158,7 @@ class BucketFolder(RunFolder):
             thread.join()
         try:
             if self._threads and not self._failure:
-                with retries.at_most(_LAST_WORDS_SECONDS):
+                with retries.time_limit(_LAST_WORDS_SECONDS):
                     self._upload_logs()
                     self._lease.release()
                 self._clear()

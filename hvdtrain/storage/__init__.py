@@ -1,1 +1,1 @@
-"""Where files lie: on a disk, in a bucket, on a web server or on the hub."""
+"""Access to files wherever they are stored: on a disk, in a bucket, on a web server or on the Hugging Face Hub."""

@@ -1,7 +1,7 @@
-"""Pieces of data on local disk, shared by a host's processes and kept within a bound.
+"""A size-limited cache of downloaded data on local disk, which the processes of one host share.
 
-A ledger gives each piece its room before it is written, and the piece gets its name only when it is whole. So a kill at
-any moment leaves nothing uncounted and nothing half read. The kernel drops a dead process's locks.
+An SQLite ledger reserves room for each piece before it is written, and the piece gets its file name only when it is
+complete. So a killed process leaves nothing uncounted and nothing half written, and the kernel drops its locks.
 """
 
 import contextlib
@@ -22,8 +22,8 @@ from hvdtrain.system import heartbeat
 from hvdtrain.system.resources import cache_folder
 
 _PAGE, _LEDGER_ROW = 4096, 128
-_HELD_SECONDS = 900.0  # for so long a piece that a killed job had wanted outranks the others
-_LEDGER = "0" * 32  # as a key, for its lock
+_HELD_SECONDS = 900.0  # how long a piece stays protected from eviction if the job that wanted it was killed
+_LEDGER = "0" * 32  # the key under which the ledger is locked
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS pieces (key TEXT PRIMARY KEY, size INTEGER, used REAL) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS by_use ON pieces (used);
@@ -34,12 +34,15 @@ CREATE TRIGGER IF NOT EXISTS gone AFTER DELETE ON pieces BEGIN UPDATE total SET 
 
 
 class Piece(NamedTuple):
+    """One entry of the cache, such as a block of a remote file, with the function that produces its bytes."""
+
     key: str
-    size: int  # about
-    make: Callable[[], Sequence[Any]]  # buffers, to be written one after another
+    size: int  # an estimate, in bytes
+    make: Callable[[], Sequence[Any]]  # returns buffers, which are written one after another
 
 
 def key_of(*what: object) -> str:
+    """Returns a hash of the given values, for use as a cache key or a file name."""
     return hashlib.blake2b(ascii(what).encode(), digest_size=16).hexdigest()
 
 
@@ -47,8 +50,10 @@ _ledgers: dict[tuple[int, int], sqlite3.Connection] = {}  # by process and inode
 
 
 class Cache:
+    """Keeps pieces of data on local disk within a size limit, and evicts the least recently used first."""
+
     def __init__(self, limit: int | None) -> None:
-        """Without a limit, it takes half of what the disk has for it."""
+        """Opens the cache with a limit in bytes. Without one, it may take half of the disk space that is open to it."""
         self.folder = cache_folder("data")
         self.limit = limit or (shutil.disk_usage(self.folder).free + self.used()) // 2
 
@@ -60,7 +65,10 @@ class Cache:
         return f"{self.folder}/{key[:1]}/{key}"
 
     def open(self, piece: Piece, *, is_held: bool = False) -> BinaryIO:
-        """Makes the piece if it is missing. Others who want it meanwhile wait."""
+        """Opens a cached piece for reading, and first downloads it if it is missing. Other processes wait for that.
+
+        `is_held` protects a new piece from eviction. A piece for which there is no room is returned from memory.
+        """
         path = self._path(piece.key)
         with contextlib.suppress(FileNotFoundError):
             return open(path, "rb", buffering=0)
@@ -83,7 +91,9 @@ class Cache:
         return os.path.exists(self._path(piece.key))
 
     def rank(self, held: Iterable[str], released: Iterable[str]) -> None:
-        """Those that will be needed soon are the last to go."""
+        """Updates the eviction order: `held` pieces are needed soon and go last, and `released` ones count as just
+        used.
+        """
         now = time.time()
         times = [*((now, key) for key in released), *((now + _HELD_SECONDS, key) for key in held)]
         if times:
@@ -91,11 +101,12 @@ class Cache:
                 ledger.executemany("UPDATE pieces SET used = ? WHERE key = ?", times)
 
     def _reserve(self, key: str, size: int, is_held: bool) -> bool:
+        """Makes room for a piece by evicting others, and enters it in the ledger. Returns False if it does not fit."""
         size = -(-size // _PAGE) * _PAGE + _LEDGER_ROW
         if size > self.limit:
             return False
         with self._ledger() as ledger:
-            ledger.execute("DELETE FROM pieces WHERE key = ?", [key])  # of a process that was killed
+            ledger.execute("DELETE FROM pieces WHERE key = ?", [key])  # a killed process may have left this entry
             excess, evicted = ledger.execute("SELECT size FROM total").fetchone()[0] + size - self.limit, []
             with contextlib.closing(ledger.execute("SELECT key, size FROM pieces ORDER BY used")) as oldest:
                 while excess > 0 and (row := oldest.fetchone()):
@@ -104,13 +115,12 @@ class Cache:
                         evicted.append(row[:1])
             ledger.executemany("DELETE FROM pieces WHERE key = ?", evicted)
             if excess <= 0:
-                ledger.execute(
-                    "INSERT INTO pieces VALUES (?, ?, ?)", (key, size, time.time() + is_held * _HELD_SECONDS)
-                )
+                used = time.time() + (_HELD_SECONDS if is_held else 0)
+                ledger.execute("INSERT INTO pieces VALUES (?, ?, ?)", (key, size, used))
             return bool(excess <= 0)
 
     def _evict(self, key: str) -> bool:
-        """Unless it is being written."""
+        """Deletes a cached piece and returns True, or returns False if another thread or process is writing it."""
         try:
             with self._locked(key, wait=False):
                 for ending in ("", ".part"):
@@ -121,14 +131,17 @@ class Cache:
 
     @contextlib.contextmanager
     def _ledger(self) -> Iterator[sqlite3.Connection]:
-        """One transaction."""
+        """Locks the cache's ledger and yields it for one transaction.
+
+        A corrupt ledger is replaced, and the cache emptied.
+        """
         with self._locked(_LEDGER), self._disk_errors():
             try:
                 ledger = self._connection()
             except sqlite3.DatabaseError as error:
                 if isinstance(error, sqlite3.OperationalError):
                     raise
-                for path in self.folder.glob("?"):  # a power cut has spoilt it, so nothing here is counted
+                for path in self.folder.glob("?"):  # a power cut has corrupted the ledger, so nothing here is counted
                     shutil.rmtree(path)
                 (self.folder / "ledger").unlink()
                 ledger = self._connection()
@@ -139,7 +152,8 @@ class Cache:
         path = self.folder / "ledger"
         if not path.exists():
             path.touch()
-        if (mine := (os.getpid(), path.stat().st_ino)) not in _ledgers:
+        mine = (os.getpid(), path.stat().st_ino)
+        if mine not in _ledgers:
             ledger = sqlite3.connect(path, check_same_thread=False)
             ledger.executescript(f"PRAGMA synchronous = OFF; PRAGMA journal_mode = TRUNCATE; {_SCHEMA}")
             _ledgers[mine] = ledger
@@ -147,7 +161,7 @@ class Cache:
 
     @contextlib.contextmanager
     def _locked(self, key: str, *, wait: bool = True) -> Iterator[None]:
-        """One byte of one file, with the kind of lock that keeps out other threads too."""
+        """Locks one cache key against other processes and threads, as one byte of a shared lock file."""
         with self._disk_errors():
             descriptor = os.open(self.folder / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:

@@ -1,4 +1,4 @@
-"""obstore's client for each kind of store, with the credentials and endpoints that its users have set up."""
+"""Builds the obstore client for each kind of address, with the credentials and endpoints that the user has set up."""
 
 import base64
 import functools
@@ -14,7 +14,7 @@ from hvdtrain.redaction.text import Secret
 EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure", "https": "https", "http": "https", "hf": "hub"}
 QUICK = {"connect_timeout": "5s", "read_timeout": "20s", "timeout": "120s"}
 _FOR_UPLOADS = {"connect_timeout": "5s", "timeout": "300s"}
-# botocore renews credentials 10 minutes before they end, so obstore must come back for them sooner.
+# botocore renews credentials 10 minutes before they expire, so obstore must ask for them more often than that.
 _CREDENTIAL_LIFE = timedelta(minutes=9)
 _making = threading.Lock()
 
@@ -25,7 +25,7 @@ def client(url: str, scheme: str, secret: Secret, *, for_uploads: bool = False) 
 
 
 def _settings() -> list[tuple[bytes, bytes]]:
-    """A program may change them between its runs."""
+    """Returns the AWS variables by which clients are cached, since a program may change them between its runs."""
     return [(name, os.environb[name]) for name in (b"AWS_ENDPOINT_URL", b"AWS_ACCESS_KEY_ID") if name in os.environb]
 
 
@@ -33,8 +33,9 @@ def _settings() -> list[tuple[bytes, bytes]]:
 def _client(url: str, scheme: str, secret: Secret, for_uploads: bool, _: object) -> Any:
     stores = extra("obstore.store", EXTRAS[scheme], f"An address that begins with {scheme}://")
     options: dict[str, Any] = {"allow_http": True} | (_FOR_UPLOADS if for_uploads else QUICK)
-    # Retries are ours. But a large upload has many parts, and one that fails should not cost the others.
-    common = {"client_options": options, "retry_config": {"max_retries": 5 * for_uploads}}
+    # retries.py repeats requests. Only uploads also retry inside obstore, so that one failed part does not waste the
+    # rest.
+    common = {"client_options": options, "retry_config": {"max_retries": 5 if for_uploads else 0}}
     if not url.startswith("http") and (secret.login or (secret.query and scheme != "az")):
         raise InputError(f"{url} was given with credentials in its address. Put them in the environment instead.")
     try:
@@ -52,7 +53,7 @@ def _client(url: str, scheme: str, secret: Secret, for_uploads: bool, _: object)
 
 
 def _aws() -> dict[str, Any]:
-    """obstore alone reads no profile. botocore looks wherever the AWS command line does."""
+    """Returns obstore's S3 options, as boto3 finds them. obstore alone does not read AWS profiles."""
     session = extra("boto3", "s3", "An address that begins with s3://").Session()
     from obstore.auth.boto3 import Boto3CredentialProvider
 
@@ -69,9 +70,11 @@ def _aws() -> dict[str, Any]:
 
 
 def _headers(scheme: str, secret: Secret) -> dict[str, str]:
-    """The client drops them when it is redirected to another host."""
-    if scheme == "hf" and (token := extra("huggingface_hub", "hub", "An address on the hub").get_token()):
-        return {"Authorization": f"Bearer {token}"}
-    return (
-        {"Authorization": f"Basic {base64.b64encode(unquote(secret.login).encode()).decode()}"} if secret.login else {}
-    )
+    """Returns the Authorization header for the hub or a web server. obstore drops it on a redirect to another host."""
+    if scheme == "hf":
+        token = extra("huggingface_hub", "hub", "An address on the hub").get_token()
+        if token:
+            return {"Authorization": f"Bearer {token}"}
+    if secret.login:
+        return {"Authorization": f"Basic {base64.b64encode(unquote(secret.login).encode()).decode()}"}
+    return {}

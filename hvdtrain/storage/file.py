@@ -1,4 +1,4 @@
-"""One object as a file: read in blocks through the cache, or straight from the store."""
+"""Reads a remote object as if it were a file: in blocks through the cache, or straight from the store."""
 
 import io
 import os
@@ -20,6 +20,8 @@ _LEAST_READ, _NEARBY = 8 << 10, 16 << 10
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """A remote object whose byte ranges are read in blocks through the local cache."""
+
     store: Store
     listed: Object
     cache: Cache
@@ -41,13 +43,17 @@ class RemoteFile:
         return [self.store.part(self.listed, start, stop)]
 
     def starts(self, start: int, stop: int) -> range:
-        """Of the blocks that hold those bytes."""
+        """Returns the offsets of the blocks that hold the bytes from `start` to `stop`."""
         return range(start - start % self._block, min(stop, self.listed.size), self._block)
 
     def pieces(self, start: int, stop: int) -> list[Piece]:
         return [self._piece(at) for at in self.starts(start, stop)]
 
     def read(self, start: int, stop: int, *, fills_cache: bool = True) -> bytes:
+        """Returns a range of the object's bytes.
+
+        Without `fills_cache`, bytes that are not cached are fetched but not kept.
+        """
         pieces = self.pieces(start, stop)
         if not fills_cache and self.store.has_ranges and not all(map(self.cache.has, pieces)):
             return self.store.read(self.listed, start, stop)
@@ -63,7 +69,10 @@ class RemoteFile:
 
 
 class _Reader(io.RawIOBase):
-    """It reads further ahead while its user goes on nearby. So it hops over large images, but not small ones."""
+    """A seekable file object over a remote file, which reads further ahead the longer its caller reads sequentially.
+
+    So a scan of a tar file skips over large images, but fetches many small ones in one request.
+    """
 
     def __init__(self, file: RemoteFile, fills_cache: bool) -> None:
         self._file, self._fills_cache = file, fills_cache
@@ -85,7 +94,7 @@ class _Reader(io.RawIOBase):
         stop = max(start, end if size < 0 else min(start + size, end))
         if start < stop and not self._start <= start <= stop <= self._start + len(self._held):
             is_nearby = self._start <= start < self._start + len(self._held) + _NEARBY
-            ahead = max(_LEAST_READ, min(2 * len(self._held) * is_nearby, self._file.store.block))
+            ahead = max(_LEAST_READ, min(2 * len(self._held), self._file.store.block)) if is_nearby else _LEAST_READ
             self._held = self._file.read(start, max(stop, start + ahead), fills_cache=self._fills_cache)
             self._start = start
         self._position = stop
@@ -98,7 +107,10 @@ class _Reader(io.RawIOBase):
 
 
 def copy_of(store: Store, listed: Object, most_bytes: int | None = None) -> Path:
-    """A whole copy on local disk, under its own name. It takes the place of an earlier version's."""
+    """Downloads a whole object into the cache unless it is there, and returns the path, which keeps the object's name.
+
+    A cached copy of an earlier version is deleted.
+    """
     address, home = store.address(listed.key), cache_folder("files") / key_of(store.root, listed.key)
     path = home / key_of(*listed) / posixpath.basename(listed.key)
     try:
@@ -106,7 +118,8 @@ def copy_of(store: Store, listed: Object, most_bytes: int | None = None) -> Path
             if not path.exists():
                 shutil.rmtree(home, ignore_errors=True)
                 path.parent.mkdir(parents=True)
-                if listed.size > (room := min(shutil.disk_usage(home).free, most_bytes or listed.size)):
+                room = min(shutil.disk_usage(home).free, most_bytes or listed.size)
+                if listed.size > room:
                     raise InputError(
                         f"{address} has {limits.shown(listed.size)}, and the limit is {limits.shown(room)}. "
                         "Check that it is the right file, and that HVDTRAIN_CACHE has room."
@@ -118,8 +131,10 @@ def copy_of(store: Store, listed: Object, most_bytes: int | None = None) -> Path
 
 
 def download(address: str, flag: str, most_bytes: int | None = None) -> Path:
+    """Returns the path of a cached copy of the file at an address. Errors name `flag` as the address's source."""
     store, key = locate(address)
-    if not (key and (listed := store.stat(key)) and listed.size):
+    listed = store.stat(key) if key else None
+    if not listed or not listed.size:
         inside = next(store.list(key), None) if store.can_list else None
         hint = f" Name a file in it, such as {store.address(inside.key)}." if inside else " Check the address."
         raise InputError(f"{flag} {address} {'is a folder' if inside else 'does not exist'}.{hint}")

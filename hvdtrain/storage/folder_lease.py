@@ -1,4 +1,4 @@
-"""Keeps two jobs out of one folder on a disk.
+"""Keeps two jobs from using one output folder on a disk at the same time.
 
 `flock` alone cannot do that. Some file systems refuse it, and others, such as NFS with `nolock` or Lustre with
 `localflock`, grant it to one job on every host. So the owner also renews a lease, as it does in a bucket.
@@ -17,12 +17,12 @@ from hvdtrain.storage import lease
 from hvdtrain.system import heartbeat
 
 LOCK, LEASE = ".lock", ".hvdtrain-lease"
-_MARK_BYTES = 512  # a mark is rewritten in place, so that a full disk does not end the lease
+_RECORD_BYTES = 512  # the lease record is padded and rewritten in place, so that a full disk cannot end it
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class FolderLease(lease.BaseLease):
-    """`take` it in a folder that exists, `confirm` it before each write, and `close` it in any case."""
+    """Exclusive use of an existing folder. Call `take` first, `confirm` before each write, and `close` in any case."""
 
     def __init__(self, folder: Path, shown: object) -> None:
         super().__init__(str(shown))
@@ -37,7 +37,7 @@ class FolderLease(lease.BaseLease):
     def take(self, patience: float) -> None:
         self._lock(os.O_RDWR | os.O_CREAT, patience)
         while True:
-            if self.require_free(patience):  # a job that has died left its mark
+            if self.require_free(patience):  # a job that died has left its record
                 self._path.unlink(missing_ok=True)
             # Of two jobs that have both found the folder free, one creates the file and the other looks again.
             with contextlib.suppress(FileExistsError), self._path.open("xb") as file:
@@ -48,7 +48,7 @@ class FolderLease(lease.BaseLease):
         self._thread.start()
 
     def probe(self) -> None:
-        """Refuses a folder that is in use, as `take` would, but writes nothing and holds nothing."""
+        """Raises an InputError if another job is using the folder, without writing to it or keeping a lock."""
         try:
             with contextlib.suppress(FileNotFoundError):
                 self._lock(os.O_RDWR, 0)
@@ -57,7 +57,7 @@ class FolderLease(lease.BaseLease):
         self.require_free(0)
 
     def confirm(self) -> None:
-        """Raises `Lost` if this job stood still for so long that another has taken the folder."""
+        """Raises `Lost` if this job was paused for so long that another job has taken the folder."""
         if self.is_held and time.time() - self._renewed_at > lease.WATCH_SECONDS / 2:
             self._renew()
 
@@ -95,30 +95,36 @@ class FolderLease(lease.BaseLease):
             os.close(self._descriptor)
             self._descriptor = None
 
-    def _is_abandoned(self, mark: dict[str, Any]) -> bool:
-        """A job that held the very lock that this one now has is dead, so a restart on one host never waits."""
-        return (self._flock is not None and mark.get("flock") == self._flock) or super()._is_abandoned(mark)
+    def _is_abandoned(self, record: dict[str, Any]) -> bool:
+        """Returns whether the lease's owner is dead.
+
+        An owner that held the same flock that this job now holds must be dead, so a restart on one host never waits.
+        """
+        return (self._flock is not None and record.get("flock") == self._flock) or super()._is_abandoned(record)
 
     def _content(self) -> bytes:
-        return json.dumps(self._mark() | {"flock": self._flock}).encode().ljust(_MARK_BYTES)
+        return json.dumps(self._record() | {"flock": self._flock}).encode().ljust(_RECORD_BYTES)
 
     def _read(self) -> dict[str, Any]:
         try:
             with self._path.open("rb") as file:
-                return _parsed(file.read(_MARK_BYTES)) or {"time": os.fstat(file.fileno()).st_mtime}
+                return _parsed(file.read(_RECORD_BYTES)) or {"time": os.fstat(file.fileno()).st_mtime}
         except FileNotFoundError:
             return {}
 
     def _renew(self) -> None:
-        """Checks and writes through one open file, so that a new owner's mark is never overwritten."""
+        """Refreshes the lease.
+
+        It checks and writes through one open file, so it never overwrites a new owner's record.
+        """
         with self._renewing:
             began = time.time()
             try:
                 with self._path.open("r+b") as file:
-                    self._require_own(_parsed(file.read(_MARK_BYTES)))
+                    self._require_own(_parsed(file.read(_RECORD_BYTES)))
                     file.seek(0)
                     file.write(self._content())
-            except (FileNotFoundError, PermissionError):  # as when the mark is another user's
+            except (FileNotFoundError, PermissionError):  # PermissionError means that another user has taken it
                 self.check()
             self._renewed_at = began
 
@@ -129,7 +135,7 @@ class FolderLease(lease.BaseLease):
 
 
 def _parsed(content: bytes) -> dict[str, Any]:
-    """Returns nothing for a mark that is being written."""
+    """Parses a lease record, and returns an empty dict for one that is only half written."""
     try:
         return dict(json.loads(content))
     except (ValueError, TypeError):

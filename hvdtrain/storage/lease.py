@@ -1,4 +1,7 @@
-"""Keeps two jobs out of one address. A store has no locks, so the owner writes a small object every few seconds."""
+"""Keeps two jobs from using one output address at the same time.
+
+A bucket has no locks, so the owner rewrites a small lease record every few seconds.
+"""
 
 import json
 import secrets
@@ -13,29 +16,32 @@ from hvdtrain.system import heartbeat
 
 NAME = ".lock"
 RENEW_SECONDS = 3.0
-WATCH_SECONDS = 10.0  # an owner that is silent for so long has gone
-_LONG_GONE_SECONDS = 120.0  # by another host's clock
+WATCH_SECONDS = 10.0  # an owner that has not renewed for this long counts as gone
+_LONG_GONE_SECONDS = 120.0  # a record this old is taken over at once; hosts' clocks may differ
 
 
 class Lost(HvdtrainError):
-    """Another job has the address now."""
+    """Another job has taken over this job's output folder or address."""
 
 
 class BaseLease(ABC):
-    """An owner that was only slow finds the new one's mark before it writes again, so one of the two always ends."""
+    """The rules that the leases on folders and buckets share: when a place is free, and when it has been lost.
+
+    An owner that was only slow sees the new owner's record before it writes again, so one of the two jobs always ends.
+    """
 
     def __init__(self, shown: str) -> None:
         self._shown, self._token = shown, secrets.token_hex(8)
 
     @abstractmethod
     def _read(self) -> dict[str, Any]:
-        """Returns the present owner's mark, which is empty if there is no owner."""
+        """Returns the current owner's lease record, which is empty if there is no owner."""
 
-    def _mark(self) -> dict[str, Any]:
+    def _record(self) -> dict[str, Any]:
         return {"token": self._token, "host": socket.gethostname(), "time": time.time()}
 
-    def _is_abandoned(self, mark: dict[str, Any]) -> bool:
-        return time.time() - mark.get("time", 0) >= _LONG_GONE_SECONDS
+    def _is_abandoned(self, record: dict[str, Any]) -> bool:
+        return time.time() - record.get("time", 0) >= _LONG_GONE_SECONDS
 
     def _busy(self, host: str | None) -> InputError:
         where = f", on {host}," if host else ""
@@ -43,24 +49,29 @@ class BaseLease(ABC):
 
     @heartbeat.doing("patient", "waiting for the run's lock")
     def require_free(self, patience: float) -> bool:
-        """Waits until the owner has left or is silent, and returns whether its mark is still there."""
+        """Waits until the owner releases the lease or stops renewing it, and returns whether its record is still there.
+
+        It raises an InputError if the owner is still renewing after `patience` seconds.
+        """
         seen, since = self._read(), time.monotonic()
         deadline = since + patience
         while seen and not self._is_abandoned(seen) and time.monotonic() < since + WATCH_SECONDS:
             time.sleep(RENEW_SECONDS / 6)
-            if (now := self._read()) != seen:
-                seen, since = now, time.monotonic()
-                if now and since > deadline:
-                    raise self._busy(now.get("host"))
+            latest = self._read()
+            if latest != seen:
+                seen, since = latest, time.monotonic()
+                if latest and since > deadline:
+                    raise self._busy(latest.get("host"))
         return bool(seen)
 
     def check(self) -> None:
+        """Raises `Lost` unless the lease record is still this job's."""
         self._require_own(self._read())
 
-    def _require_own(self, mark: dict[str, Any]) -> None:
-        if mark.get("token") == self._token:
+    def _require_own(self, record: dict[str, Any]) -> None:
+        if record.get("token") == self._token:
             return
-        if host := mark.get("host"):
+        if host := record.get("host"):
             event = f"Another job, on {host}, has taken over {self._shown}"
         else:
             event = f"Another job has taken over {self._shown}, or it was moved or deleted"
@@ -68,7 +79,7 @@ class BaseLease(ABC):
 
 
 class Lease(BaseLease):
-    """The lease on a folder in a bucket."""
+    """Exclusive use of a folder in a bucket, which lasts for as long as `renew` is called every few seconds."""
 
     def __init__(self, store: Store, folder: str) -> None:
         super().__init__(store.address(folder))
@@ -81,7 +92,7 @@ class Lease(BaseLease):
             return {}
 
     def _write(self, *, is_held: bool) -> None:
-        self._store.put(self._key, json.dumps(self._mark() if is_held else {}).encode())
+        self._store.put(self._key, json.dumps(self._record() if is_held else {}).encode())
 
     def take(self, patience: float) -> None:
         self.require_free(patience)

@@ -1,4 +1,4 @@
-"""Tries a request again for as long as its fault may pass, and words those that will not."""
+"""Retries requests to a remote store after transient errors, and turns permanent errors into clear messages."""
 
 import contextlib
 import random
@@ -16,7 +16,7 @@ from hvdtrain.system.terminal import note
 T = TypeVar("T")
 
 PATIENCE = 600.0  # seconds; the hub's rate limits last for 300
-FIRST_PATIENCE = 6.0  # with a server that has never answered, whose address is probably wrong
+FIRST_PATIENCE = 6.0  # seconds for a server that has never answered, whose address is probably wrong
 _FIRST_PAUSE, _LONGEST_PAUSE, _WORTH_A_NOTICE = 0.05, 15.0, 30.0
 _CREDENTIALS = {
     "s3": "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, on every host",
@@ -26,17 +26,19 @@ _CREDENTIALS = {
 }
 _SIGN_AGAIN = "If the address was signed, sign it again and give it whole: a run does not store its query"
 
-_answering: set[str] = set()
-_down: dict[str, HvdtrainError] = {}  # once one request has given up, the others do at their next fault
+_reachable: set[str] = set()
+_down: dict[str, HvdtrainError] = {}  # once one request to a store has given up, the others do at their next error
 _this_thread = threading.local()
 _jitter = random.Random()  # not the global generator, which belongs to the run
 
 
 class Missing(InputError):
-    """There is no such object."""
+    """The remote object does not exist."""
 
 
 class Changed(HvdtrainError):
+    """A remote object was replaced or deleted after the job had listed it."""
+
     def __init__(self, address: str) -> None:
         super().__init__(address)
 
@@ -48,8 +50,11 @@ class Changed(HvdtrainError):
 
 
 @contextlib.contextmanager
-def at_most(seconds: float) -> Iterator[None]:
-    """For this thread's requests in the background, which someone will try again. They are no signs of life."""
+def time_limit(seconds: float) -> Iterator[None]:
+    """Limits how long this thread's requests are retried, for background work that someone else will try again.
+
+    Such requests do not count as progress for the watchdog.
+    """
     before, _this_thread.patience = getattr(_this_thread, "patience", None), seconds
     try:
         yield
@@ -57,9 +62,9 @@ def at_most(seconds: float) -> Iterator[None]:
         _this_thread.patience = before
 
 
-def trust(root: str) -> None:
-    """The server has answered, if only to another process."""
-    _answering.add(root)
+def mark_reachable(root: str) -> None:
+    """Records that a server has answered, here or in another process, so that its errors get the full retry time."""
+    _reachable.add(root)
 
 
 def _status(error: Exception) -> int | None:
@@ -67,20 +72,22 @@ def _status(error: Exception) -> int | None:
         return getattr(response, "status_code", None)
     if "redirect without LOCATION" in str(error):
         return 301
-    return int(found[1]) if (found := re.search(r"status code: (\d{3})", str(error))) else None
+    found = re.search(r"status code: (\d{3})", str(error))
+    return int(found[1]) if found else None
 
 
 def _reason(error: Exception, status: int | None) -> str:
-    """A server's own text is left out, since it may repeat a key."""
+    """Returns a short reason for a failed request. The server's own text is left out, since it may repeat a key."""
     if status:
         code = re.search(r"<Code>(\w+)</Code>", str(error))
         return f"{status} {code[1]}" if code else f"status {status}"
     causes = re.findall(r'(?:message|error): "([^"]+)"|(TimedOut)', str(error))
     reason = "".join(causes[-1]) if causes else str(error).partition("\n")[0]
-    return redacted(reason)[-200:]  # It is masked before it is cut, since half of a secret cannot be found.
+    return redacted(reason)[-200:]  # masked before the cut, because half of a secret could not be recognised
 
 
-def _lasting(address: str, status: int | None, reason: str) -> InputError | None:
+def _permanent_error(address: str, status: int | None, reason: str) -> InputError | None:
+    """Returns the error to raise for a failure that retrying cannot mend, or None for a transient one."""
     if not status or status in (408, 409, 429) or (status >= 500 and status != 501) or "RequestTimeout" in reason:
         return None
     scheme = address.partition(":")[0]
@@ -93,9 +100,12 @@ def _lasting(address: str, status: int | None, reason: str) -> InputError | None
     return InputError(f"Access to {address} is refused ({reason}). {_CREDENTIALS.get(scheme, _SIGN_AGAIN)}.")
 
 
-def persistently(request: Callable[[], T], root: str, address: str) -> T:
-    """With pauses that double, each cut short by chance so that workers do not come back together."""
-    began, pause, has_said = time.monotonic(), _FIRST_PAUSE, False
+def with_retries(request: Callable[[], T], root: str, address: str) -> T:
+    """Calls `request` until it succeeds, fails for good or runs out of time, and returns its result.
+
+    The pauses double, and are jittered so that workers do not all retry together.
+    """
+    began, pause, has_warned = time.monotonic(), _FIRST_PAUSE, False
     own_patience = getattr(_this_thread, "patience", None)
     with contextlib.nullcontext() if own_patience else heartbeat.reading(address):
         while True:
@@ -107,17 +117,17 @@ def persistently(request: Callable[[], T], root: str, address: str) -> T:
                 status = _status(error)
                 reason = _reason(error, status)
             else:
-                trust(root)
+                mark_reachable(root)
                 _down.pop(root, None)
                 return result
             if status == 416:
                 raise Changed(address)
-            if lasting := _lasting(address, status, reason):
-                raise lasting
+            if permanent := _permanent_error(address, status, reason):
+                raise permanent
             if status:
-                trust(root)
+                mark_reachable(root)
             waited, patience = time.monotonic() - began, own_patience or PATIENCE
-            if root not in _answering and waited > FIRST_PATIENCE:
+            if root not in _reachable and waited > FIRST_PATIENCE:
                 raise InputError(
                     f"{address} cannot be reached ({reason}). Check the network, the endpoint and the credentials."
                 )
@@ -129,8 +139,8 @@ def persistently(request: Callable[[], T], root: str, address: str) -> T:
                 raise failure if own_patience else _down.setdefault(root, failure)
             if root in _down:
                 raise _down[root]
-            if waited > _WORTH_A_NOTICE and not has_said:
-                has_said = True
+            if waited > _WORTH_A_NOTICE and not has_warned:
+                has_warned = True
                 note(f"Requests for {address} are failing ({reason}). They are tried for {patience:.0f} s.")
             time.sleep(pause * _jitter.uniform(0.5, 1))
-            pause = min(2 * pause, _LONGEST_PAUSE if root in _answering else 1, patience / 4)
+            pause = min(2 * pause, _LONGEST_PAUSE if root in _reachable else 1, patience / 4)

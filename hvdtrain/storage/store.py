@@ -1,4 +1,7 @@
-"""A bucket, a web server or a repository on the hub: its objects, and their bytes as they were when it was listed."""
+"""Lists, reads and writes the objects in a bucket, on a web server or in a repository on the Hugging Face Hub.
+
+A read fails if the object has changed since it was listed.
+"""
 
 import posixpath
 from collections.abc import Callable, Iterator
@@ -21,19 +24,24 @@ _UPLOAD_PART, _MOST_PARTS = 8 << 20, 9000  # S3 takes 10,000
 
 
 class Object(NamedTuple):
+    """A remote file as it was when it was listed: its key in the store, its size, and its ETag or time of change."""
+
     key: str
     size: int
     version: str
 
 
 def _object(key: str, meta: Any) -> Object:
-    """Azure quotes a tag in its replies, and not in its listings."""
+    """Builds an `Object` from obstore's metadata.
+
+    Quotes are stripped, since Azure quotes an ETag only in some replies.
+    """
     tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
     return Object(key, meta["size"], tag or meta["last_modified"].isoformat())
 
 
 class Store:
-    """A bucket. It can be sent to a loader, which makes a client of its own."""
+    """A bucket on S3, GCS or Azure. It can be pickled to a loader process, which then builds its own client."""
 
     block = 4 << 20  # bytes in one request
     has_ranges = can_list = True
@@ -43,32 +51,35 @@ class Store:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        retries.trust(self.root)
+        retries.mark_reachable(self.root)
 
     def address(self, key: str) -> str:
         return f"{self.root}/{key}".rstrip("/")
 
-    def _ask(self, key: str, request: Callable[[Any], T], *, for_uploads: bool = False) -> T:
+    def _request(self, key: str, request: Callable[[Any], T], *, for_uploads: bool = False) -> T:
         client = clients.client(self._url, self.scheme, self._secret, for_uploads=for_uploads)
-        return retries.persistently(lambda: request(client), self.root, self.address(key))
+        return retries.with_retries(lambda: request(client), self.root, self.address(key))
 
     def list(self, folder: str) -> Iterator[Object]:
-        """All that lies below it. After a fault it goes on from the last key, and may give one twice."""
+        """Yields every object below a folder. After an error it resumes from the last key, and may yield one twice."""
         pages, last = None, None
 
         def next_page(client: Any) -> Any:
             nonlocal pages
-            running, pages = pages or client.list(folder or None, offset=last, chunk_size=1000), None
-            page, pages = next(running, None), running
+            # If the request fails, `pages` stays None, and the retry begins a new listing.
+            running = pages or client.list(folder or None, offset=last, chunk_size=1000)
+            pages = None
+            page = next(running, None)
+            pages = running
             return page
 
-        while page := self._ask(folder, next_page):
+        while page := self._request(folder, next_page):
             last = page[-1]["path"]
             yield from (_object(meta["path"], meta) for meta in page)
 
     def stat(self, key: str) -> Object | None:
         try:
-            return _object(key, self._ask(key, lambda client: self._meta(client, key)))
+            return _object(key, self._request(key, lambda client: self._meta(client, key)))
         except Missing:
             return None
 
@@ -87,7 +98,10 @@ class Store:
             return b"".join(pool.map(lambda at: self.part(listed, at, min(at + self.block, stop)), starts))
 
     def part(self, listed: Object, start: int, stop: int) -> memoryview:
-        """One request, and no copy of its reply."""
+        """Fetches a byte range in one request, without copying the reply.
+
+        Raises `Changed` if the object has changed.
+        """
 
         def request(client: Any) -> memoryview:
             reply = client.get(listed.key, options={"range": (start, stop)} if self.has_ranges else {})
@@ -99,7 +113,7 @@ class Store:
             return content if self.has_ranges else content[start:stop]
 
         try:
-            return self._ask(listed.key, request)
+            return self._request(listed.key, request)
         except Missing:
             raise Changed(self.address(listed.key)) from None
 
@@ -111,14 +125,14 @@ class Store:
                 file.write(self.read(listed, start, start + stride))
 
     def get(self, key: str) -> bytes | None:
-        """A small object, as it is now."""
+        """Returns the current content of a small object, or None if it does not exist."""
         try:
-            return self._ask(key, lambda client: bytes(client.get(key).bytes()))
+            return self._request(key, lambda client: bytes(client.get(key).bytes()))
         except Missing:
             return None
 
     def put(self, key: str, content: bytes | Path) -> None:
-        """The object appears whole or not at all."""
+        """Uploads bytes or a local file. Readers see the whole object or none of it."""
         size = content.stat().st_size if isinstance(content, Path) else len(content)
         part = max(_UPLOAD_PART, size // _MOST_PARTS)
 
@@ -128,12 +142,13 @@ class Store:
             else:
                 client.put(key, _parts(content, part), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
 
-        self._ask(key, request, for_uploads=size > self.block)
+        self._request(key, request, for_uploads=size > self.block)
 
     def try_put(self, key: str) -> None:
-        """Fails as `put` would, and writes nothing: it opens an upload in parts, which obstore aborts at an error.
+        """Checks that a key could be written, without writing it, and raises the error that `put` would raise.
 
-        A put whose condition cannot hold will not do, since MinIO ignores the condition on a new object.
+        It opens a multipart upload and fails on purpose, so that obstore aborts it. A put with an impossible condition
+        would not do, since MinIO ignores the condition on a new object.
         """
 
         def request(client: Any) -> None:
@@ -151,7 +166,7 @@ class Store:
                 if not is_open:
                     raise
 
-        self._ask(key, request)
+        self._request(key, request)
 
 
 def _parts(path: Path, size: int) -> Iterator[bytes]:
@@ -165,7 +180,7 @@ class _WebServer(Store):
     can_list = False
 
     def _meta(self, client: Any, key: str) -> Any:
-        """A signed address is good for GET alone."""
+        """Fetches an object's metadata with a one-byte GET, because a signed address does not allow HEAD."""
         from obstore.exceptions import NotSupportedError
 
         try:
@@ -178,7 +193,7 @@ class _WebServer(Store):
 
 
 class _Repository(Store):
-    """One commit of it, so that nothing can change."""
+    """A repository on the Hugging Face Hub, pinned to one commit so that its files cannot change during a run."""
 
     block = 32 << 20  # the hub limits the number of requests
 
@@ -186,7 +201,7 @@ class _Repository(Store):
         folder = "" if kind == "model" else f"{kind}s/"
         super().__init__(f"hf://{folder}{name}" + (f"@{revision}" if revision else ""), Secret())
         self._repository = {"repo_id": name, "repo_type": kind}
-        commit = self._of_hub("", lambda api: api.repo_info(**self._repository, revision=revision, timeout=20).sha)
+        commit = self._hub_request("", lambda api: api.repo_info(**self._repository, revision=revision, timeout=20).sha)
         self._repository["revision"] = commit
         self._url = f"{self._api().endpoint}/{folder}{name}/resolve/{commit}"
 
@@ -194,15 +209,15 @@ class _Repository(Store):
     def _api() -> Any:
         return _hub().HfApi()
 
-    def _of_hub(self, key: str, request: Callable[[Any], T]) -> T:
-        return retries.persistently(lambda: request(self._api()), self.root, self.address(key))
+    def _hub_request(self, key: str, request: Callable[[Any], T]) -> T:
+        return retries.with_retries(lambda: request(self._api()), self.root, self.address(key))
 
     def _files(self, folder: str, *, recursive: bool) -> Iterator[Object]:
         def request(api: Any) -> Any:
             return [*api.list_repo_tree(path_in_repo=folder or None, recursive=recursive, **self._repository)]
 
         try:
-            entries = self._of_hub(folder, request)
+            entries = self._hub_request(folder, request)
         except Missing:
             entries = []
         return (Object(entry.path, entry.size, entry.blob_id) for entry in entries if hasattr(entry, "blob_id"))
@@ -222,7 +237,10 @@ def _hub() -> Any:
 
 
 def locate(address: str) -> tuple[Store, str]:
-    """The store, and the key within it. Takes an address that has been made public."""
+    """Returns the store that an address points to, and the key within it.
+
+    The address must have been through `address.public`, which takes its secrets out.
+    """
     scheme, _, rest = address.partition("://")
     host, _, key = rest.partition("/")
     if scheme not in clients.EXTRAS or not host:

@@ -1,1 +1,1 @@
-"""This machine: its device, clocks, memory, disks and screen."""
+"""What the program needs from its machine: the device, timers, memory, files and the terminal."""

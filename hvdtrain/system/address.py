@@ -1,4 +1,4 @@
-"""Addresses such as s3://bucket/key. Their secrets are taken out at once, and stay in this process's memory."""
+"""Handles addresses such as s3://bucket/key. Logins and signed queries are taken out, and kept only in memory."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -12,13 +12,13 @@ from hvdtrain.redaction.text import Secret, remember, remember_address, split_ad
 T = TypeVar("T")
 
 _ADDRESS = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
-_MANGLED = re.compile(r"^(s3|gs|az|https?|hf):/(?!/)", re.IGNORECASE)  # as pathlib leaves one
+_MANGLED = re.compile(r"^(s3|gs|az|https?|hf):/(?!/)", re.IGNORECASE)  # pathlib turns s3://bucket into s3:/bucket
 
 _secrets: dict[str, Secret] = {}  # by public address
 
 
 class Address(str):
-    """It joins as a Path does."""
+    """A remote address that can be joined with a name by `/`, as a Path can."""
 
     def __truediv__(self, name: str) -> Self:
         return type(self)(f"{self.rstrip('/')}/{name}")
@@ -29,8 +29,9 @@ def is_address(text: object) -> bool:
 
 
 def _split(text: str) -> tuple[str, Secret]:
-    """Returns the public address and its secrets, which from now on are masked in all output."""
-    if not is_address(address := _MANGLED.sub(r"\1://", text)):
+    """Splits an address into its public part and its secrets, and has those masked in all output from now on."""
+    address = _MANGLED.sub(r"\1://", text)
+    if not is_address(address):
         return text, Secret()
     remember_address(address)
     shown, secret = split_address(address)
@@ -55,13 +56,14 @@ def secret_of(address: str) -> Secret:
 
 
 def inside(folder: str, name: str) -> str:
-    """Returns the address of a file in the folder at a public address. The folder's secrets open it too."""
-    _keep(address := f"{folder}/{name}", secret_of(folder))
+    """Returns the address of a file in a remote folder, and lets the folder's credentials apply to that file too."""
+    address = f"{folder}/{name}"
+    _keep(address, secret_of(folder))
     return address
 
 
 def with_secrets(function: Callable[[], T]) -> Callable[[], T]:
-    """Returns a function for another process of ours, which there opens the addresses that this process can open."""
+    """Wraps a function together with this process's address secrets, so that it can open them in another process."""
     return partial(_call_with, dict(_secrets), function)
 
 
@@ -72,8 +74,8 @@ def _call_with(secrets: dict[str, Secret], function: Callable[[], T]) -> T:
     return function()
 
 
-def admit(values: Iterable[object]) -> None:
-    """Takes the values of one command or config, and has the secrets of the addresses among them masked from now on.
+def register_secrets(values: Iterable[object]) -> None:
+    """Finds the addresses among a command's or a config's values, and has their secrets masked from now on.
 
     It refuses addresses that differ only in their queries, since the last of them would be read in place of each.
     """

@@ -1,4 +1,4 @@
-"""A worker's device, and tensors' way to it. A GPU runs behind the program that feeds it; this keeps that lead."""
+"""Describes a worker's device, and moves tensors to and from it without making the host wait for the GPU."""
 
 import contextlib
 from collections.abc import Callable
@@ -21,6 +21,8 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass
 class Hardware:
+    """A worker's device, and how it is used: precision, threads, loader processes and memory format."""
+
     device: torch.device
     precision: str
     validation_precision: str
@@ -29,7 +31,7 @@ class Hardware:
     hosts: tuple[str, ...]  # by rank
     autotunes: bool
     tf32: tuple[bool, bool]  # in training and in validation
-    of_loaders: Placement
+    of_loaders: Placement  # the cores and niceness of the loader processes
     notices: list[str]
     is_exact: bool = False
     channels_last: bool = False
@@ -39,14 +41,18 @@ class Hardware:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
     def choose_kernels(self, *, training: bool, is_usual: bool) -> None:
-        """Before a forward pass. The switches stay set for its backward pass."""
+        """Sets cuDNN's autotuning and TF32 for the coming forward pass. They stay set for its backward pass.
+
+        `is_usual` says that the batch has the usual shape, and not that of a short last batch.
+        """
         if self.device.type == "cuda":
             # A search for the fastest kernels costs seconds for each new shape, which an odd batch never repays.
             torch.backends.cudnn.benchmark = self.autotunes and is_usual
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = self.tf32[not training]
+            tf32 = self.tf32[0] if training else self.tf32[1]
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
 
     def computing(self, *, training: bool, is_usual: bool) -> contextlib.AbstractContextManager[Any]:
-        """The context of a forward pass."""
+        """Chooses the kernels for a forward pass, and returns the autocast context to run it in."""
         self.choose_kernels(training=training, is_usual=is_usual)
         return self.autocast(training=training)
 
@@ -55,6 +61,7 @@ class Hardware:
         return torch.autocast(self.device.type, dtype) if dtype else contextlib.nullcontext()
 
     def lay_out(self, tree: Any) -> Any:
+        """Converts every 4-D tensor in a nested batch to the run's memory format, channels-last or contiguous."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
         return map_tensors(lambda x: x.contiguous(memory_format=layout) if x.ndim == 4 else x, tree)
 
@@ -70,7 +77,10 @@ class Hardware:
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
-    """pytree's general way would cost a step 0.1 ms each time, so the usual kinds of batch go round it."""
+    """Applies a function to every tensor in a nested batch, and returns the same structure.
+
+    Tensors, lists and tuples are handled directly, because torch's pytree costs about 0.1 ms for each call.
+    """
     if isinstance(tree, Tensor):
         return change(tree)
     if type(tree) in (list, tuple):
@@ -81,28 +91,34 @@ def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def moved(tree: T, device: torch.device) -> T:
-    """Starts copying the tensors to the device, without waiting."""
+    """Starts copying every tensor in a nested batch to the device, without waiting for the copies."""
     return map_tensors(lambda x: x.to(device, non_blocking=True), tree)
 
 
 def on_host(tree: T) -> T:
-    """Half precision becomes float32, which NumPy and scikit-learn can read."""
+    """Copies nested tensors to the CPU. Half precision becomes float32, which NumPy and scikit-learn can read."""
     halves = (torch.float16, torch.bfloat16)
     return map_tensors(lambda x: x.detach().to("cpu", torch.float32 if x.dtype in halves else x.dtype), tree)
 
 
 def room_to_grow(device: torch.device, sharers: int) -> float:
-    """How many times the largest recent pass would fit in memory. On a CPU, all of the process counts as the pass."""
+    """Estimates by what factor the largest recent forward and backward pass could grow before memory runs out.
+
+    On a CPU, the whole process counts as the pass, and `sharers` workers share the free memory.
+    """
     if device.type != "cuda":
         return 1 + free_memory() / sharers / psutil.Process().memory_info().rss
     lasting, peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
-    torch.cuda.reset_peak_memory_stats(device)  # or one peak, as from cuDNN's autotuning, would count for ever
+    torch.cuda.reset_peak_memory_stats(device)  # otherwise one peak, as from cuDNN's autotuning, would count for ever
     ours = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return (0.9 * ours - lasting) / max(1, peak - lasting)
 
 
 def driver_problem() -> str | None:
-    """Why torch cannot use GPUs that are there. It counts them through NVML, which works with any driver."""
+    """Returns why torch cannot use this host's GPUs, or None if it can or there are none.
+
+    torch counts GPUs through NVML, which works even with a driver that is too old for its CUDA.
+    """
     if torch.cuda.is_available() or not (count := torch.cuda.device_count()):
         return None
     try:

@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files that are either whole or absent."""
+"""Reads users' text files, locks files, and writes files so that they are either complete or absent."""
 
 import contextlib
 import fcntl
@@ -18,13 +18,13 @@ from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.system import heartbeat, limits
 from hvdtrain.system.address import require_local
 
-_PARSED_BYTES = 30  # of memory for each byte of a table
+_PARSED_BYTES = 30  # bytes of memory that parsing takes for each byte of a table
 _SYNC_EVERY = 256 << 20
 _ACL = "system.posix_acl_access"
 
 
 def missing(path: str | Path, flag: str) -> InputError:
-    """The error for a path that does not exist, with the nearest one that does."""
+    """Returns the error for a path that does not exist, which suggests a similar path if there is one."""
     wanted = Path(path)
     nearest = next(part for part in (wanted, *wanted.parents) if os.path.exists(part.parent))
     try:
@@ -75,7 +75,7 @@ def sync(path: Path) -> None:
 
 
 class _Syncing(io.FileIO):
-    """Syncs as it goes. One sync at the end of a large file would be a long wait with no sign of life."""
+    """A file that syncs to disk as it is written. One long sync at the end would look like a stall to the watchdog."""
 
     _unsynced = 0
 
@@ -117,7 +117,7 @@ def is_same(one: str | Path, other: str | Path) -> bool:
 
 
 def permissions(path: Path) -> tuple[int, int, int]:
-    """Returns the mode, the owner and the group."""
+    """Returns a file's permission bits, owner id and group id."""
     status = path.stat()
     return stat.S_IMODE(status.st_mode), status.st_uid, status.st_gid
 
@@ -143,7 +143,7 @@ def _draft_prefix(path: Path) -> str:
 
 @contextlib.contextmanager
 def draft_of(path: Path) -> Iterator[Path]:
-    """Yields an empty file beside `path` that no other writer has. It is deleted unless it has been renamed."""
+    """Yields a new empty file beside `path`, to write a draft in. It is deleted afterwards unless it was renamed."""
     draft = path.with_name(f"{_draft_prefix(path)}{secrets.token_hex(6)}.partial")
     draft.touch(0o600 if path.exists() else 0o666, exist_ok=False)  # the file that it replaces may be private
     try:
@@ -154,7 +154,7 @@ def draft_of(path: Path) -> Iterator[Path]:
 
 
 def remove_drafts(path: Path) -> None:
-    """Deletes what killed writers of `path` have left behind. The caller must be its only writer now."""
+    """Deletes the drafts that killed writers of `path` have left behind. No other process may be writing it now."""
     for draft in path.parent.glob(f"{glob.escape(_draft_prefix(path))}*partial"):
         draft.unlink(missing_ok=True)
 
@@ -172,7 +172,7 @@ def put_in_place(draft: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Writes beside `path` and then takes its place. Of several writers, the last one's file stays, whole.
+    """Yields a file to write, which atomically replaces `path` at the end. Of several writers, the last one wins.
 
     This is for names that hvdtrain owns. A path that the user has named goes through `outputs.Output`.
     """
@@ -189,7 +189,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path, flag: str = "--output") -> Iterator[None]:
-    """Turns a failure to write a command's output into a message."""
+    """Turns an OSError from writing a command's output into an InputError that names the path and the flag."""
     try:
         yield
     except OSError as error:
@@ -197,7 +197,7 @@ def writing(path: Path, flag: str = "--output") -> Iterator[None]:
 
 
 def require_writable(path: Path, flag: str = "--output") -> None:
-    """Makes the folder in which `path` is to lie, and refuses one that takes no new files."""
+    """Creates the parent folder of `path`, and raises an InputError if no file can be created in it."""
     require_local(path, flag)
     with writing(path, flag):
         path.parent.mkdir(parents=True, exist_ok=True)

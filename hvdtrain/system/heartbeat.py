@@ -1,6 +1,6 @@
-"""Signs of life, for the watchdog: when this process last advanced, what it reads, and what its functions are for.
+"""Gives the watchdog its evidence: when each process last made progress, what it reads, and what it is doing.
 
-A loader writes its signs into memory that it shares with its worker.
+A loader writes its heartbeat into memory that it shares with its worker.
 """
 
 import contextlib
@@ -14,17 +14,18 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#   computing  it must beat to count as alive, since a thread that waits for a wedged GPU burns time too
-#   working    long work of ours, which is alive for as long as it uses the processor
+# What a thread is doing decides how the watchdog tells that it is alive.
+#   computing  it must call `beat`, since a thread that waits for a hung GPU uses processor time too
+#   working    long work of ours, which counts as alive for as long as it uses the processor
 #   loading    it waits for a loader, or for a read
-#   waiting    for the other workers
-#   patient    for something outside the job, which has its own time limit
-#   users      the user's callback or loop
+#   waiting    it waits for the other workers
+#   patient    it waits for something outside the job, which has its own time limit
+#   users      it runs the user's callback or loop
 Kind = Literal["computing", "working", "loading", "waiting", "patient", "users"]
 
 _TIME = struct.Struct("d")
-_LANES, _LANE_BYTES = 16, 1024  # for the reads that a process has under way
-_ROW_BYTES = _TIME.size + _LANES * _LANE_BYTES
+_SLOTS, _SLOT_BYTES = 16, 1024  # each read that a process has under way is named in one slot
+_ROW_BYTES = _TIME.size + _SLOTS * _SLOT_BYTES
 
 
 class Activity(NamedTuple):
@@ -36,7 +37,10 @@ activities: dict[CodeType, Activity] = {}
 
 
 def doing(kind: Kind, words: str) -> Callable[[F], F]:
-    """Says what a thread is doing while it is in this function. It costs nothing: the watchdog looks at the stack."""
+    """Returns a decorator that tells the watchdog what a thread is doing while it is inside the function.
+
+    The function is not wrapped, so this costs nothing: the watchdog finds it on the thread's stack.
+    """
 
     def mark(function: F) -> F:
         activities[function.__code__] = Activity(kind, words)
@@ -45,53 +49,54 @@ def doing(kind: Kind, words: str) -> Callable[[F], F]:
     return mark
 
 
-class Signs:
-    """Of one process."""
+class Heartbeat:
+    """One process's time of last progress and its reads under way, kept in a buffer that another process can read."""
 
     def __init__(self, memory: memoryview) -> None:
         self._memory = memory
-        self._free = list(range(_TIME.size, _ROW_BYTES, _LANE_BYTES))
+        self._free = list(range(_TIME.size, _ROW_BYTES, _SLOT_BYTES))
 
     def beat(self) -> None:
         _TIME.pack_into(self._memory, 0, time.monotonic())
 
     @property
     def last_beat(self) -> float:
-        """0 before the first."""
+        """The monotonic time at which the process last reported progress, or 0 if it never has."""
         return _TIME.unpack_from(self._memory)[0]
 
     def begin_read(self, what: str) -> int | None:
         try:
-            lane = self._free.pop()
+            slot = self._free.pop()
         except IndexError:
             return None
-        text = what.encode(errors="backslashreplace")[1 - _LANE_BYTES :] + b"\0"
-        self._memory[lane : lane + len(text)] = text
-        return lane
+        text = what.encode(errors="backslashreplace")[1 - _SLOT_BYTES :] + b"\0"
+        self._memory[slot : slot + len(text)] = text
+        return slot
 
-    def end_read(self, lane: int | None) -> None:
+    def end_read(self, slot: int | None) -> None:
         self.beat()
-        if lane is not None:
-            self._memory[lane] = 0
-            self._free.append(lane)
+        if slot is not None:
+            self._memory[slot] = 0
+            self._free.append(slot)
 
     def reads(self) -> list[str]:
-        lanes = (
-            bytes(self._memory[start : start + _LANE_BYTES]) for start in range(_TIME.size, _ROW_BYTES, _LANE_BYTES)
+        slots = (
+            bytes(self._memory[start : start + _SLOT_BYTES]) for start in range(_TIME.size, _ROW_BYTES, _SLOT_BYTES)
         )
-        return [lane.partition(b"\0")[0].decode(errors="replace") for lane in lanes if lane[0]]
+        return [slot.partition(b"\0")[0].decode(errors="replace") for slot in slots if slot[0]]
 
 
-own = Signs(memoryview(bytearray(_ROW_BYTES)))
-of_loaders: list[Signs] = []
+own = Heartbeat(memoryview(bytearray(_ROW_BYTES)))
+of_loaders: list[Heartbeat] = []
 
 
 def beat() -> None:
+    """Tells the watchdog that this process has just made progress."""
     own.beat()
 
 
 class reading:
-    """Around a read that could block."""
+    """A context for a read that could block, so that the watchdog can name the file or address if it hangs."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -103,25 +108,30 @@ class reading:
         own.end_read(self._lane)
 
 
-def _rows(descriptor: int) -> list[Signs]:
+def _rows(descriptor: int) -> list[Heartbeat]:
     memory = memoryview(mmap.mmap(descriptor, 0))
-    return [Signs(memory[start : start + _ROW_BYTES]) for start in range(0, len(memory), _ROW_BYTES)]
+    return [Heartbeat(memory[start : start + _ROW_BYTES]) for start in range(0, len(memory), _ROW_BYTES)]
 
 
 @contextlib.contextmanager
 def shared_with(loaders: int) -> Iterator[int]:
-    """Yields a descriptor for them to `attach` to. Their signs count as this worker's until the block ends."""
+    """Creates shared memory for the loaders' heartbeats, and yields the descriptor that they `attach` to.
+
+    Their heartbeats count as this worker's until the block ends.
+    """
     descriptor = os.memfd_create("heartbeat")
     os.ftruncate(descriptor, loaders * _ROW_BYTES)
-    of_loaders.extend(rows := _rows(descriptor))
+    rows = _rows(descriptor)
+    of_loaders.extend(rows)
     try:
         yield descriptor
     finally:
-        of_loaders[:] = [signs for signs in of_loaders if signs not in rows]
+        of_loaders[:] = [heartbeat for heartbeat in of_loaders if heartbeat not in rows]
         os.close(descriptor)
 
 
 def attach(descriptor: int, loader: int) -> None:
+    """Makes this loader process write its heartbeat into the memory that it shares with its worker."""
     global own
     own = _rows(descriptor)[loader]
     own.beat()

@@ -1,4 +1,4 @@
-"""Keyword arguments as people type them after a flag: NAME=VALUE."""
+"""Parses keyword arguments that are typed after a flag as NAME=VALUE."""
 
 import ast
 import contextlib
@@ -6,7 +6,7 @@ from typing import Any
 
 
 def literal(text: str) -> Any:
-    """Text that is no Python literal stays text."""
+    """Parses text as a Python literal, with true, false and none in any case. Other text is returned unchanged."""
     with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return ast.literal_eval(text.capitalize() if text.lower() in ("true", "false", "none") else text)
     return text

@@ -1,4 +1,4 @@
-"""How large each input may be, and the memory at hand. docs/limits.md lists them all."""
+"""The size limit of each kind of input, and checks against the free memory. docs/limits.md lists the limits."""
 
 import contextlib
 import resource
@@ -34,12 +34,16 @@ REPEATS = 1024
 
 
 def shown(size: float) -> str:
+    """Formats a number of bytes for a message, such as "1.5 GiB"."""
     unit = min(4, max(1, (int(size).bit_length() - 1) // 10))
     return f"{size / 1024**unit:,.1f}".removesuffix(".0") + f" {'KMGT'[unit - 1]}iB"
 
 
 def free_memory() -> int:
-    """In bytes, within a container's limit and the process's own. Cached files count as free."""
+    """Returns the bytes of memory that this process can still use, within its container's and its own limits.
+
+    The page cache counts as free.
+    """
     free, cgroup = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
     for folder, name, used in ((cgroup, "max", "anon"), (cgroup / "memory", "limit_in_bytes", "total_rss")):
         with contextlib.suppress(OSError, ValueError, KeyError):
@@ -52,7 +56,10 @@ def free_memory() -> int:
 
 
 def require_memory(needed: float, what: str, remedy: str, at_hand: float | None = None) -> None:
-    if needed > (at_hand := free_memory() if at_hand is None else at_hand):
+    """Raises an InputError that ends in `remedy` if `what` needs more bytes than are free, or than `at_hand`."""
+    if at_hand is None:
+        at_hand = free_memory()
+    if needed > at_hand:
         raise InputError(
             f"{what} needs at least {shown(needed)}, and the limit is the {shown(at_hand)} of memory at hand. {remedy}"
         )

@@ -1,6 +1,6 @@
-"""The one rule for a file that a command writes: it replaces nothing but an earlier output of the same kind.
+"""Writes a command's output file, and replaces an existing file only if it is an earlier output of the same kind.
 
-Listing what is precious could never be complete, since any table may be someone's true labels and any image may be
+A list of what is precious could never be complete, since any table may be someone's true labels and any image may be
 training data. So each command says how its own files are recognised, and every other file is left alone.
 """
 
@@ -30,16 +30,19 @@ class Output:
     path: Path
     flag: str
     kind: str  # for messages, such as "a report"
-    recognises: Callable[[Path], object]  # whether a file is of this kind. For one that is not, it may also raise
-    is_often_edited: bool = False  # then only its seal shows that it is an output, wherever seals can be kept
+    recognises: Callable[[Path], object]  # tells whether a file is of this kind; raising counts as no
+    is_often_edited: bool = False  # if so, a file without a seal is not replaced, on file systems that keep seals
 
     @property
     def target(self) -> Path:
-        """The file that is written. A symbolic link stays, and leads to the new content."""
+        """The path that is really written.
+
+        If the user named a symbolic link, the link stays and its target is replaced.
+        """
         return Path(os.path.realpath(self.path))
 
     def require_free(self, inputs: Iterable[str | Path] = ()) -> None:
-        """Refuses a path that must not or cannot be written. Call it before the work whose result it is to hold."""
+        """Raises an InputError if the output path must not or cannot be written. Call it before the work begins."""
         with files.writing(self.path, self.flag):
             self._require_replaceable()
         for source in inputs:
@@ -50,7 +53,7 @@ class Output:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[BinaryIO]:
-        """Yields a file that becomes the output when the block ends without an error."""
+        """Yields a draft file, which replaces the output file when the block ends without an error."""
         with files.writing(self.path, self.flag), files.draft_of(self.target) as draft:
             with files.open_syncing(draft) as file:
                 yield file
@@ -61,7 +64,10 @@ class Output:
             file.write(text.encode(errors="backslashreplace"))
 
     def put_in_place(self, draft: Path) -> None:
-        """Makes a finished file the output. The rule is checked again, since the work may have taken hours."""
+        """Renames a finished draft to the output path.
+
+        It checks the path again, since the work may have taken hours.
+        """
         with contextlib.suppress(OSError):  # not every file system has extended attributes
             os.setxattr(draft, _SEAL, self._seal_of(draft))
         self._require_replaceable()
@@ -80,7 +86,7 @@ class Output:
             raise self._refusal(f"{objection}, so it is not replaced. Choose another name, or delete it first.")
 
     def _objection(self) -> str | None:
-        """Returns why the existing file is not an earlier output, or None if it is one."""
+        """Returns why the existing file must not be replaced, or None if it is an earlier output of the same kind."""
         with self.path.open("rb") as file:  # held open, in case another command replaces it meanwhile
             try:
                 seal = os.getxattr(file.fileno(), _SEAL)
@@ -108,6 +114,6 @@ class Output:
 
 
 def beginning(path: Path) -> bytes:
-    """Returns enough of a file's first bytes to recognise a text format by."""
+    """Returns the first mebibyte of a file, which is enough to recognise a text format."""
     with path.open("rb") as file:
         return file.read(1 << 20)

@@ -1,4 +1,4 @@
-"""What this machine offers: cores, memory, and a place for cached files."""
+"""Finds this machine's usable cores and its cache folder, and tunes the memory allocator."""
 
 import contextlib
 import ctypes
@@ -19,14 +19,14 @@ from hvdtrain.system import files
 
 
 class Placement(NamedTuple):
-    """Where and how urgently a process runs."""
+    """The CPU cores that a process may run on, and its niceness."""
 
-    cores: frozenset[int] = frozenset()  # none: wherever its parent may
+    cores: frozenset[int] = frozenset()  # if empty, it keeps its parent's cores
     niceness: int = 0
 
 
 def core_quota() -> int | None:
-    """The cores' worth of time that a container may use, which its affinity mask does not show."""
+    """Returns how many cores' worth of time the container's cgroup allows, or None if it has no CPU quota."""
     cgroup = Path("/sys/fs/cgroup")
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         try:
@@ -44,7 +44,7 @@ def usable_cores() -> int:
 
 
 def cores_near(pci_address: str, devices: Path = Path("/sys/bus/pci/devices")) -> set[int]:
-    """The cores of a device's NUMA node, or none if the kernel does not say."""
+    """Returns the cores on the same NUMA node as a PCI device, or an empty set if the kernel does not say."""
     try:
         spans = [part.split("-") for part in (devices / pci_address / "local_cpulist").read_text().split(",")]
         return {core for span in spans for core in range(int(span[0]), int(span[-1]) + 1)}
@@ -54,7 +54,11 @@ def cores_near(pci_address: str, devices: Path = Path("/sys/bus/pci/devices")) -
 
 @contextlib.contextmanager
 def quick_imports() -> Iterator[None]:
-    """For a process of our own. torch's modules never become garbage, yet searching them costs seconds, and at exit."""
+    """Turns the garbage collector off while torch is imported, and exempts what was imported from later collections.
+
+    Those objects never become garbage, but scanning them costs seconds at the start and at exit. Use it only in a
+    process that hvdtrain owns.
+    """
     if "torch" in sys.modules:
         yield
         return
@@ -67,10 +71,10 @@ def quick_imports() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel, so each step would fault in and zero all its activations again.
+    """Makes glibc keep freed memory, so that each step need not fault in and zero all its activations again.
 
-    A heap that never shrinks fragments. So the largest blocks stay out of it unless it has room for them, and
-    there are no fast bins, whose scraps keep freed neighbours from joining.
+    A heap that never shrinks becomes fragmented. So blocks above 16 MiB stay out of it unless it has room for them, and
+    fast bins are turned off, because their small blocks keep freed neighbours from merging.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     tunables = os.environ.get("GLIBC_TUNABLES", "")
@@ -83,7 +87,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """After a checkpoint. The heap would otherwise keep the size that its copy of the state gave it."""
+    """Gives freed heap memory back to the kernel. Call it after a checkpoint, whose copy of the state grew the heap."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -1,4 +1,4 @@
-"""The global generators, which models and users' data sets draw from."""
+"""Seeds and restores the global random generators, which models and users' data sets draw from."""
 
 import contextlib
 import random
@@ -16,7 +16,9 @@ def seed_generators(seed: int) -> None:
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Afterwards the CPU generators go on as if nothing had happened, not differently on each worker."""
+    """Restores the CPU generators of torch, NumPy and Python after the block, so that its draws affect
+    nothing later.
+    """
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Lines and progress bars that stay readable under a launcher."""
+"""Prints lines and progress bars so that they stay readable under mpirun and other launchers."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from hvdtrain.redaction.text import redacted
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    """Prints whole lines without secrets, one write each, because MPI puts its prefix before every write."""
+    """Prints text with its secrets masked, with one write for each line, because MPI prefixes every write."""
     stream = stream or sys.stdout
     try:
         for line in redacted(text).splitlines():
@@ -22,7 +22,7 @@ def say(text: str, stream: TextIO | None = None) -> None:
             stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
             stream.flush()
     except OSError:
-        # A launcher that died took the pipe along, and the checkpoint is still to be saved.
+        # The launcher has died and closed the pipe. Go on, because the checkpoint must still be saved.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -31,19 +31,24 @@ def note(text: str) -> None:
 
 
 def is_live() -> bool:
-    """Whether a bar can redraw itself. mpirun gives its workers a terminal, but prefixes what they write."""
+    """Returns whether a progress bar can redraw itself. mpirun gives workers a terminal, but prefixes their output."""
     return sys.stdout.isatty() and "OMPI_COMM_WORLD_RANK" not in os.environ
 
 
 def duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
-    return f"{hours}h{minutes:02}m" if hours else f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the amount done: a bar on a terminal, else a line every ten seconds."""
+    """Shows progress as a bar on a terminal, and elsewhere as a line every ten seconds.
+
+    It yields a function to call with the amount done so far.
+    """
     if is_live():
         with Progress(transient=True) as bar:
             task = bar.add_task(title, total=total)

@@ -7,14 +7,14 @@ import torch
 
 
 def mark(device: torch.device) -> Any:
-    """The moment at which the device gets this far."""
+    """Returns a timestamp for when the device reaches this point: a CUDA event on a GPU, and the clock on a CPU."""
     if device.type != "cuda":
         return time.perf_counter()
     return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
 
 
 def seconds_between(began: Any, ended: Any) -> float:
-    """It waits for the device."""
+    """Returns the seconds between two timestamps from `mark`. On a GPU it waits until the later one is reached."""
     if isinstance(ended, float):
         return ended - began
     ended.synchronize()
@@ -39,6 +39,9 @@ class Stopwatch:
             self._label.__exit__(*error)
 
     def take_seconds(self) -> float:
-        """The sum since the last call. It waits for the device."""
+        """Returns the seconds measured since the last call, and resets the sum.
+
+        On a GPU it waits for the work to finish.
+        """
         laps, self._laps = self._laps, []
         return sum(seconds_between(*lap) for lap in laps)

@@ -1,1 +1,1 @@
-"""Turns a decoded picture into the crop that the model sees."""
+"""Turns a decoded image into the augmented crop that the model sees."""

@@ -15,28 +15,32 @@ from hvdtrain.errors import extra
 
 
 class Distortion:
-    def __init__(self, asked: Augmentation, of_model: Preprocessing) -> None:
+    """Applies the automatic augmentation policy, colour jitter and random erasing to a crop, in place."""
+
+    def __init__(self, settings: Augmentation, preprocessing: Preprocessing) -> None:
         from torchvision.transforms import v2
 
-        policy, mode = asked.auto_augment, asked.train_interpolation or of_model.interpolation
-        mean = tuple(min(255, round(255 * value)) for value in of_model.mean)
+        policy = settings.auto_augment
+        mode = settings.train_interpolation or preprocessing.interpolation
+        mean = tuple(min(255, round(255 * value)) for value in preprocessing.mean)
         self._is_timms = policies.is_timms(policy)
         self._steps: list[Callable[[Image.Image], Image.Image]] = []
         if self._is_timms:
-            self._steps.append(_of_timm(policy, asked.train_size or of_model.image_size, mean, mode))
+            self._steps.append(_timm_transform(policy, settings.train_size or preprocessing.image_size, mean, mode))
         elif policy != "none":
-            own = {"magnitude": asked.rand_magnitude} if policy == "rand" else {}
+            options = {"magnitude": settings.rand_magnitude} if policy == "rand" else {}
             kinds = {"trivial": v2.TrivialAugmentWide, "rand": v2.RandAugment, "augmix": v2.AugMix}
             interpolation = v2.InterpolationMode("bilinear" if mode == "random" else mode)
-            self._steps.append(kinds.get(policy, v2.AutoAugment)(interpolation=interpolation, **own))
-        if asked.color_jitter and not policies.replaces_color_jitter(policy):
-            self._steps.append(v2.ColorJitter(*[asked.color_jitter] * 3))
-        # The mean colour is the zero that torchvision writes after normalising.
-        self._erase = v2.RandomErasing(asked.random_erase, value=mean, inplace=True) if _erases(asked) else None
+            self._steps.append(kinds.get(policy, v2.AutoAugment)(interpolation=interpolation, **options))
+        if settings.color_jitter and not policies.replaces_color_jitter(policy):
+            strength = settings.color_jitter
+            self._steps.append(v2.ColorJitter(brightness=strength, contrast=strength, saturation=strength))
+        # Erasing to the mean colour equals torchvision's erasing to zero after normalising.
+        self._erase = v2.RandomErasing(settings.random_erase, value=mean, inplace=True) if _erases(settings) else None
 
     @staticmethod
-    def is_needed(asked: Augmentation) -> bool:
-        return asked.auto_augment != "none" or bool(asked.color_jitter) or _erases(asked)
+    def is_needed(settings: Augmentation) -> bool:
+        return settings.auto_augment != "none" or bool(settings.color_jitter) or _erases(settings)
 
     def __call__(self, pixels: Pixels, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
@@ -53,18 +57,20 @@ class Distortion:
             self._erase(torch.from_numpy(pixels).permute(2, 0, 1))
 
 
-def _erases(asked: Augmentation) -> bool:
-    """Random pixels are drawn on the device."""
-    return bool(asked.random_erase) and asked.erase_mode == "mean"
+def _erases(settings: Augmentation) -> bool:
+    """Returns whether the loader does the random erasing. Erasing to random pixels is done on the device instead."""
+    return bool(settings.random_erase) and settings.erase_mode == "mean"
 
 
-def _of_timm(policy: str, side: int, mean: tuple[int, ...], mode: str) -> Any:
+def _timm_transform(policy: str, side: int, mean: tuple[int, ...], mode: str) -> Any:
     timm = extra("timm.data.auto_augment", "timm", f"--auto-augment {policy}")
-    known: dict[str, Any] = {"translate_const": int(side * 0.45), "img_mean": mean}
-    known |= {} if mode == "random" else {"interpolation": Image.Resampling[mode.upper()]}
+    hparams: dict[str, Any] = {"translate_const": int(side * 0.45), "img_mean": mean}
+    if mode != "random":
+        hparams["interpolation"] = Image.Resampling[mode.upper()]
     if policy.startswith("rand"):
-        warping.speed_up((transform := timm.rand_augment_transform(policy, known)).ops)
+        transform = timm.rand_augment_transform(policy, hparams)
+        warping.speed_up(transform.ops)
     else:
-        transform = timm.auto_augment_transform(policy, known)
+        transform = timm.auto_augment_transform(policy, hparams)
         warping.speed_up([operation for pair in transform.policy for operation in pair])
     return transform

@@ -1,4 +1,4 @@
-"""What is known of an --auto-augment policy from its name."""
+"""Tells from the name of an --auto-augment policy whether it is timm's or torchvision's."""
 
 _TORCHVISIONS = ("none", "trivial", "rand", "imagenet", "augmix")
 
@@ -8,5 +8,8 @@ def is_timms(policy: str) -> bool:
 
 
 def replaces_color_jitter(policy: str) -> bool:
-    """timm's do, except for DeiT III's, which has no colour operations of its own."""
+    """Returns whether the policy turns --color-jitter off.
+
+    timm's policies do, except DeiT III's 3-Augment, which has no colour jitter of its own.
+    """
     return is_timms(policy) and "3a" not in policy

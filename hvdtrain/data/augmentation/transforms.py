@@ -1,4 +1,7 @@
-"""From a stored image to the model's input, in uint8. Random ones read a row of numbers in [0, 1)."""
+"""The crops and flips that turn a decoded image into the model's input, in uint8.
+
+A random transform has no generator. It is given `draws`, a row of uniform numbers in [0, 1) from the sample's seed.
+"""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +20,7 @@ _WIDEST = 4 / 3
 
 
 class Preprocessing(NamedTuple):
-    """What a model's input is. Checkpoints and exports carry it."""
+    """How an image is resized and normalised for a model. Checkpoints and exports store these values."""
 
     image_size: int
     resize_size: int
@@ -30,6 +33,8 @@ class Preprocessing(NamedTuple):
 
 
 class Augmentation(NamedTuple):
+    """The settings of the training augmentation, which are filled in from the config by name."""
+
     min_crop_area: float
     train_size: int | None
     start_size: int | None
@@ -47,7 +52,10 @@ class Augmentation(NamedTuple):
     shrink_turned_jpegs: bool
 
     def crop_side(self, epoch: int, last: int) -> int:
-        """It grows in strides of 16 px, since each new size has a cost."""
+        """Returns the side of the training crop in this epoch, as it grows from --start-size to the side `last`.
+
+        It grows in steps of 16 pixels, because each new size costs a kernel search or a compilation.
+        """
         first, (begin, end) = self.start_size, (share * self.epochs for share in self.grow_between)
         if not first or epoch >= end:
             return last
@@ -55,6 +63,8 @@ class Augmentation(NamedTuple):
 
 
 class Transform(Protocol):
+    """Writes a square crop of an image into `out`, and uses `draws` random numbers to choose it."""
+
     draws: ClassVar[int]
 
     @property
@@ -64,7 +74,7 @@ class Transform(Protocol):
 
 
 def random_box(width: int, height: int, min_area: float, draws: Sequence[float]) -> Box:
-    """Szegedy et al.'s crop: any area from `min_area` up, at 3:4 to 4:3."""
+    """Chooses a random resized crop as Szegedy et al. do: at least `min_area` of the image, and from 3:4 to 4:3."""
     for attempt in range(_CROP_ATTEMPTS):
         area = width * height * (min_area + (1 - min_area) * draws[2 + 2 * attempt])
         aspect = _WIDEST ** (2 * draws[3 + 2 * attempt] - 1)
@@ -76,7 +86,7 @@ def random_box(width: int, height: int, min_area: float, draws: Sequence[float])
 
 
 def _later_bits(draw: float, skipped: int) -> float:
-    """Another draw, since one has 53 bits and a choice needs few."""
+    """Derives another uniform number from the low bits of a draw, which has 53 bits where a coin flip needs few."""
     return draw * 2**skipped % 1
 
 
@@ -89,7 +99,7 @@ class Crop(NamedTuple):
 
 @dataclass(frozen=True)
 class RandomCropAndFlip:
-    """ImageNet's standard augmentation."""
+    """ImageNet's standard augmentation: a random resized crop, and random flips."""
 
     size: int
     min_area: float
@@ -111,13 +121,13 @@ class RandomCropAndFlip:
 
 
 def with_short_side(size: tuple[int, int], short: int) -> tuple[int, int]:
-    """Rounded as torchvision's Resize does."""
+    """Returns the width and height after resizing the shorter side to `short`, rounded as torchvision's Resize does."""
     return int(short * size[0] / min(size)), int(short * size[1] / min(size))
 
 
 @dataclass(frozen=True)
 class CentreCrop:
-    """torchvision's Resize and CenterCrop to the last bit, so that published accuracies reproduce."""
+    """The validation crop. It equals torchvision's Resize and CenterCrop bit for bit, so published accuracies hold."""
 
     size: int
     resize: int
@@ -142,11 +152,11 @@ class CentreCrop:
 
 @dataclass(frozen=True)
 class RandomShift:
-    """For small images, which a crop would ruin: moves by a few pixels, and fills with black."""
+    """The augmentation for small images, which a random crop would ruin: a shift by a few pixels, padded with black."""
 
     size: int
     reach: int
-    flips: float  # the chance, from left to right
+    flips: float  # the probability of a horizontal flip
     vflip: float = 0.0
     squash: bool = False  # an oblong image is resized whole, and not cropped
     draws: ClassVar[int] = 3

@@ -1,4 +1,4 @@
-"""timm's geometric operations through OpenCV. In Pillow they would cost as much as decoding the image."""
+"""Runs timm's shears, translations and rotations in OpenCV. In Pillow they cost as much as decoding the image."""
 
 import random
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from PIL import Image
 
 from hvdtrain.data.decoding.opencv import opencv
 
-# Each gives, for a strength and a size, the map from the result's coordinates to the source's, as Pillow takes it.
+# Each takes a strength, a width and a height, and returns the affine map from output to source coordinates.
 _MAPS: dict[str, Callable[[float, int, int], Any]] = {
     "ShearX": lambda factor, *_: [[1, factor, 0], [0, 1, 0]],
     "ShearY": lambda factor, *_: [[1, 0, 0], [factor, 1, 0]],
@@ -21,7 +21,10 @@ _MAPS: dict[str, Callable[[float, int, int], Any]] = {
 
 
 def speed_up(operations: list[Any]) -> None:
-    """They stay timm's in all that they choose: whether, which, and how strongly."""
+    """Replaces the Pillow function of each geometric timm operation with OpenCV's.
+
+    timm still makes all random choices.
+    """
     for operation in operations:
         if operation.name in _MAPS:
             operation.aug_fn = partial(_warped, operation.name)
@@ -33,7 +36,7 @@ def _warped(
     cv2 = opencv()
     mode = random.choice(resample) if isinstance(resample, tuple | list) else resample
     to_source = np.array(_MAPS[name](strength, *image.size), np.float64)
-    to_source[:, 2] += (to_source[:, :2].sum(1) - 1) / 2  # a pixel's centre is whole in OpenCV, and a half in Pillow
+    to_source[:, 2] += (to_source[:, :2].sum(1) - 1) / 2  # pixel centres are whole in OpenCV, and halves in Pillow
 
     def warp(pixels: Any, interpolation: int, **border: Any) -> Any:
         return cv2.warpAffine(pixels, to_source, image.size, flags=interpolation | cv2.WARP_INVERSE_MAP, **border)

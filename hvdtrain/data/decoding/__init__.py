@@ -1,1 +1,1 @@
-"""From bytes to augmented pixels."""
+"""Decodes the bytes of an image file to RGB pixels."""

@@ -1,4 +1,4 @@
-"""Finds the pixels of a TIFF file that an RGB image has no place for: further bands, and further pages."""
+"""Detects TIFF files that hold more than an RGB image can: extra bands, or extra pages."""
 
 import io
 from collections.abc import Iterator
@@ -34,10 +34,10 @@ def _size(page: ImageFileDirectory_v2) -> tuple[int, int]:
     return page.get(Tag.ImageWidth, 0), page.get(Tag.ImageLength, 0)
 
 
-def surplus(data: bytes) -> str | None:
-    """Says what a file holds beyond one picture with transparency, going by its header.
+def dropped_content(data: bytes) -> str | None:
+    """Returns a reason if a TIFF file's header shows bands or pages that would be dropped, and otherwise None.
 
-    A smaller page is a preview or a level of a pyramid, and shows nothing new.
+    A smaller page does not count, since it is a preview or a level of a pyramid.
     """
     if not data.startswith(SIGNATURES) or not (pages := list(_pages(data))):
         return None
@@ -56,7 +56,7 @@ def surplus(data: bytes) -> str | None:
 
 
 def is_measurement(alpha: NDArray[Any]) -> bool:
-    """Tells a band such as infrared, which many programs mark as alpha, from transparency.
+    """Returns whether a band that is marked as alpha looks like a measurement, such as infrared.
 
     Real transparency leaves most pixels fully opaque or fully clear.
     """

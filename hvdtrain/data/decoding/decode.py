@@ -1,4 +1,4 @@
-"""From a file's bytes to RGB pixels. The content chooses the decoder, whatever the file is called."""
+"""Decodes an image file to RGB pixels. The decoder is chosen by the file's content, not by its extension."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ from hvdtrain.errors import InputError, extra
 Pixels = NDArray[np.uint8]  # height x width x RGB
 
 MOST_PIXELS = 120_000_000
-# Not all that Pillow knows: some of its readers start other programs.
+# Pillow's other formats are left out, because some of their readers start external programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
 _HEIF = re.compile(rb"(?s).{4}ftyp(hei[cxms]|hev[cxms]|m[is]f1(?!.{0,40}avi[fs]))")
 # PPM has no tags, so a raw pack states an orientation in a comment.
@@ -33,21 +33,23 @@ class Unreadable(Exception):
 
 
 class MoreThanRgb(Unreadable):
-    """The file is sound, but some of its pixels would be dropped, or taken for transparency."""
+    """The image file is intact, but some of its bands or pages would be dropped, or mistaken for transparency."""
 
 
 class Decoding(NamedTuple):
+    """The options that decide which pixels an image file is decoded to."""
+
     rotate: bool = False
     pixel_range: Range | None = None
-    shrinks_turned: bool = True  # a JPEG that must be turned may be decoded at a smaller size, as others are
+    shrinks_turned: bool = True  # a JPEG that must be rotated may be decoded at a reduced size, as others are
 
 
 class Picture:
-    """An image that is already pixels."""
+    """A decoded RGB image, from which crops can be cut. A subclass puts off decoding a JPEG until the crop is known."""
 
-    file: bytes | None = None  # what it was read from
-    jpeg: Jpeg | None = None  # the file, if any JPEG decoder would give its stored pixels
-    turn = Turn()  # from those to this picture
+    file: bytes | None = None  # the bytes that it was read from
+    jpeg: Jpeg | None = None  # set if the file is a plain JPEG, which the GPU can decode too
+    turn = Turn()  # takes the JPEG's stored pixels to this upright image
 
     def __init__(self, pixels: Pixels) -> None:
         self._pixels = pixels
@@ -57,7 +59,7 @@ class Picture:
         return Image.fromarray(self._pixels)
 
     def crop(self, box: Box, needed: int) -> Pixels:
-        """The box, possibly smaller than it was, but with sides of at least `needed` if it had them."""
+        """Returns the pixels inside a box. A JPEG may come back downscaled, but never to sides below `needed`."""
         return _cut(self._pixels, box)
 
 
@@ -67,7 +69,7 @@ class _JpegPicture(Picture):
     def __init__(self, jpeg: Jpeg, turn: Turn) -> None:
         self.jpeg, self.turn = jpeg, turn
         self.size = turn.size(jpeg.width, jpeg.height)
-        _require_modest(self.size)
+        _require_within_limit(self.size)
 
     def image(self) -> Image.Image:
         return _with_pillow(self.jpeg.data, Decoding(rotate=any(self.turn)))
@@ -77,7 +79,7 @@ class _JpegPicture(Picture):
         left, top, width, height = self.turn.stored_box(box, self.jpeg.width, self.jpeg.height)
         try:
             rows = self.jpeg.top_rows(top + height, shrink)
-        except ValueError:  # Pillow is the judge of what is readable, so that training and validation agree
+        except ValueError:  # Pillow decides what is readable, so that training and validation agree
             return _cut(np.asarray(self.image()), box)
         left, top, right, bottom = (round(edge / shrink) for edge in (left, top, left + width, top + height))
         return self.turn.applied(rows[top:bottom, left:right])
@@ -87,7 +89,7 @@ def _cut(pixels: Pixels, box: Box) -> Pixels:
     return pixels[box.top : box.top + box.height, box.left : box.left + box.width]
 
 
-def _require_modest(size: tuple[int, int]) -> None:
+def _require_within_limit(size: tuple[int, int]) -> None:
     if size[0] * size[1] > MOST_PIXELS:
         raise Unreadable(f"it has {size[0]} x {size[1]} pixels, and the limit is {MOST_PIXELS:,}")
 
@@ -95,7 +97,10 @@ def _require_modest(size: tuple[int, int]) -> None:
 def open_picture(
     data: bytes, *, rotate: bool, pixel_range: Range | None = None, shrinks_turned: bool = True
 ) -> Picture:
-    """With `rotate`, the EXIF orientation is applied. Without, it is ignored, as torchvision does."""
+    """Opens the bytes of an image file as a `Picture`, or raises `Unreadable`.
+
+    With `rotate` the EXIF orientation is applied. Without it the tag is ignored, as torchvision ignores it.
+    """
     picture = _picture(data, Decoding(rotate, pixel_range, shrinks_turned))
     picture.file = data
     return picture
@@ -106,14 +111,14 @@ def _picture(data: bytes, decoding: Decoding) -> Picture:
         return TURNS[orientation_of(data) if decoding.rotate else AS_STORED]
 
     if (raw := _RAW.match(data)) and len(data) - raw.end() == int(raw["width"]) * int(raw["height"]) * 3:
-        _require_modest(size := (int(raw["width"]), int(raw["height"])))
+        _require_within_limit(size := (int(raw["width"]), int(raw["height"])))
         return Picture(turn().applied(np.frombuffer(data, np.uint8, offset=raw.end()).reshape(size[1], size[0], 3)))
     if jpeg := Jpeg.parse(data):
         of_jpeg = turn() if jpeg.has_metadata else Turn()
         if decoding.shrinks_turned or not any(of_jpeg):
             return _JpegPicture(jpeg, of_jpeg)
     require_plain_picture(data)
-    if stored := _beyond_pillow(data):
+    if stored := _high_bit_depth_values(data):
         if stored.alpha is not None and data.startswith(bands.SIGNATURES):
             _require_transparency(stored.alpha)
         return Picture(turn().applied(_scaled(stored, decoding.pixel_range)))
@@ -121,9 +126,10 @@ def _picture(data: bytes, decoding: Decoding) -> Picture:
 
 
 def require_plain_picture(data: bytes) -> None:
-    with _judging(data):
-        if surplus := bands.surplus(data):
-            raise MoreThanRgb(surplus)
+    """Raises `MoreThanRgb` for a TIFF file whose header shows extra bands or pages."""
+    with _as_unreadable(data):
+        if dropped_content := bands.dropped_content(data):
+            raise MoreThanRgb(dropped_content)
 
 
 def _require_transparency(alpha: NDArray[Any]) -> None:
@@ -138,8 +144,8 @@ def raw_file(image: Image.Image, tag: int) -> bytes:
 
 
 def stored_size(data: bytes) -> tuple[int, int]:
-    """Returns the two sides that the file's header states, without decoding it."""
-    with _judging(data):
+    """Returns an image's width and height from the file's header, without decoding it or applying its orientation."""
+    with _as_unreadable(data):
         if header := high_bit_depth.header(data):
             return header.size
     with _opened(data) as image:
@@ -147,11 +153,10 @@ def stored_size(data: bytes) -> tuple[int, int]:
 
 
 def usual_extension(data: bytes) -> str:
-    """Returns the extension, without its dot, that suits the file's content."""
-    with _judging(data):
-        if (
-            header := high_bit_depth.header(data)
-        ) and header.orientation is not None:  # Pillow opens few deep TIFF files
+    """Returns the file extension, without the dot, for the image format that the bytes are in."""
+    with _as_unreadable(data):
+        header = high_bit_depth.header(data)
+        if header and header.orientation is not None:  # a high-bit-depth TIFF, which Pillow often cannot open
             return "tiff"
     with _opened(data) as image:
         kind = str(image.format)
@@ -168,23 +173,24 @@ def register_heif() -> None:
 
 
 def deep_values(data: bytes) -> high_bit_depth.Values | None:
-    """As they are stored, if they have more than 8 bits."""
+    """Returns the stored values of an image of more than 8 bits, or None for an 8-bit image."""
     require_plain_picture(data)
-    if stored := _beyond_pillow(data):
+    if stored := _high_bit_depth_values(data):
         return stored
     with _opened(data) as image:
-        return _deep_grey(image)
+        return _high_bit_depth_grey(image)
 
 
-def _beyond_pillow(data: bytes) -> high_bit_depth.Values | None:
-    with _judging(data):
+def _high_bit_depth_values(data: bytes) -> high_bit_depth.Values | None:
+    """Decodes the high-bit-depth files that Pillow would cut to 8 bits or fail on. Returns None for other files."""
+    with _as_unreadable(data):
         if header := high_bit_depth.header(data):
-            _require_modest(header.size)
+            _require_within_limit(header.size)
             return high_bit_depth.values(data, header)
     return None
 
 
-def _deep_grey(image: Image.Image) -> high_bit_depth.Values | None:
+def _high_bit_depth_grey(image: Image.Image) -> high_bit_depth.Values | None:
     return high_bit_depth.Values(np.asarray(image)[..., None]) if image.mode.startswith(("I", "F")) else None
 
 
@@ -203,7 +209,7 @@ def orientation_of(data: bytes) -> int:
     """Returns the file's EXIF orientation, from 1 to 8."""
     if raw := _RAW.match(data):
         return int(raw["orientation"] or AS_STORED)
-    with _judging(data):
+    with _as_unreadable(data):
         if (header := high_bit_depth.header(data)) and header.orientation is not None:
             return orientation.known(header.orientation)
     with _opened(data) as image:
@@ -215,14 +221,15 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     Image.init()
     if is_heif(data):
         register_heif()
-    with _judging(data):
+    with _as_unreadable(data):
         image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
-        _require_modest(image.size)
+        _require_within_limit(image.size)
         yield image
 
 
 @contextlib.contextmanager
-def _judging(data: bytes) -> Iterator[None]:
+def _as_unreadable(data: bytes) -> Iterator[None]:
+    """Turns whatever a decoder raises for a bad file into `Unreadable`, and hides its warnings."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
@@ -242,7 +249,7 @@ def _with_pillow(data: bytes, decoding: Decoding) -> Image.Image:
 
 
 def picture_of(image: Image.Image, decoding: Decoding) -> Picture:
-    """Takes an image that the user has opened."""
+    """Converts a Pillow image from the user's code to a `Picture`, by the same rules as an image file."""
     return Picture(np.asarray(_loaded(image, decoding)))
 
 
@@ -256,12 +263,12 @@ def _loaded(image: Image.Image, decoding: Decoding) -> Image.Image:
     image = _in_rgb(image, decoding.pixel_range)
     if tag == AS_STORED:
         return image
-    turn = orientation.undoing(tag) if is_tiff else TURNS[tag]
+    turn = orientation.inverse(tag) if is_tiff else TURNS[tag]
     return Image.fromarray(turn.applied(np.asarray(image)))
 
 
 def _in_rgb(image: Image.Image, pixel_range: Range | None) -> Image.Image:
-    stored = _deep_grey(image)  # which convert() would clip at 255
+    stored = _high_bit_depth_grey(image)  # convert() would clip these values at 255
     return Image.fromarray(_scaled(stored, pixel_range)) if stored else _as_rgb(image)
 
 

@@ -1,4 +1,4 @@
-"""PNG, TIFF and PPM files of 16 bits or more. Pillow keeps only 8 bits of their colours, and opens few floats."""
+"""Reads PNG, TIFF and PPM files of 16 bits or more, of which Pillow keeps only 8 bits or which it cannot open."""
 
 import io
 import math
@@ -13,7 +13,7 @@ from hvdtrain.data.decoding import bands
 from hvdtrain.errors import extra
 
 _PNG = b"\x89PNG\r\n\x1a\n"
-_PPM = re.compile(rb"P6\s+(?:#.*\s+)*+(\d{1,9})\s+(\d{1,9})\s+65535\s")  # any other maximum says where white is
+_PPM = re.compile(rb"P6\s+(?:#.*\s+)*+(\d{1,9})\s+(\d{1,9})\s+65535\s")  # Pillow scales other maxima correctly
 _GREY_OR_RGB = (1, 2)
 _ALPHAS = (1, 2)
 Tag = ExifTags.Base
@@ -24,7 +24,7 @@ class Header(NamedTuple):
     channels: int
     has_alpha: bool
     has_planes: bool = False
-    orientation: int | None = None  # a TIFF's
+    orientation: int | None = None  # the EXIF orientation of a TIFF, and None for other formats
 
 
 class Values(NamedTuple):
@@ -33,7 +33,10 @@ class Values(NamedTuple):
 
 
 def header(data: bytes) -> Header | None:
-    """None for any other file. Raises what Pillow does for a damaged one."""
+    """Parses the header of a high-bit-depth PNG, TIFF or PPM file, and returns None for any other file.
+
+    A damaged header raises one of Pillow's errors.
+    """
     if data.startswith(_PNG) and data[24:25] == b"\x10":
         has_alpha = bool(data[25] & 4)
         return Header(

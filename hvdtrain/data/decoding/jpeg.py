@@ -16,6 +16,8 @@ _COLOURS = ("YCbCr", "Gray")
 
 
 class Jpeg(NamedTuple):
+    """A JPEG file that is not decoded yet, with the facts from its header."""
+
     data: bytes
     width: int
     height: int
@@ -23,7 +25,10 @@ class Jpeg(NamedTuple):
 
     @classmethod
     def parse(cls, data: bytes) -> Self | None:
-        """None for anything but a whole, ordinary, grey or colour JPEG."""
+        """Reads a JPEG's header.
+
+        Returns None unless the bytes are a complete grey or YCbCr JPEG of an ordinary kind.
+        """
         if not data.startswith(b"\xff\xd8\xff"):
             return None
         try:
@@ -37,7 +42,7 @@ class Jpeg(NamedTuple):
         return cls(data, width, height, frame) if data[frame] == 0xFF and is_whole and colours in _COLOURS else None
 
     def _metadata(self) -> Iterator[slice]:
-        """Yields the segments ahead of the pixels that may hold an orientation."""
+        """Yields the byte ranges of a JPEG's EXIF and XMP segments, which may state an orientation."""
         data, start = self.data, 2
         while (start := data.find(b"\xff", start, -3)) >= 0 and (marker := data[start + 1]) != _SCAN:
             length = 1 if marker == _PADDING else 2 + int.from_bytes(data[start + 2 : start + 4])
@@ -50,7 +55,7 @@ class Jpeg(NamedTuple):
         return next(self._metadata(), None) is not None
 
     def without_metadata(self) -> bytes:
-        """Returns a file that every decoder reads as it is stored, whether or not it follows EXIF tags."""
+        """Returns the JPEG file without its EXIF and XMP segments, so that no decoder rotates it."""
         kept, start = [], 0
         for segment in self._metadata():
             kept.append(self.data[start : segment.start])
@@ -58,7 +63,10 @@ class Jpeg(NamedTuple):
         return b"".join([*kept, self.data[start:]])
 
     def top_rows(self, rows: int, shrink: int) -> NDArray[np.uint8]:
-        """At least that many of the first rows, at 1 / `shrink` (1, 2, 4 or 8) of the size. Raises ValueError."""
+        """Decodes the top `rows` rows of a JPEG, or more, scaled down by `shrink`, which is 1, 2, 4 or 8.
+
+        It raises ValueError for a damaged file.
+        """
         data, height = memoryview(self.data), self.height
         stops_early = self.data[self.frame + 1] in _SEQUENTIAL and rows + _CONTEXT_ROWS * shrink < height
         if stops_early:

@@ -1,4 +1,4 @@
-"""OpenCV, imported when it is first needed."""
+"""Imports OpenCV when it is first needed, and undoes the import's side effects."""
 
 import functools
 import os
@@ -7,11 +7,12 @@ from typing import Any
 
 @functools.cache
 def opencv() -> Any:
-    """Its import adds to LD_LIBRARY_PATH, which every program that a worker starts would inherit."""
+    """Imports and returns cv2, and undoes its change to LD_LIBRARY_PATH, which child processes would inherit."""
     before = os.environ.get("LD_LIBRARY_PATH")
     import cv2
 
     os.environ.pop("LD_LIBRARY_PATH", None)
-    os.environ.update({} if before is None else {"LD_LIBRARY_PATH": before})
-    cv2.setNumThreads(1)  # loaders are processes, and its threads would only compete with them
+    if before is not None:
+        os.environ["LD_LIBRARY_PATH"] = before
+    cv2.setNumThreads(1)  # each loader is a process already, so more threads would only compete
     return cv2

@@ -19,14 +19,14 @@ class Box(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """Makes a stored image upright: first the flips, and then the exchange of rows and columns."""
+    """The flips and the transposition, applied in that order, that make a stored image upright."""
 
     flips_across: bool = False
     flips_down: bool = False
     transposes: bool = False
 
     def size(self, width: int, height: int) -> tuple[int, int]:
-        """Returns the width and height after the turn."""
+        """Returns the width and height that an image has once it is upright."""
         return (height, width) if self.transposes else (width, height)
 
     def applied(self, pixels: NDArray[T]) -> NDArray[T]:
@@ -58,7 +58,7 @@ TURNS = {
 
 
 def known(tag: object) -> int:
-    """Cameras also write 0 and other values that mean nothing. Such an image stays as it is stored."""
+    """Returns an EXIF orientation from 1 to 8. Invalid tags, such as the 0 that some cameras write, count as 1."""
     return next((orientation for orientation in TURNS if orientation == tag), AS_STORED)
 
 
@@ -69,6 +69,9 @@ def of_image(image: Image.Image) -> int:
         return AS_STORED
 
 
-def undoing(orientation: int) -> Turn:
-    """Returns the turn from the upright image back to the stored one. Only the quarter turns are not their own."""
+def inverse(orientation: int) -> Turn:
+    """Returns the inverse of an EXIF orientation, which takes the upright image back to the stored one.
+
+    Each orientation is its own inverse, except the two quarter turns.
+    """
     return TURNS[{6: 8, 8: 6}.get(orientation, orientation)]

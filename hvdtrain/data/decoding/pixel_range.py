@@ -1,6 +1,6 @@
-"""Which stored values are black and white, in images of more than 8 bits.
+"""Decides which stored values are black and white in images of more than 8 bits, and scales them to 8 bits.
 
-The scale belongs to the data set. By each image's own maximum, a dark picture would come out as bright as any.
+One scale holds for the whole data set. Scaling each image by its own maximum would make dark images bright.
 """
 
 from collections.abc import Iterable
@@ -15,12 +15,14 @@ from hvdtrain.errors import InputError
 Range = tuple[float, ...]  # black, white
 
 _WHITES = (255, 1023, 4095, 16383, 65535)
-_BRIGHT = 0.9  # of white. A data set that is darker than this throughout could be of the next depth too
+_BRIGHT = 0.9  # the share of white that the brightest value must reach, or the bit depth counts as unclear
 _OVERSHOOT = 1.25  # resampling and sharpening leave floats beyond black and white
 ASK = "Say which values are black and white, as in --pixel-range 0 4095 for 12 bits."
 
 
 class Extent(NamedTuple):
+    """The lowest and highest stored value of an image or of several. The range always includes 0."""
+
     low: float
     high: float
     is_float: bool
@@ -46,7 +48,10 @@ def whole(extents: Iterable[Extent]) -> Extent:
 
 
 def infer(extents: list[Extent]) -> Range | None:
-    """From a sample of a data set. None where floats from 0 to 1 lie beside 16 bits, and each keeps its own scale."""
+    """Infers the values of black and white from a sample of a data set's images, or raises an InputError.
+
+    It returns None for a mix of floats from 0 to 1 and 16-bit integers, where each image keeps its type's range.
+    """
     kinds = [[one for one in extents if one.is_float == is_float] for is_float in (False, True)]
     found = {_of_one_kind(kind) for kind in kinds if kind}
     if found == {_usual(False), _usual(True)}:
@@ -65,7 +70,7 @@ def _of_one_kind(extents: list[Extent]) -> Range:
     is_clear = fitting and (high >= _BRIGHT * fitting[0] or fitting[0] == 65535 or (fitting[0] == 1 and high > 0.25))
     if not is_clear:
         raise InputError(f"The images' values run from {low:g} to {high:g}, so their bit depth is unclear. {ASK}")
-    # One image may happen to end just there, but not one in ten.
+    # If a tenth of the images peak exactly at a lower white, the data set mixes bit depths.
     for white in (white for white in whites if white < fitting[0]):
         if 10 * sum(white <= one.high <= white * margin for one in extents) >= len(extents):
             raise InputError(
@@ -75,13 +80,19 @@ def _of_one_kind(extents: list[Extent]) -> Range:
 
 
 def as_bytes(stored: Values, chosen: Range | None) -> NDArray[np.uint8]:
-    """RGB, with transparency laid on white. Raises ValueError for an image that is plainly of another scale."""
+    """Scales a high-bit-depth image to 8-bit RGB, and lays transparency on white.
+
+    It raises ValueError if the image's values plainly do not fit the pixel range.
+    """
     is_float = stored.colour.dtype.kind == "f"
     black, white = chosen or _usual(is_float)
-    shares = (np.nan_to_num(stored.colour.astype(np.float32), nan=black) - np.float32(black)) / np.float32(
-        white - black
-    )
-    if (shares > _OVERSHOOT).mean() > 0.5 if chosen else not Extent.of(stored.colour).fits(black, white):
+    values = np.nan_to_num(stored.colour.astype(np.float32), nan=black)
+    shares = (values - np.float32(black)) / np.float32(white - black)
+    if chosen:
+        is_out_of_range = bool((shares > _OVERSHOOT).mean() > 0.5)
+    else:
+        is_out_of_range = not Extent.of(stored.colour).fits(black, white)
+    if is_out_of_range:
         low, high, _ = Extent.of(stored.colour)
         raise ValueError(f"its values run from {low:g} to {high:g}, and --pixel-range is {black:g} {white:g}")
     shares = shares.clip(0, 1)

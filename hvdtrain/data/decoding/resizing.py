@@ -9,11 +9,17 @@ from hvdtrain.data.decoding.opencv import opencv
 
 
 def resize_into(pixels: Pixels, out: Pixels, mode: str, *, across: bool = False, down: bool = False) -> None:
-    """OpenCV does not antialias, which only shrinking needs, and its bicubic kernel is another than Pillow's."""
-    cv2, (height, width, _), (rows, columns, _) = opencv(), pixels.shape, out.shape
+    """Resizes a crop into the array `out`, and flips it horizontally (`across`) or vertically (`down`).
+
+    OpenCV does bilinear enlarging. torch does the rest, because shrinking needs antialiasing, which OpenCV lacks, and
+    OpenCV's bicubic kernel differs from Pillow's.
+    """
+    cv2 = opencv()
+    height, width, _ = pixels.shape
+    rows, columns, _ = out.shape
     if mode == "bilinear" and height <= rows and width <= columns:
         (x_step, x), (y_step, y) = _sampling(width, columns, across), _sampling(height, rows, down)
-        # Since OpenCV 5 this is as exact as its resize, and twice as fast.
+        # Since OpenCV 5, warpAffine is as exact as its resize, and twice as fast.
         to_source, flags = np.array([[x_step, 0, x], [0, y_step, y]]), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         cv2.warpAffine(pixels, to_source, (columns, rows), out, flags, cv2.BORDER_REPLICATE)
         return
@@ -27,6 +33,6 @@ def resize_into(pixels: Pixels, out: Pixels, mode: str, *, across: bool = False,
 
 
 def _sampling(source: int, result: int, is_flipped: bool) -> tuple[float, float]:
-    """In the source's pixels: the distance between two of the result's, and where its first lies."""
+    """Returns the spacing of the output's pixels along one axis and the position of the first, in source pixels."""
     step = source / result
     return (-step, source - 0.5 - step / 2) if is_flipped else (step, step / 2 - 0.5)

@@ -1,1 +1,1 @@
-"""From the plan's indices to batches on the device."""
+"""Turns the sample indices that the plan asks for into batches on the device."""

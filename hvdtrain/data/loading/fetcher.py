@@ -1,4 +1,7 @@
-"""Fills the cache ahead of the loaders. It runs beside them, so that its threads never hold up training."""
+"""Downloads remote data into the cache before the loaders need it.
+
+It runs in a process of its own if there are loader processes, so that its threads never hold up training.
+"""
 
 import contextlib
 import itertools
@@ -14,52 +17,59 @@ from hvdtrain.storage import retries
 from hvdtrain.storage.cache import Cache, Piece
 
 _IMAGES_AHEAD = 32_768
-_TOLD_AT_ONCE = 8  # requests, so that looking far ahead does not delay the first batch
-_THREADS = {1 << 20: 32, 16 << 20: 8, 1 << 62: 2}  # by the pieces' size, up to that
-_SHARE_OF_FIRST, _SHARE_OF_OTHERS = 0.75, 0.25  # training's stream stays open during a validation
-_PATIENCE = 5.0  # a loader that needs the piece tries for longer, and says what is wrong
+_REQUESTS_PER_UPDATE = 8  # requests in one update, so that looking far ahead does not delay the first batch
+_THREADS = {1 << 20: 32, 16 << 20: 8, 1 << 62: 2}  # download threads for pieces of up to this size
+_SHARE_OF_FIRST, _SHARE_OF_OTHERS = 0.75, 0.25  # shares of the cache; training's stream stays open during validation
+_RETRY_SECONDS = 5.0  # seconds; a loader that needs the piece retries for longer, and reports the error
 
 
-class News(NamedTuple):
-    """Of one stream of requests."""
+class StreamUpdate(NamedTuple):
+    """A worker's message to the fetcher: which batch requests are coming up in one stream, and how many are done."""
 
     stream: int
     split: int
-    coming: list[BatchRequest] | None  # None when it has ended
-    done: int = 0  # of the oldest
+    coming: list[BatchRequest] | None  # None when the stream has ended
+    done: int = 0  # how many of the oldest requests have been loaded since the last update
 
 
 @dataclass
 class _Stream:
-    room: float
-    waiting: deque[BatchRequest] = field(default_factory=deque)
-    next_pieces: list[Piece] | None = None  # of the first that waits
-    admitted: deque[list[Piece]] = field(default_factory=deque)
-    held: Counter[str] = field(default_factory=Counter)
+    """The fetcher's record of one stream of batch requests, such as an epoch or a validation pass."""
+
+    room: float  # the bytes of cache that it may hold
+    waiting: deque[BatchRequest] = field(default_factory=deque)  # requests for which there is no room yet
+    next_pieces: list[Piece] | None = None  # the pieces of the first waiting request
+    admitted: deque[list[Piece]] = field(default_factory=deque)  # the pieces of each request that is being fetched
+    held: Counter[str] = field(default_factory=Counter)  # how many admitted requests need each piece
     nbytes: int = 0
 
 
 class Fetcher:
+    """Downloads the pieces that upcoming batches need, as far ahead as this worker's share of the cache allows."""
+
     def __init__(self, splits: Sequence[Loadable], sharers: int) -> None:
-        """`sharers` is the number of workers that use this cache."""
+        """Creates the fetcher of one worker, which shares the host's cache equally among `sharers` workers."""
         self._splits, self._sharers = splits, sharers
         self._streams: dict[int, _Stream] = {}
         self._pools: dict[int, ThreadPoolExecutor] = {}
-        self._ended: deque[News] = deque()
+        self._ended: deque[StreamUpdate] = deque()
         self._fetched_early = 0
 
-    def hear(self, news: News) -> None:
-        if news.coming is None:  # perhaps from the garbage collector, in a thread that has locked the cache
-            return self._ended.append(news)
+    def update(self, update: StreamUpdate) -> None:
+        """Releases the cached pieces of finished requests, and starts downloads for the upcoming ones."""
+        if update.coming is None:
+            # The garbage collector may end a stream in a thread that holds the cache's lock, so release it later.
+            self._ended.append(update)
+            return
         self._release_ended()
-        split = self._splits[news.split]
+        split = self._splits[update.split]
         assert split.cache
-        if news.stream not in self._streams:
+        if update.stream not in self._streams:
             share = _SHARE_OF_OTHERS if self._streams else _SHARE_OF_FIRST
-            self._streams[news.stream] = _Stream(share * split.cache.limit / self._sharers)
-        stream = self._streams[news.stream]
-        stream.waiting += news.coming
-        released = [key for _ in range(news.done) for key in _finish_oldest(stream)]
+            self._streams[update.stream] = _Stream(share * split.cache.limit / self._sharers)
+        stream = self._streams[update.stream]
+        stream.waiting += update.coming
+        released = [key for _ in range(update.done) for key in _finish_oldest(stream)]
         new = list(_admit(stream, split))
         split.cache.rank((piece.key for piece in new), released)
         for piece in itertools.filterfalse(split.cache.has, new):
@@ -68,7 +78,11 @@ class Fetcher:
             pool.submit(_fetch, piece, split.cache, stream)
 
     def fetch_early(self, split: Loadable, request: BatchRequest) -> bool:
-        """For a worker whose loaders are still starting. Nothing releases these pieces yet, so only a few may come."""
+        """Downloads one request's pieces while the loaders are still starting.
+
+        Nothing releases these pieces yet, so it returns False, and downloads nothing, once they would fill a quarter of
+        this worker's share of the cache.
+        """
         assert split.cache
         missing = list(itertools.filterfalse(split.cache.has, split.pieces(request)))
         self._fetched_early += sum(piece.size for piece in missing)
@@ -80,8 +94,8 @@ class Fetcher:
 
     def _release_ended(self) -> None:
         while self._ended:
-            news = self._ended.popleft()
-            held, cache = self._streams.pop(news.stream).held, self._splits[news.split].cache
+            update = self._ended.popleft()
+            held, cache = self._streams.pop(update.stream).held, self._splits[update.split].cache
             assert cache
             cache.rank((), list(held))
             held.clear()
@@ -93,10 +107,12 @@ class Fetcher:
 
 
 def _finish_oldest(stream: _Stream) -> Iterator[str]:
+    """Drops a stream's oldest request, and yields the keys of the pieces that no other request needs."""
     if not stream.admitted:
         stream.waiting.popleft()
         stream.next_pieces = None
-    for piece in stream.admitted.popleft() if stream.admitted else ():
+        return
+    for piece in stream.admitted.popleft():
         stream.held[piece.key] -= 1
         if not stream.held[piece.key]:
             del stream.held[piece.key]
@@ -105,7 +121,7 @@ def _finish_oldest(stream: _Stream) -> Iterator[str]:
 
 
 def _admit(stream: _Stream, split: Loadable) -> Iterator[Piece]:
-    """Further requests' pieces, for as long as they would push out none that is needed sooner."""
+    """Admits waiting requests while the stream has room in the cache, and yields the pieces that they newly need."""
     while stream.waiting:
         pieces = stream.next_pieces = stream.next_pieces or list(split.pieces(stream.waiting[0]))
         new = [piece for piece in pieces if piece.key not in stream.held]
@@ -124,12 +140,12 @@ def _size_class(piece: Piece) -> int:
 
 
 def _fetch(piece: Piece, cache: Cache, stream: _Stream) -> None:
-    if piece.key in stream.held:  # or training has gone past it
+    if piece.key in stream.held:  # otherwise training has already gone past it
         _try_to_cache(piece, cache)
 
 
 def _try_to_cache(piece: Piece, cache: Cache) -> None:
-    with contextlib.suppress(Exception), retries.at_most(_PATIENCE):
+    with contextlib.suppress(Exception), retries.time_limit(_RETRY_SECONDS):
         cache.open(piece, is_held=True).close()
 
 
@@ -137,23 +153,23 @@ _numbers = itertools.count()
 
 
 class Lookahead:
-    """A worker's side of one stream: it gives the requests back in order, and tells the fetcher of them early."""
+    """Passes a stream of batch requests through unchanged, and tells the fetcher about them well in advance."""
 
-    def __init__(self, split: int, requests: Iterable[BatchRequest], tell: Callable[[News], object]) -> None:
-        self._news, self._tell = News(next(_numbers), split, None), tell
+    def __init__(self, split: int, requests: Iterable[BatchRequest], tell: Callable[[StreamUpdate], object]) -> None:
+        self._stream, self._split, self._tell = next(_numbers), split, tell
         self._further, self.requests = itertools.tee(requests)
         self._sizes: deque[int] = deque()
         self._images = 0
-        self._go_on(0)
+        self._advance(0)
 
-    def _go_on(self, done: int) -> None:
-        coming = list(itertools.islice(self._further, _TOLD_AT_ONCE if self._images < _IMAGES_AHEAD else done))
+    def _advance(self, done: int) -> None:
+        coming = list(itertools.islice(self._further, _REQUESTS_PER_UPDATE if self._images < _IMAGES_AHEAD else done))
         self._sizes += (len(request.indices) for request in coming)
         self._images += sum(len(request.indices) for request in coming) - (self._sizes.popleft() if done else 0)
-        self._tell(self._news._replace(coming=coming, done=done))
+        self._tell(StreamUpdate(self._stream, self._split, coming=coming, done=done))
 
     def one_done(self) -> None:
-        self._go_on(1)
+        self._advance(1)
 
     def close(self) -> None:
-        self._tell(self._news)
+        self._tell(StreamUpdate(self._stream, self._split, coming=None))

@@ -1,4 +1,4 @@
-"""--gpu-decode: loaders only read JPEG files, and torchcodec decodes them on the device, where they are cropped."""
+"""Implements --gpu-decode: loaders only read the JPEG files, and the device decodes them with torchcodec and crops."""
 
 import importlib.util
 import io
@@ -41,9 +41,13 @@ def _decoded(files: list[bytes], device: torch.device) -> list[Tensor]:
     return list(decode_jpeg([torch.frombuffer(bytearray(data), dtype=torch.uint8) for data in files], device=device))
 
 
+def _flipped(image: Tensor, *, across: bool, down: bool) -> Tensor:
+    return image.flip([dim for dim, flips in ((-1, across), (-2, down)) if flips])
+
+
 def _upright(image: Tensor, turn: Turn) -> Tensor:
     if turn.flips_across or turn.flips_down:
-        image = image.flip([2] * turn.flips_across + [1] * turn.flips_down)
+        image = _flipped(image, across=turn.flips_across, down=turn.flips_down)
     return image.transpose(1, 2) if turn.transposes else image
 
 
@@ -65,7 +69,10 @@ def decoder_problem(device: torch.device) -> str | None:
 
 
 class DecodedOnDevice(Split):
-    """The same crops as `split`'s. A batch with a damaged image takes the usual path, which knows what to do."""
+    """Wraps a training split so that its JPEG files are decoded on the device, with the same random crops.
+
+    A batch with a damaged image is loaded on the CPU as usual, where unreadable images are counted and skipped.
+    """
 
     needs_thread = True
 
@@ -149,6 +156,6 @@ class DecodedOnDevice(Split):
         for image, (place, (_, turn, (box, mode, across, down))) in zip(decoded, images.files.items(), strict=True):
             crop = _upright(image, turn)[None, :, box.top : box.top + box.height, box.left : box.left + box.width]
             crop = F.interpolate(crop.float(), (side, side), mode=mode, antialias=True)
-            crops[place] = crop.flip([3] * across + [2] * down) if across or down else crop
+            crops[place] = _flipped(crop, across=across, down=down) if across or down else crop
         pixels = torch.cat([crops[place] for place in range(len(crops))]).round_().clamp_(0, 255)
         return pixels.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)

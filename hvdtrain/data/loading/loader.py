@@ -1,4 +1,4 @@
-"""Loads batches ahead of the loops, in processes that live as long as the run."""
+"""Loads batches ahead of training and validation, in loader processes that live as long as the run."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ import torch
 
 from hvdtrain.cluster.stopping import signals_blocked
 from hvdtrain.data.loading import wire
-from hvdtrain.data.loading.fetcher import Fetcher, Lookahead, News
+from hvdtrain.data.loading.fetcher import Fetcher, Lookahead, StreamUpdate
 from hvdtrain.data.split import Loadable
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.plan.steps import BatchRequest
@@ -32,7 +32,7 @@ _IMPORTED_ON_USE = ("boto3", "obstore.auth.boto3", "obstore.store")  # once befo
 
 
 class Loader:
-    """With no processes, loads each batch when it is asked for."""
+    """Loads batches in a pool of processes. With no processes, it loads each batch when it is asked for."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Loader:
 
     @heartbeat.doing("loading", "waiting for a batch to load")
     def stream(self, split: Loadable, requests: Iterable[BatchRequest]) -> Iterator[Any]:
-        """The batches, in order. Several streams may be open at once."""
+        """Yields the batch for each request, in order. Several such streams may be open at once."""
         if not (self._fetcher and split.cache):
             yield from self._loaded(split, requests)
             return
@@ -62,16 +62,20 @@ class Loader:
                 lookahead.one_done()
                 yield batch
 
-    def _tell(self, news: News) -> None:
-        if self._fetcher and not self._is_closed:
-            self._pool.tell(news) if self._pool else self._fetcher.hear(news)
+    def _tell(self, update: StreamUpdate) -> None:
+        if not self._fetcher or self._is_closed:
+            return
+        if self._pool:
+            self._pool.tell(update)
+        else:
+            self._fetcher.update(update)
 
     def _loaded(self, split: Loadable, requests: Iterable[BatchRequest]) -> Iterator[Any]:
         if not self._pool:
             yield from map(split.load, requests)
             return
         requests = iter(requests)
-        # The first downloads need not wait for the loaders' imports. The fetcher is the first to answer.
+        # While the loaders are still importing torch, the worker downloads and loads the first batches itself.
         while self._fetcher and split.cache and not self._pool.has_answered and (early := next(requests, None)):
             if not self._fetcher.fetch_early(split, early):
                 requests = itertools.chain([early], requests)
@@ -108,7 +112,7 @@ class _Pool:
         device: torch.device | None,
         placement: Placement,
     ) -> None:
-        """With a fetcher, the last process is for that."""
+        """Starts `size` processes. If there is a fetcher, the last of them runs it, and the others are loaders."""
         try:
             pickled = cloudpickle.dumps((splits, fetcher))
         except Exception as error:
@@ -141,9 +145,12 @@ class _Pool:
         next(self._turn).put((future, (split, request)))
         return future
 
-    def tell(self, news: News) -> None:
-        """Its answer does not matter: a loader meets any fault too."""
-        self._inboxes[-1].put((Future(), (None, news)))
+    def tell(self, update: StreamUpdate) -> None:
+        """Sends an update to the fetcher's process.
+
+        Errors are ignored, since a loader that needs the data reports them.
+        """
+        self._inboxes[-1].put((Future(), (None, update)))
 
     def _supervise(self, pickled: bytes) -> None:
         shared = [name for name in _IMPORTED_ON_USE if name in sys.modules]
@@ -155,7 +162,10 @@ class _Pool:
             self._cause.set_result("the process that runs the loaders has gone")
 
     def _fetch(self, connection: socket.socket, inbox: queue.SimpleQueue) -> None:
-        """Serves one loader. Receiving releases the interpreter lock, so the training thread is not held up."""
+        """Sends requests to one loader and receives its batches, in a thread.
+
+        Receiving releases the interpreter lock.
+        """
         pin = self._device is not None and self._device.type == "cuda"
         if pin:
             torch.cuda.set_device(self._device)

@@ -1,7 +1,7 @@
-"""The program of the loaders. It reads the splits once, then forks a loader for each socket it was given.
+"""The program that runs a worker's loaders. It unpickles the splits once, then forks a loader for each socket.
 
-It is a new program rather than a fork of the worker, because a fork would inherit MPI's registered memory,
-Gloo's connections and CUDA's context. And unlike multiprocessing's, it does not run the user's script again.
+It is a new program rather than a fork of the worker, because a fork would inherit MPI's registered memory, Gloo's
+connections and CUDA's context. Unlike multiprocessing, it does not run the user's script again.
 """
 
 import contextlib
@@ -34,7 +34,8 @@ def _load_until_closed(connection: socket.socket, work: Work) -> None:
         while True:
             number, request = wire.receive(connection)
             try:
-                wire.send(connection, (fetcher.hear if number is None else splits[number].load)(request))
+                handle = fetcher.update if number is None else splits[number].load
+                wire.send(connection, handle(request))
             except HvdtrainError as error:
                 wire.send(connection, error)
             except Exception as error:
@@ -94,4 +95,4 @@ if __name__ == "__main__":
     sockets = [socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[2:]]
     with contextlib.suppress(EOFError, ConnectionError):
         main(int(sys.argv[1]), sockets[0], sockets[1:])
-    os.killpg(os.getpid(), signal.SIGKILL)  # the loaders too, even one that is stuck in a read
+    os.killpg(os.getpid(), signal.SIGKILL)  # kills the loaders too, even one that is stuck in a read

@@ -18,30 +18,32 @@ Waiting = AbstractContextManager[Any]  # entered whenever the worker waits for d
 
 
 class LoadedMicroBatch(NamedTuple):
+    """A micro-batch on the device, with its seed and its weight in the optimizer step."""
+
     batch: Batch
     seed: int
-    share: float  # of the step's images, unreadable ones included
-    is_last: bool  # of this worker's in the step
+    share: float  # its fraction of the step's images, unreadable ones included
+    is_last: bool  # whether it is this worker's last in the step
 
 
 class StepLoader:
-    """Of a data set with numbered samples, for which the plan says everything in advance."""
+    """Loads the training steps of a map-style data set, for which the plan knows every batch in advance."""
 
     def __init__(self, split: Split, plan: Plan, prefetcher: Prefetcher, team: Team) -> None:
         self.split, self.plan, self._prefetcher, self._team = split, plan, prefetcher, team
-        self.positions: list[int] = []  # by rank, where workers have streams of their own
+        self.positions: list[int] = []  # samples that each rank has consumed, if each has a stream of its own
         self._repeats_step = False
 
     def resume(self, progress: Progress, positions: list[int], notice: Callable[[str], None]) -> Progress:
         return progress
 
     def resize(self, batch_size: int, global_batch: int, *, again: bool = False) -> None:
-        """For the next step, which with `again` begins where the last one did."""
+        """Changes the batch sizes from the next step on. With `again`, that step starts where the last one started."""
         self.plan = dataclasses.replace(self.plan, batch_size=batch_size, global_batch=global_batch)
         self._repeats_step = again
 
     def follow_changes(self, *, thorough: bool) -> None:
-        """Lets the next step see what the user's code has done to the data set. No communication."""
+        """Makes the next step see what the user's code has done to the data set. It runs no collective."""
         if not isinstance(self.split, Stream) and len(self.split) != self.plan.size:
             raise InputError(
                 f"train_data had {self.plan.size:,} samples and now has {len(self.split):,}, but a run's steps are "
@@ -49,14 +51,16 @@ class StepLoader:
                 "IterableDataset, whose epochs may differ in length."
             )
         if self._prefetcher.follow_changes(thorough=thorough):
-            self.plan = dataclasses.replace(self.plan)  # for which `steps` asks for its batches anew
+            self.plan = dataclasses.replace(self.plan)  # a new plan object makes `steps` request its batches again
 
     def _following(self, step: Step) -> Progress:
         again, self._repeats_step = self._repeats_step, False
         return step.before if again else step.after
 
     def steps(self, progress: Progress, waiting: Waiting) -> Iterator[tuple[Step, Iterator[LoadedMicroBatch]]]:
-        """A step's micro-batches must be used up before the next step is asked for."""
+        """Yields each step with this worker's micro-batches, which must be consumed before the next step is
+        asked for.
+        """
         rank, workers = self._team.cluster.rank, self._team.cluster.size
         while not (plan := self.plan).is_over(progress):
             batches = self._prefetcher.batches(self.split, plan.requests(progress, rank, workers))
@@ -77,7 +81,10 @@ def _loaded(
 
 
 class _StreamStepLoader(StepLoader):
-    """Before each step the workers tell each other how many samples they have for it, and whether more will come."""
+    """Loads the training steps of an IterableDataset, whose length is not known in advance.
+
+    Before each step the workers tell each other how many samples they have for it, and whether more will come.
+    """
 
     split: Stream
 
@@ -100,7 +107,8 @@ class _StreamStepLoader(StepLoader):
                 step, my_micro_batches, taken = self._next_step(progress, samples, ahead, waiting)
                 loaded = map(self.split.batch, taken, (seed for _, seed in my_micro_batches))
                 yield step, _loaded(step, my_micro_batches, self._prefetcher.ready(self.split, loaded), waiting)
-                if (progress := self._following(step)) == step.before:
+                progress = self._following(step)
+                if progress == step.before:  # the step is to be repeated
                     self.positions = positions
                     break
 
@@ -111,7 +119,7 @@ class _StreamStepLoader(StepLoader):
         is_shared = self.split.is_shared
         wanted = plan.global_batch if is_shared else _own_share(plan, rank, workers)
         with self._team.guard(), waiting:
-            # Far enough to see whether another step follows: a whole one, or more than a lone sample.
+            # Read far enough ahead to see whether another step follows: a whole one, or more than a lone sample.
             ahead += itertools.islice(samples, max(0, wanted + (wanted if plan.drop_last else 2) - len(ahead)))
         if plan.drop_last:
             count = wanted if len(ahead) >= wanted else 0
@@ -120,12 +128,15 @@ class _StreamStepLoader(StepLoader):
         mine, ahead[:] = ahead[:count], ahead[count:]
         answers = self._team.gather((count, len(ahead) >= (wanted if plan.drop_last else 1)))
         counts = [theirs for theirs, _ in answers]
-        self._require_sound(answers)
+        self._require_consistent(answers)
 
         first = progress.consumed
         images = count if is_shared else sum(counts)
         goes_on = any(has_more for _, has_more in answers)
-        after = Progress(progress.epoch + (not goes_on), (first + images) * goes_on, progress.step + 1)
+        if goes_on:
+            after = Progress(progress.epoch, first + images, progress.step + 1)
+        else:
+            after = Progress(progress.epoch + 1, 0, progress.step + 1)
         step, offset = Step(progress, after, images), first
         if is_shared:
             my_micro_batches = plan.micro_batches(step, rank, workers)
@@ -139,7 +150,7 @@ class _StreamStepLoader(StepLoader):
         taken = [mine[piece.start - offset : piece.stop - offset] for piece, _ in my_micro_batches]
         return step, my_micro_batches, taken
 
-    def _require_sound(self, answers: list[tuple[int, bool]]) -> None:
+    def _require_consistent(self, answers: list[tuple[int, bool]]) -> None:
         if not any(count for count, _ in answers):
             self._team.fail_together(
                 f"{self.split.title} has no samples for this step. Each iter() of it must start from the beginning "

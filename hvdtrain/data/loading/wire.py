@@ -1,7 +1,7 @@
-"""Messages between a worker and its own loaders, over a private socket pair.
+"""Sends messages between a worker and its loaders, over a private socket pair.
 
-Tensors go as raw bytes and are received straight into their final, possibly pinned, memory. Nothing passes
-through /dev/shm, so its size does not matter.
+Tensors go as raw bytes and are received straight into their final, possibly pinned, memory. Nothing passes through
+/dev/shm, so its size does not matter.
 """
 
 import io
@@ -20,7 +20,8 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
-# These are no closures: a class is only freed by the cycle collector, and would keep every batch until that runs.
+# These classes are not defined inside `send` and `receive`. Only the cycle collector frees a class, so a local one
+# would keep its batch in memory until that runs.
 class _Writer(pickle.Pickler):
     def __init__(self, outline: io.BytesIO) -> None:
         super().__init__(outline, pickle.HIGHEST_PROTOCOL)
@@ -54,7 +55,7 @@ def send(connection: socket.socket, message: Any) -> None:
 
 
 def receive(connection: socket.socket, *, pin: bool = False) -> Any:
-    """Raises EOFError when the other side has gone."""
+    """Receives one message, with its tensors in pinned memory if asked. Raises EOFError if the other side has gone."""
     (length,) = _LENGTH.unpack(_fill(connection, memoryview(bytearray(_LENGTH.size))))
     return _Reader(_fill(connection, memoryview(bytearray(length))), connection, pin).load()
 
