@@ -1,1 +1,4 @@
-"""Workers and how they talk. The only code that imports horovod, mpi4py or torch.distributed."""
+"""Connects a job's workers and keeps them in agreement.
+
+No other package imports horovod, mpi4py or torch.distributed.
+"""

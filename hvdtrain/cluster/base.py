@@ -1,4 +1,4 @@
-"""What training needs of a cluster, implemented for a cluster of one."""
+"""Defines the collectives that training needs, and implements them for a job with a single worker."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -15,14 +15,16 @@ from hvdtrain.system import heartbeat
 T = TypeVar("T")
 
 _WINDOW_BYTES = 64 << 20
-_VALUE, _REFUSAL = b"v", b"r"  # a message's first byte
+# A message's first byte says whether it holds a value, or the reason why none could be sent.
+_VALUE, _REFUSAL = b"v", b"r"
 
 
 class Regroup(Exception):
-    """Raised on all workers at once when the members of an elastic job are about to change."""
+    """Raised on all workers at once when an elastic job is about to gain or lose workers."""
 
 
 def _windows(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Splits and groups tensors into lists of about 64 MiB, so that a broadcast needs only that much extra memory."""
     window: list[Tensor] = []
     room = _WINDOW_BYTES
     for tensor in tensors:
@@ -33,11 +35,12 @@ def _windows(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
                 window, room = [], _WINDOW_BYTES
             window.append(piece)
             room -= piece.nbytes
-    yield from [window] if window else []
+    if window:
+        yield window
 
 
 def _message(value: Any, *, with_tensors: bool) -> bytes:
-    """If the value cannot be sent, the reason is sent in its place, so that no worker is left waiting."""
+    """Encodes a value as bytes for other workers. If it is not plain data, the error is sent, so that nobody hangs."""
     try:
         structure, leaves = codec.take_apart(value)
     except codec.NotPlainData as error:
@@ -54,6 +57,8 @@ def _value(message: memoryview, sender: int) -> Any:
 
 
 class PendingSum:
+    """An allreduce that has been started. `result` waits for it and returns the sum."""
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
 
@@ -65,7 +70,7 @@ class PendingSum:
 
 
 class Channel:
-    """Sums one bucket of gradients over the workers, in place, step after step."""
+    """Sums one bucket of gradients over the workers, in place. `start` and `finish` are called once in each step."""
 
     def start(self) -> None: ...
 
@@ -73,14 +78,16 @@ class Channel:
 
 
 class Cluster:
+    """A worker's place in the job, and its collectives. This base class is a job of one, and the engines extend it."""
+
     engine = "no launcher"
     rank = 0
     size = 1
     local_rank = 0
     local_size = 1
     elastic = False
-    comm: Any = None  # the MPI communicator, if this cluster is a part of the launcher's job
-    group = ""  # tells such a part from the others
+    comm: Any = None  # the MPI communicator, if this cluster is only a subset of the launcher's workers
+    group = ""  # a suffix that tells such a subset from the others
     reduces_on_gpus = True
     sums_in_fixed_order = True
     members_changed = False  # an elastic launcher has found or lost hosts
@@ -92,11 +99,14 @@ class Cluster:
         return self.start_sum(tensor, name).result()
 
     def sum_in_model(self, tensor: Tensor, name: str) -> Tensor:
-        """For a sum inside a forward or backward pass, on the model's device."""
+        """Sums a tensor over the workers from inside a forward or backward pass, on the model's device."""
         return self.sum(tensor, name)
 
     def gather(self, value: T) -> list[T]:
-        """Every worker's value, in rank order. For small values of plain data."""
+        """Returns every worker's value, in rank order.
+
+        The values must be small, and plain data that needs no pickle.
+        """
         if self.size == 1:
             return [value]
         mine = torch.frombuffer(bytearray(codec.framed(_message(value, with_tensors=True))), dtype=torch.uint8)
@@ -104,33 +114,36 @@ class Cluster:
         return [_value(message, rank) for rank, message in enumerate(messages)]
 
     def prepare(self, name: str, reduction: Reduction, device: torch.device) -> None:
-        """For the gradients of that name. Refuses a way of combining them that this cluster does not have."""
+        """Sets up communication for a named set of gradients, and refuses a kind of reduction that the engine lacks."""
 
     def channel(self, flat: Tensor, name: str, bucket: str, reduction: Reduction) -> Channel:
         return Channel()
 
     def run(self, attempt: Callable[[], T]) -> T:
-        """Calls `attempt`; in an elastic job, again after each change of members."""
+        """Calls `attempt` and returns its result. An elastic job calls it again whenever its workers have changed."""
         return attempt()
 
     def is_peer_loss(self, error: BaseException) -> bool:
-        """Whether the error is a failed collective's, which as a rule means that another worker has gone."""
+        """Returns whether an error comes from a failed collective, which usually means that another worker has died."""
         return False
 
     def network_fault(self, error: BaseException) -> str | None:
-        """What a failed collective says, if that is more than that another worker has gone."""
+        """Returns a failed collective's message if it points to the network, or None if a worker has simply gone."""
         return None
 
     def abort(self, exit_code: int) -> NoReturn:
-        """Ends the whole job without the others' consent."""
+        """Ends the whole job at once, without waiting for the other workers."""
         os._exit(exit_code)
 
     def broadcast(self, tree: Any, root: int = 0) -> Any:
-        """The root's plain data, on every worker."""
+        """Returns the root worker's value on every worker. It may be any nesting of plain data and tensors."""
         return self.fill(self.outline(tree, root), root)
 
     def outline(self, tree: Any, root: int = 0) -> Any:
-        """The first half of a broadcast. The root keeps its tree, and the others get it with tensors on `meta`."""
+        """Broadcasts only a value's structure: workers other than the root get its tensors empty, on the `meta` device.
+
+        `fill` then sends the tensors' contents.
+        """
         if self.size == 1:
             return tree
         message = self._broadcast_bytes(_message(tree, with_tensors=False) if self.rank == root else b"", root)
@@ -139,9 +152,10 @@ class Cluster:
         return _value(message, root)
 
     def fill(self, outline: Any, root: int = 0) -> Any:
-        """The second half. Tensors that a worker has put into its outline receive their values in place.
+        """Completes a broadcast that `outline` began, by sending the contents of the tensors.
 
-        They travel a window at a time, so that any size will do and no copy of the whole is made on the way.
+        A worker may first put its own tensors into the outline, which then receive the values in place. They travel 64
+        MiB at a time, so that no copy of the whole is made.
         """
         if self.size == 1:
             return outline
@@ -168,8 +182,8 @@ class Cluster:
         return memoryview(content)
 
     def _gather_bytes(self, mine: Tensor) -> Tensor:
-        """Joins all workers' tensors of bytes, of any lengths, in rank order."""
+        """Returns all workers' byte tensors, which may differ in length, concatenated in rank order."""
         return mine
 
     def _broadcast_tensors(self, tensors: list[Tensor], root: int) -> None:
-        """Overwrites the tensors with the root's."""
+        """Overwrites each tensor in place with the root worker's."""

@@ -1,4 +1,4 @@
-"""Flat buffers that hold many parameters' gradients, so that each is sent with one call."""
+"""Flat buffers that each hold many parameters' gradients, so that one allreduce sends them all."""
 
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
@@ -13,9 +13,10 @@ _ALIGNMENT = 16  # elements; fused optimizers vectorise only over aligned tensor
 
 
 def cut(sizes: Sequence[int], kinds: Sequence[Hashable]) -> list[list[int]]:
-    """Groups gradients, given by their bytes in the order in which they appear, into buckets of one kind each.
+    """Groups gradients into buckets of one device and dtype each, and returns the indices in each bucket.
 
-    No computing is left to hide the last bucket's way, so it is small, and the ones before it grow.
+    `sizes` are in bytes, in the order in which the backward pass produces the gradients. No computation is left to
+    overlap with the last bucket's transfer, so that bucket is small, and earlier ones are larger.
     """
     buckets: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}  # a bucket, and the room that is left in it
@@ -31,7 +32,10 @@ def cut(sizes: Sequence[int], kinds: Sequence[Hashable]) -> list[list[int]]:
 
 
 def flat_views(likes: Sequence[Tensor], dtype: torch.dtype, spare: int = 0) -> tuple[Tensor, list[Tensor]]:
-    """Zeros, with a view for each tensor in that one's memory format, and then `spare` further elements."""
+    """Allocates one flat buffer of zeros, and returns it with a view for each tensor, in that one's shape and strides.
+
+    The buffer has `spare` extra elements at its end.
+    """
     *starts, end = itertools.accumulate((-(-like.numel() // _ALIGNMENT) * _ALIGNMENT for like in likes), initial=0)
     flat = likes[0].new_zeros(end + spare, dtype=dtype)
     strides = (torch.empty_like(like, device="meta").stride() for like in likes)
@@ -39,6 +43,8 @@ def flat_views(likes: Sequence[Tensor], dtype: torch.dtype, spare: int = 0) -> t
 
 
 class Bucket:
+    """The gradients of several parameters, held in one flat buffer that is summed over the workers as a whole."""
+
     def __init__(self, parameters: list[nn.Parameter], spare: int = 0) -> None:
         self.parameters = parameters
         self.flat, self._views = flat_views(parameters, parameters[0].dtype, spare)
@@ -46,7 +52,7 @@ class Bucket:
         self.is_present = [False] * len(parameters)
 
     def fill(self) -> None:
-        """Copies the gradients in, with zeros for those that are missing."""
+        """Copies the parameters' gradients into the flat buffer, with zeros for parameters that have none."""
         gradients: list[Any] = [parameter.grad for parameter in self.parameters]
         self.is_present = [gradient is not None for gradient in gradients]
         if not all(self.is_present):
@@ -59,21 +65,23 @@ class Bucket:
             torch._foreach_copy_([view for view, _ in pairs], [x.to_dense() if x.is_sparse else x for _, x in pairs])
 
     def adopt(self) -> None:
-        """Moves the gradients in, where further passes add to them, so that they are not held twice."""
-        self._copy_in(gradients := [parameter.grad for parameter in self.parameters])
+        """Moves the gradients into the flat buffer, where later passes add to them, so they are not stored twice."""
+        gradients = [parameter.grad for parameter in self.parameters]
+        self._copy_in(gradients)
         self.hand_out(gradient is not None for gradient in gradients)
 
     def release(self) -> None:
-        """Frees the gradients that have been copied in. One that is there afterwards has come late."""
+        """Sets each `.grad` to None after it was copied to the buffer, so that a gradient that arrives late shows."""
         for parameter in self.parameters:
             parameter.grad = None
 
     def hand_out(self, is_used: Iterable[float]) -> None:
-        """Makes the views the gradients of the parameters that are used."""
+        """Points the `.grad` of each used parameter at its part of the flat buffer."""
         for parameter, view in itertools.compress(zip(self.parameters, self._views, strict=True), is_used):
             parameter.grad = view
 
     def add_late(self) -> None:
+        """Adds to the flat buffer any gradient that arrived after the bucket had been sent."""
         for parameter, view in zip(self.parameters, self._views, strict=True):
             if parameter.grad is not None:
                 view.add_(parameter.grad)

@@ -1,8 +1,8 @@
-"""Turns the values that workers send each other into plain data, and back, without pickle.
+"""Encodes the values that workers send each other, without pickle.
 
-A value becomes a structure of JSON and a list of attachments: its tensors, arrays and bytes. Reading one imports
-nothing and calls nothing that the sender has named. A record (a named tuple, a dataclass, a pydantic model or an enum's
-member) is rebuilt from its fields, with a class that the reader already has, and without calling its constructor.
+A value becomes a JSON structure and a list of attachments: its tensors, arrays and bytes. Decoding imports nothing and
+calls nothing that the sender has named. A record (a named tuple, a dataclass, a pydantic model or an enum's member) is
+rebuilt from its fields, with a class that the receiver already has, and without calling its constructor.
 """
 
 import collections
@@ -31,7 +31,7 @@ from hvdtrain.errors import HvdtrainError, InputError
 _LENGTH = struct.Struct("<Q")
 _DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
-# For each of these types: how to get the arguments from which a value is made again, and what makes it.
+# For each of these types: a function that returns a value's arguments, and one that rebuilds the value from them.
 _SIMPLE: dict[type, tuple[Callable[[Any], Any], Callable[..., Any]]] = {
     complex: (lambda x: [x.real, x.imag], complex),
     range: (lambda x: [x.start, x.stop, x.step], range),
@@ -65,6 +65,8 @@ _classes: dict[str, type | None] = {}
 
 
 class NotPlainData(InputError):
+    """A value cannot be sent to other workers, because it would take pickle to encode it."""
+
     def __init__(self, what: str) -> None:
         super().__init__(
             f"Workers send each other plain data only, and {what} is not. Use tensors, arrays, numbers and strings, "
@@ -73,7 +75,7 @@ class NotPlainData(InputError):
 
 
 class Parts(NamedTuple):
-    """A value, taken apart. Its structure refers to each attachment by its place in the list."""
+    """A value split into a JSON structure and its tensors, arrays and bytes, which the structure refers to by index."""
 
     structure: Any
     attachments: list[Any]
@@ -88,7 +90,10 @@ def decode(message: bytes | memoryview) -> Any:
 
 
 def take_apart(value: Any) -> Parts:
-    """Copies no tensor and no array. Raises `NotPlainData` if the value holds anything else than plain data."""
+    """Splits a value into a JSON structure and attachments, without copying any tensor or array.
+
+    It raises `NotPlainData` if the value holds anything but plain data.
+    """
     attachments: list[Any] = []
     try:
         return Parts(_describe(value, attachments), attachments)
@@ -97,7 +102,7 @@ def take_apart(value: Any) -> Parts:
 
 
 def _describe(value: Any, attachments: list[Any]) -> Any:
-    """Returns a scalar as it is, and anything else as a list that begins with the name of its kind."""
+    """Returns the JSON form of a value: a scalar as it is, and anything else as a list that begins with a type tag."""
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -147,7 +152,10 @@ def _name(kind: type) -> str:
 
 
 def _is_record(kind: type) -> bool:
-    """Whether its values are nothing but their fields. A finaliser would act on fields that the sender chose."""
+    """Returns whether instances of a class can be rebuilt from their fields alone.
+
+    A class with `__del__` is refused, since that would run on fields that the sender chose.
+    """
     if hasattr(kind, "__del__"):
         return False
     if issubclass(kind, enum.Enum | BaseModel):
@@ -176,7 +184,7 @@ def _record(name: str, contents: Any) -> Any:
     kind: Any = _class_called(name)
     if isinstance(contents, list) and (kind is None or issubclass(kind, tuple)):
         fields = tuple(field for field, _ in contents)
-        if kind is None or kind._fields != fields:  # only the sender has defined it, as inside a function
+        if kind is None or kind._fields != fields:  # only the sender has the class, as when a function defines it
             kind = _named_tuple(name.rpartition(".")[2], fields)
         return tuple.__new__(kind, [value for _, value in contents])
     if kind is None:
@@ -191,7 +199,8 @@ def _record(name: str, contents: Any) -> Any:
         BaseModel.__setstate__(record, contents)
         return record
     for field, value in contents.items():
-        if isinstance(slot := getattr(kind, field, None), types.MemberDescriptorType):
+        slot = getattr(kind, field, None)
+        if isinstance(slot, types.MemberDescriptorType):
             slot.__set__(record, value)
         else:
             vars(record)[field] = value
@@ -204,7 +213,10 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> type:
 
 
 def _class_called(name: str) -> type | None:
-    """Looks among the classes that exist, since one from a notebook or from inside a function is in no module."""
+    """Finds a record class by its full name, or returns None.
+
+    It searches all existing classes, because one that is defined in a notebook or a function cannot be imported.
+    """
     if name not in _classes:
         _classes[name] = None  # so that many rows of an unknown class cost one search
         for kind in _all_classes():
@@ -214,7 +226,7 @@ def _class_called(name: str) -> type | None:
 
 
 def _all_classes() -> Iterator[type]:
-    """Of two classes with one base, the newer comes later."""
+    """Yields every class in the process. Of two classes with the same base, the newer comes later."""
     found, seen = [object], set()
     for base in found:
         for kind in type.__subclasses__(base):
@@ -225,7 +237,10 @@ def _all_classes() -> Iterator[type]:
 
 
 def put_together(parts: Parts) -> Any:
-    """Mappings of other classes than Python's own, such as transformers' ModelOutput, come back as dicts."""
+    """Rebuilds a value from its structure and attachments.
+
+    Third-party mappings, such as transformers' ModelOutput, come back as plain dicts.
+    """
 
     def build(structure: Any) -> Any:
         if not isinstance(structure, list):
@@ -257,7 +272,10 @@ def put_together(parts: Parts) -> Any:
 
 
 def to_bytes(parts: Parts) -> bytes:
-    """A tensor on the device `meta` travels as its shape and type alone."""
+    """Serialises a structure and its attachments.
+
+    Of a tensor on the `meta` device, only the shape and dtype are kept.
+    """
     labels: list[list[Any]] = []
     contents: list[bytes] = []
     for attachment in parts.attachments:
@@ -266,7 +284,8 @@ def to_bytes(parts: Parts) -> bytes:
             contents.append(b"" if attachment.is_meta else _bytes_of(attachment))
         elif isinstance(attachment, np.ndarray | np.generic):
             labels.append(["array" if isinstance(attachment, np.ndarray) else "scalar"])
-            np.save(file := io.BytesIO(), attachment, allow_pickle=False)
+            file = io.BytesIO()
+            np.save(file, attachment, allow_pickle=False)
             contents.append(file.getvalue())
         else:
             labels.append(["bytes"])
@@ -299,7 +318,7 @@ def _attachment(label: list[Any], content: memoryview) -> Any:
 
 
 def framed(*pieces: bytes) -> bytes:
-    """Joins the pieces, each after its length. Two results that are joined hold the pieces of both."""
+    """Joins byte strings, each prefixed with its length. Such results can be concatenated, and `frames` splits them."""
     return b"".join(part for piece in pieces for part in (_LENGTH.pack(len(piece)), piece))
 
 

@@ -1,4 +1,4 @@
-"""How a failed job ends: one message, a non-zero exit on every worker, and nobody left waiting."""
+"""Ends a failed job with one error message, a non-zero exit code on every worker, and no worker left waiting."""
 
 import atexit
 import contextlib
@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 
 cluster: "Cluster | None" = None  # set once this process has joined its job
 
-# A launcher kills all workers when the first one exits, so the silent ones give the speaker this long.
-_TIME_TO_SPEAK = 5.0
+# A launcher kills all workers when the first one exits, so the others wait this long for the one that prints the error.
+_SECONDS_TO_REPORT = 5.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
+        """Describes an exception for the user. One that the workers have already agreed on keeps that description."""
         if agreed := getattr(error, "_hvdtrain_failure", None):
             return agreed
         if isinstance(error, HvdtrainError):
@@ -51,12 +52,15 @@ class Failure:
         if is_out_of_memory(error):
             marks = (heartbeat.activities.get(frame.f_code) for frame, _ in traceback.walk_tb(error.__traceback__))
             work = [mark.words for mark in marks if mark and mark.kind == "working"]
-            message += (
-                f"\nMemory ran out while {work[-1]}, whatever the batch size. Run fewer workers on this host."
-                if work
-                else "\nLower --batch-size, or in an adaptive run --max-batch-size. "
-                "The run can resume with it, and keeps its global batch."
-            )
+            if work:
+                message += (
+                    f"\nMemory ran out while {work[-1]}, whatever the batch size. Run fewer workers on this host."
+                )
+            else:
+                message += (
+                    "\nLower --batch-size, or in an adaptive run --max-batch-size. "
+                    "The run can resume with it, and keeps its global batch."
+                )
         return cls(redacted(message), 1, redacted("".join(traceback.format_exception(error))))
 
     def on_worker(self, rank: int, host: str) -> "Failure":
@@ -70,12 +74,15 @@ class Failure:
 
 
 def is_echo(error: BaseException) -> bool:
-    """Whether it only tells of another worker's failure. Horovod's may come from a collective of the user's own."""
+    """Returns whether an error is only the consequence of another worker's failure.
+
+    A HorovodInternalError counts too, since it may come from a collective in the user's own code.
+    """
     return hasattr(error, "_hvdtrain_echo") or type(error).__name__ == "HorovodInternalError"
 
 
 def abort(error: BaseException) -> NoReturn:
-    """Reports an error that the other workers have not heard of, and takes them down."""
+    """Prints an error that the other workers do not know of, and kills the whole job."""
     assert cluster
     failure = Failure.of(error).on_worker(cluster.rank, socket.gethostname())
     failure.show()
@@ -83,23 +90,23 @@ def abort(error: BaseException) -> NoReturn:
 
 
 def report(error: BaseException) -> int:
-    """Shows the error, once for the whole job. Returns this worker's exit code."""
+    """Prints an error once for the whole job, and returns this worker's exit code."""
     failure = Failure.of(error)
     if cluster is None or not launcher.is_launched():
         if launcher.local_rank() == 0:
             failure.show()
         else:
-            time.sleep(_TIME_TO_SPEAK)
+            time.sleep(_SECONDS_TO_REPORT)
         return failure.exit_code
     is_known = hasattr(error, "_hvdtrain_failure") or (cluster.is_peer_loss(error) and not cluster.network_fault(error))
     if cluster.size > 1 and not is_known:
-        if cluster.rank:  # a bug in the script is as a rule on all workers, and then rank 0 ends the job meanwhile
-            time.sleep(_TIME_TO_SPEAK)
+        if cluster.rank:  # a bug in the script usually hits all workers, so let rank 0 report it and end the job
+            time.sleep(_SECONDS_TO_REPORT)
         abort(error)
     if cluster.rank == 0:
         failure.show()
     _wait_for_all(cluster)
-    if cluster.comm is not None:  # the job's other parts may be waiting for this one
+    if cluster.comm is not None:  # the launcher's other workers may be waiting for this subset
         cluster.abort(failure.exit_code)
     return failure.exit_code
 
@@ -107,7 +114,7 @@ def report(error: BaseException) -> int:
 def _wait_for_all(cluster: "Cluster") -> None:
     import torch
 
-    deadline = time.monotonic() + _TIME_TO_SPEAK
+    deadline = time.monotonic() + _SECONDS_TO_REPORT
     with contextlib.suppress(Exception):
         everyone = cluster.start_sum(torch.zeros(1), "ending")
         while not everyone.is_ready() and time.monotonic() < deadline:
@@ -115,9 +122,11 @@ def _wait_for_all(cluster: "Cluster") -> None:
 
 
 class _Excepthook:
-    """Ends the job as the command line does, after the hook that was there before has seen the error."""
+    """An excepthook that calls the previous hook, and then reports the error and ends the job as the command
+    line does.
+    """
 
-    _hvdtrain_redacts = True  # so it needs no masking around it
+    _hvdtrain_redacts = True  # tells the redaction code that this hook masks secrets itself
     is_running = False  # other libraries' hooks call the one before them, which may be an earlier one of ours
 
     def __init__(self, before: Callable[..., object]) -> None:
@@ -127,7 +136,7 @@ class _Excepthook:
         if _Excepthook.is_running:
             return
         _Excepthook.is_running = True
-        # torch's hook, if it is around this one, collects sys.stderr and drops it all when this one raises.
+        # If torch's hook wraps this one, it buffers sys.stderr, and loses that output when this hook raises.
         with contextlib.redirect_stderr(sys.__stderr__), redacting():
             with contextlib.suppress(OSError):  # as on a full disk, which may be the very error to report
                 printed = _output_of(lambda: self._before(kind, error, trace))
@@ -137,7 +146,10 @@ class _Excepthook:
 
 
 def _output_of(hook: Callable[[], object]) -> str:
-    """Calls it, and keeps what it prints from the screen. By descriptor, since logging holds on to the streams."""
+    """Calls a function and returns what it prints, which is kept off the screen.
+
+    It redirects the file descriptors, because logging handlers hold on to the original streams.
+    """
     with tempfile.TemporaryFile("w+", errors="replace") as caught, contextlib.ExitStack() as undo:
         for descriptor, stream in ((1, sys.stdout), (2, sys.stderr)):
             stream.flush()
@@ -152,7 +164,10 @@ def _output_of(hook: Callable[[], object]) -> str:
 
 
 def take_over_uncaught_errors() -> None:
-    """Gives a user's script under a launcher the same ending as the command line. It may be called again."""
+    """Installs the excepthook with which an uncaught error in a user's script ends the whole job.
+
+    It does nothing without a launcher, and may be called again.
+    """
     if launcher.is_launched() and not isinstance(sys.excepthook, _Excepthook):
         sys.excepthook = _Excepthook(sys.excepthook)
         atexit.unregister(_end_job_after_foreign_hook)
@@ -160,7 +175,9 @@ def take_over_uncaught_errors() -> None:
 
 
 def _end_job_after_foreign_hook() -> None:
-    """A hook that has replaced ours has shown the error, but would leave the other workers waiting."""
+    """Aborts the job at exit if another library's excepthook has handled an error and left the other workers
+    waiting.
+    """
     is_interactive = hasattr(sys, "ps1") or "pytest" in sys.modules  # these set last_value, and go on
     error = getattr(sys, "last_value", None)
     if cluster and cluster.size > 1 and error and not (_Excepthook.is_running or is_interactive):
@@ -170,9 +187,9 @@ def _end_job_after_foreign_hook() -> None:
 
 @contextlib.contextmanager
 def reported_once() -> Iterator[None]:
-    """Around a run: an error that ends it is shown once for the job, and nothing that it shows holds a secret.
+    """Masks secrets in a run's output, and has an error that ends the run printed once for the whole job.
 
-    Libraries that start during it, such as wandb, set an excepthook of their own.
+    Our excepthook is installed afterwards, because libraries that start during the run, such as wandb, set their own.
     """
     try:
         with redacting():

@@ -1,4 +1,4 @@
-"""What the launcher says about the job, before any library is loaded."""
+"""Reads what the launcher says about the job from the environment and the process tree, without loading an engine."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import os
 
 import psutil
 
-# A launcher's variables for the job's size, this worker's place on its host, the workers on that host, and its rank.
+# Each launcher's variables for the world size, the local rank, the local size and the rank, in that order.
 _VARIABLES = (
     ("HOROVOD_SIZE", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE", "HOROVOD_RANK"),
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_RANK"),
@@ -21,7 +21,10 @@ _MPI_LAUNCHERS = ("mpirun", "mpiexec", "orterun", "orted", "prterun", "prted", "
 
 
 def is_torchrun() -> bool:
-    """Or something else that sets its variables. torchrun itself may have been started by mpirun or srun."""
+    """Returns whether torchrun, or another launcher that sets its variables, has started this process.
+
+    torchrun itself may have been started by mpirun or srun.
+    """
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return True
     has_variables = {"WORLD_SIZE", "RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
@@ -29,9 +32,10 @@ def is_torchrun() -> bool:
 
 
 def _is_slurms_shell() -> bool:
-    """`srun --pty bash` is one shell, whatever number of tasks it was given.
+    """Returns whether this process runs in the shell of `srun --pty bash`, which is one process whatever its task
+    count.
 
-    The steps that are started from it inherit its variable. But they have no terminal, and their own numbers.
+    Steps that are started from that shell inherit SLURM_PTY_PORT, but have no terminal and their own step ids.
     """
     if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID", "0") != "0":
         return False
@@ -42,19 +46,32 @@ def _is_slurms_shell() -> bool:
 
 
 def kills_at_once() -> bool:
-    """Open MPI 5 follows its SIGTERM with SIGKILL after a quarter of a second, and has no setting for that."""
+    """Returns whether the launcher leaves no time to save: Open MPI 5 sends SIGKILL 0.25 s after SIGTERM."""
     return os.environ.get("PRTE_LAUNCHED") == "1"
 
 
 def _variable(column: int, default: int) -> int:
-    for names in (_TORCHRUN,) if is_torchrun() else _VARIABLES:
+    for names in [_TORCHRUN] if is_torchrun() else _VARIABLES:
         if names[0] in os.environ and not (names[0].startswith("SLURM") and _is_slurms_shell()):
             value = os.environ.get(names[column], "")
             return int(value) if value.isdigit() else default
     return default
 
 
-size, local_rank, local_size, rank = (functools.partial(_variable, *place) for place in enumerate((1, 0, 1, 0)))
+def size() -> int:
+    return _variable(0, default=1)
+
+
+def local_rank() -> int:
+    return _variable(1, default=0)
+
+
+def local_size() -> int:
+    return _variable(2, default=1)
+
+
+def rank() -> int:
+    return _variable(3, default=0)
 
 
 def is_launched() -> bool:
@@ -62,7 +79,7 @@ def is_launched() -> bool:
 
 
 def is_on_one_host() -> bool:
-    """Whether all of the job's workers are on this host, and will stay there."""
+    """Returns whether all of the job's workers are on this host, and will stay there."""
     if is_torchrun():
         if "LOCAL_WORLD_SIZE" not in os.environ:
             return os.environ.get("MASTER_ADDR") in ("localhost", "127.0.0.1", "::1")
@@ -78,35 +95,44 @@ def is_elastic() -> bool:
 
 
 def launch_number() -> str | None:
-    """In a worker of `hvdtrain.launch`: which of its caller's launches this is."""
+    """In a worker of `hvdtrain.launch`, returns how many launches its caller has made so far.
+
+    Elsewhere returns None.
+    """
     return os.environ.get(LAUNCH_NUMBER)
 
 
 def job_name() -> str | None:
-    """A name that a scheduler keeps when it restarts the job."""
+    """Returns a name for this job that stays the same when Slurm or torchrun restarts it, or None without either."""
     if job := os.environ.get("SLURM_JOB_ID"):
-        return f"slurm{job}" + (f"-launch{number}" if (number := launch_number()) else "")
-    if (job := os.environ.get("TORCHELASTIC_RUN_ID")) == "none":  # then torchrun's own process is what lasts
+        number = launch_number()
+        return f"slurm{job}-launch{number}" if number else f"slurm{job}"
+    job = os.environ.get("TORCHELASTIC_RUN_ID")
+    if job == "none":  # torchrun's default, so its own process identifies the job
         return f"torchrun{os.getppid()}-{psutil.Process(os.getppid()).create_time():.0f}"
     return job and f"torchrun-{job}"
 
 
 @functools.cache
 def processes() -> tuple[psutil.Process, ...]:
-    """This worker's ancestors up to its launcher. Not the shell above that, which a logout may end."""
+    """Returns this worker's ancestor processes, up to its launcher.
+
+    The shell above is left out: a logout may end it.
+    """
     if not is_launched():
         return ()
     ancestors = psutil.Process().parents()
     if is_torchrun():
-        return tuple(ancestors[: "TORCHELASTIC_RUN_ID" in os.environ])
+        return tuple(ancestors[:1]) if "TORCHELASTIC_RUN_ID" in os.environ else ()
     for depth, process in enumerate(ancestors, 1):
         with contextlib.suppress(psutil.Error):
             name, command = process.name(), " ".join(process.cmdline())
             if name.startswith(_MPI_LAUNCHERS):
                 # `horovodrun --mpi` becomes a shell around mpirun, and a signal ends only that shell.
                 above = " ".join(ancestors[depth].cmdline()) if depth < len(ancestors) else ""
-                return tuple(ancestors[: depth + above.startswith("/bin/sh -c mpirun --allow-run-as-root")])
-            if "--multiprocessing-fork" in command:  # the Gloo launcher's go-between
+                has_shell = above.startswith("/bin/sh -c mpirun --allow-run-as-root")
+                return tuple(ancestors[: depth + 1] if has_shell else ancestors[:depth])
+            if "--multiprocessing-fork" in command:  # the process between horovodrun --gloo and its worker
                 return tuple(ancestors[: depth + 1])
             if name.startswith(("sshd", "slurmstepd")):
                 return tuple(ancestors[:depth])
@@ -114,6 +140,7 @@ def processes() -> tuple[psutil.Process, ...]:
 
 
 def has_vanished() -> bool:
+    """Returns whether the launcher, or a process between it and this worker, has died."""
     try:
         return any(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in processes())
     except psutil.NoSuchProcess:

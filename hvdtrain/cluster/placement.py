@@ -1,4 +1,4 @@
-"""One worker's share of its machine: a device, a precision, and cores."""
+"""Chooses each worker's share of its machine: a device, a precision, and CPU cores for computing and loading."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ from hvdtrain.system.device import Hardware, driver_problem
 from hvdtrain.system.resources import Placement, core_quota, cores_near, keep_freed_memory
 
 _MOST_LOADERS = 16
-_LOADERS_NICENESS = 5  # beside a GPU, so that the thread that feeds it never waits for a core
+_LOADERS_NICENESS = 5  # on a GPU run, so that the thread that feeds the GPU never waits for a core
 _has_pinned_kernels = False
 
 
@@ -29,7 +29,10 @@ class HardwareSettings(NamedTuple):
 
 
 def share_cores(cores: int, *, on_gpu: bool, loaders: int | None) -> tuple[int, int]:
-    """A worker's compute threads and loaders. A GPU needs one core to drive it; a CPU run needs nearly all."""
+    """Divides a worker's cores, and returns the numbers of compute threads and of loader processes.
+
+    A GPU needs one core to drive it, while training on the CPU needs nearly all of them.
+    """
     if loaders is None:
         loaders = min(max(1, cores - 1), _MOST_LOADERS) if on_gpu else cores // 8
     # On a CPU, loaders sleep most of the time, so even many of them take only a part of the cores.
@@ -37,7 +40,9 @@ def share_cores(cores: int, *, on_gpu: bool, loaders: int | None) -> tuple[int, 
 
 
 def my_cores(mine: set[int], on_my_host: list[set[int]], quota: int | None) -> int:
-    """This worker's cores, whether or not the launcher has bound each worker to its own."""
+    """Returns how many cores this worker may count on, given the affinity masks of its host's workers and a
+    CPU quota.
+    """
     share = len(mine) // sum(1 for theirs in on_my_host if theirs & mine)
     return max(1, min(share, quota // len(on_my_host)) if quota else share)
 
@@ -54,7 +59,8 @@ def claim(asked: HardwareSettings, team: Team) -> Hardware:
     hosts, affinities, nears, gpus, bf16, problems = zip(*everyones, strict=True)
     team.each(lambda: require_own_gpus(gpus))
     neighbours = [cores for name, cores in zip(hosts, affinities, strict=True) if name == host]
-    neighbours += [allowed] * (team.cluster.local_size - len(neighbours)) * (team.cluster.comm is not None)
+    if team.cluster.comm is not None:  # workers outside this communicator use the host's cores too
+        neighbours += [allowed] * (team.cluster.local_size - len(neighbours))
     cores = my_cores(allowed, neighbours, core_quota())
     threads, loaders = share_cores(cores, on_gpu=on_gpu, loaders=asked.loader_workers)
     _set_threads(asked, threads)
@@ -73,17 +79,28 @@ def claim(asked: HardwareSettings, team: Team) -> Hardware:
         f"This run is on the CPU, since {problem}. Install a torch for this driver, or a newer driver."
         for problem in set(problems) - {None}
     ]
-    notices += [
-        f"--exact computes on 1 of this worker's {cores} cores. Start more workers, or give --threads."
-    ] * is_wasteful
-    autotunes = not (asked.deterministic or asked.exact)
+    if is_wasteful:
+        notices.append(f"--exact computes on 1 of this worker's {cores} cores. Start more workers, or give --threads.")
     return Hardware(
-        device, precision, for_validation, threads, loaders, hosts, autotunes, tf32, placement, notices, asked.exact
+        device=device,
+        precision=precision,
+        validation_precision=for_validation,
+        threads=threads,
+        loaders=loaders,
+        hosts=hosts,
+        autotunes=not (asked.deterministic or asked.exact),
+        tf32=tf32,
+        of_loaders=placement,
+        notices=notices,
+        is_exact=asked.exact,
     )
 
 
 def _set_threads(asked: HardwareSettings, share: int) -> None:
-    """Their number decides how a sum is cut up, so in an exact run it must not follow the host."""
+    """Sets torch's thread count.
+
+    It decides the order of additions, so in an exact run it must not depend on the host.
+    """
     # torchrun sets the variable to 1 for any job with several workers on a host.
     is_unset = os.environ.get("OMP_NUM_THREADS") in ((None, "1") if launcher.is_torchrun() else (None,))
     if asked.threads or asked.exact or is_unset:
@@ -91,36 +108,41 @@ def _set_threads(asked: HardwareSettings, share: int) -> None:
 
 
 def _pin_kernels(asked: HardwareSettings) -> None:
-    """A later run in the process that does not ask for it gets torch's own choice again."""
+    """Turns on torch's deterministic algorithms if the run asks for them, or off if only an earlier run did."""
     global _has_pinned_kernels
     if asked.deterministic or asked.exact:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         _has_pinned_kernels = _has_pinned_kernels or not torch.are_deterministic_algorithms_enabled()
         torch.use_deterministic_algorithms(True)
-        # That only helps code that reads memory before it has written it, and costs a pass over every new tensor.
+        # Filling costs a pass over every new tensor, and only helps code that reads memory before writing it.
         torch.utils.deterministic.fill_uninitialized_memory = asked.deterministic  # type: ignore[attr-defined]
     elif _has_pinned_kernels:
-        torch.use_deterministic_algorithms(_has_pinned_kernels := False)
+        _has_pinned_kernels = False
+        torch.use_deterministic_algorithms(False)
 
 
 def _identify(device: torch.device) -> tuple[str, set[int]]:
-    """A GPU's identity as NCCL sees it, and the cores next to it."""
+    """Returns a GPU's identity as NCCL sees it, and the CPU cores on its NUMA node."""
     gpu: Any = torch.cuda.get_device_properties(device)
     near = cores_near(f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0")
     return f"{gpu.uuid}{os.environ.get('NCCL_HOSTID', '')}", near
 
 
 def place_loaders(loaders: int, near: set[int], on_my_host: list[set[int]]) -> Placement:
-    """On the cores of the GPU's NUMA node, unless those are too few for all the workers that share them."""
+    """Places the loaders on the cores of their GPU's NUMA node, unless those are too few for the workers
+    sharing them.
+    """
     has_room = bool(near) and my_cores(near, on_my_host, None) >= loaders
     return Placement(frozenset(near if has_room else ()), _LOADERS_NICENESS)
 
 
 def precisions(asked: str, *, on_gpu: bool, has_bf16: bool) -> tuple[str, str]:
-    """For training and for validation."""
+    """Resolves --precision, and returns the precision for training and the one for validation."""
     if asked != "auto":
         return asked, asked
-    return ("bf16" if has_bf16 else "fp16") if on_gpu else "fp32", "fp32"
+    if not on_gpu:
+        return "fp32", "fp32"
+    return "bf16" if has_bf16 else "fp16", "fp32"
 
 
 def require_own_gpus(gpus: tuple[str | None, ...]) -> None:

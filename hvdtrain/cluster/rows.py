@@ -1,4 +1,4 @@
-"""Puts the workers' batches back into the data set's order."""
+"""Gathers the workers' evaluation batches, and puts their rows back into the data set's order."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -15,8 +15,8 @@ from hvdtrain.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
-class LeftBehind:
-    """Stands for a part of a batch that is not plain data, such as a language model's cache. Using it is an error."""
+class NotSent:
+    """A placeholder for a part of a batch that cannot be sent, such as a language model's cache. Using it raises."""
 
     reason: str
 
@@ -30,7 +30,10 @@ class LeftBehind:
 
 
 def _sendable(batch: Any) -> Any:
-    """A model often returns more than its metrics read, so what cannot be sent is an error only where it is used."""
+    """Returns a batch with the parts that cannot be sent to other workers replaced by placeholders.
+
+    A model often returns more than its metrics read, so such a part is an error only if it is used.
+    """
     try:
         codec.take_apart(batch)
     except codec.NotPlainData as error:
@@ -38,12 +41,15 @@ def _sendable(batch: Any) -> Any:
             return {key: _sendable(part) for key, part in batch.items()}
         if isinstance(batch, list | tuple):
             return tuple(map(_sendable, batch))
-        return LeftBehind(str(error))
+        return NotSent(str(error))
     return batch
 
 
 def in_order(mine: Sequence[Any], cluster: Cluster, *, adjacent: bool = False) -> list[Any]:
-    """All workers' batches, on every worker, in the order in which they were assigned."""
+    """Returns all workers' batches, on every worker, in the data set's order.
+
+    With `adjacent`, each worker had a contiguous run of batches. Otherwise they were dealt out in turn.
+    """
     sent = [_sendable(batch) for batch in mine] if cluster.size > 1 else list(mine)
     by_worker = [cluster.broadcast(sent, root) for root in range(cluster.size)]
     if adjacent:
@@ -52,7 +58,7 @@ def in_order(mine: Sequence[Any], cluster: Cluster, *, adjacent: bool = False) -
 
 
 def joined(batches: Sequence[Any]) -> Any:
-    """One batch with all their rows, of the same structure."""
+    """Concatenates batches into one that has all their rows, and the same nesting of tuples and dicts."""
     first = batches[0] if batches else torch.empty(0)
     if isinstance(first, Tensor | np.ndarray):
         if len({batch.shape[1:] for batch in batches}) > 1:

@@ -1,4 +1,4 @@
-"""Which gradients are sent, in which buckets and when: a guess from earlier steps, on which all workers agree."""
+"""Plans which gradients go into which bucket, and when each is sent, from the order seen in earlier steps."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -14,36 +14,43 @@ from hvdtrain.cluster.buckets import cut
 from hvdtrain.cluster.team import Team
 
 DIFFERENT_PARAMETERS = "The workers' optimizers hold different parameters. Add a parameter on every worker alike."
-_IDLE_STEPS = 64  # after so many without a gradient, as when it is frozen, a parameter is no longer sent
+_IDLE_STEPS = 64  # a parameter that has had no gradient for so many steps, as when it is frozen, is no longer sent
 
 
 class Group(NamedTuple):
-    """A bucket's parameters."""
+    """The names of the parameters in one gradient bucket, and when the bucket is sent."""
 
     names: list[str]
-    leaves_early: bool  # when the last one's gradient lands, and not only after the backward pass
+    leaves_early: bool  # sent as soon as its last gradient arrives, and not after the backward pass
 
 
 class SendOrder:
+    """Records the order in which gradients arrive, and lets all workers agree on buckets that follow that order."""
+
     def __init__(self, team: Team) -> None:
         self._team = team
         self.members: list[str] = []  # the parameters in the buckets, in order
         self.irregular: set[str] = set()  # those whose gradients have come twice or late
-        self.is_armed = False  # for this worker's last backward pass of the step
-        self._hooks: list[tuple[Any, Any]] = []  # an autograd node, which lives only while it is held, and a handle
-        self._nodes: list[Any] = []  # autograd's, which it would otherwise make anew for each forward pass
+        self.is_armed = False  # true during this worker's last backward pass of the step
+        # Each autograd node is held with its hook's handle, or it would be freed.
+        self._hooks: list[tuple[Any, Any]] = []
+        self._nodes: list[Any] = []  # held so that autograd does not rebuild them in each forward pass
         self._arrivals: list[str] = []
-        self._idle, self._most_idle = np.zeros(0, np.int64), _IDLE_STEPS  # steps, by member
+        self._idle, self._most_idle = np.zeros(0, np.int64), _IDLE_STEPS  # each member's steps without a gradient
 
     def watch(self, named: Mapping[str, nn.Parameter]) -> None:
-        """Notes the order in which the coming pass's gradients land."""
+        """Adds hooks that record the order in which the next backward pass produces these parameters' gradients."""
         for name, parameter in named.items():
             self.after_gradient(parameter, partial(self._arrivals.append, name))
 
     def after_gradient(
         self, parameter: Tensor, action: Callable[[], None], otherwise: Callable[[], None] = lambda: None
     ) -> None:
-        """The node's hooks follow any that the user has put on the parameter, so those still see the gradient."""
+        """Calls `action` when a parameter's gradient arrives in the step's last pass, and `otherwise` in earlier
+        passes.
+
+        It runs after any hooks that the user has put on the parameter, so those still see the gradient.
+        """
         if parameter.requires_grad:
             node = get_gradient_edge(parameter).node
             self._hooks.append((node, node.register_hook(lambda *_: action() if self.is_armed else otherwise())))
@@ -54,11 +61,14 @@ class SendOrder:
         self._hooks, self._nodes, self._arrivals = [], [], []
 
     def count_idle(self, uses: NDArray[Any]) -> None:
-        """Takes, for each member, how many workers had a gradient."""
-        self._idle = (self._idle + 1) * (uses == 0)
+        """Counts each parameter's steps without a gradient, given how many workers had one for it in this step."""
+        self._idle = np.where(uses == 0, self._idle + 1, 0)
 
     def forget_idle(self) -> bool:
-        """Returns whether it did. Each time takes twice as long, so that a rare parameter does not come and go."""
+        """Stops sending parameters that have long had no gradient, and returns whether there were any.
+
+        The limit doubles each time, so that a rarely used parameter does not keep coming and going.
+        """
         if self._idle.max() <= self._most_idle:
             return False
         self.members = [name for name, idle in zip(self.members, self._idle, strict=True) if idle <= self._most_idle]
@@ -66,7 +76,10 @@ class SendOrder:
         return True
 
     def agree(self, named: Mapping[str, nn.Parameter], *, by_tensor: bool = False) -> list[Group]:
-        """For the parameters that have a gradient on any worker, or have had one lately. Removes all hooks."""
+        """Agrees with the other workers on the buckets, and removes all hooks.
+
+        The buckets hold the parameters that have a gradient on any worker, or have had one recently.
+        """
         order, regular = self._order(named)
         self.close()
         parameters = [named[name] for name in order]
@@ -80,19 +93,23 @@ class SendOrder:
         return [Group([order[n] for n in group], group is not groups[-1] and group[-1] < regular) for group in groups]
 
     def _order(self, named: Mapping[str, nn.Parameter]) -> tuple[list[str], int]:
-        """The parameters to send, of which the first so many are expected once each, and in that order."""
+        """Returns the names of the parameters to send, and how many at the front have a known, regular order of
+        arrival.
+        """
         outline = hash(tuple(parameter.shape for parameter in named.values()))
         names = list(named)
         places = {name: place for place, name in enumerate(names)}
         used = [place for place, parameter in enumerate(named.values()) if parameter.grad is not None]
         self.irregular.update(name for name, times in Counter(self._arrivals).items() if times > 1)
         irregular, arrivals = ([places[x] for x in some if x in places] for some in (self.irregular, self._arrivals))
-        outlines, *answers = zip(*self._team.gather((outline, used, irregular, arrivals)), strict=True)
+        outlines, all_used, all_irregular, all_arrivals = zip(
+            *self._team.gather((outline, used, irregular, arrivals)), strict=True
+        )
         if len(set(outlines)) > 1:
             self._team.fail_together(DIFFERENT_PARAMETERS)
-        # With no gradient anywhere, one parameter's bucket carries the tally.
-        sent = set().union(*answers[0], (places[name] for name in self.members if name in places)) or {0}
-        unsure = set().union(*answers[1])
+        # With no gradient anywhere, the first parameter is sent, so that there is a bucket to carry the tally.
+        sent = set().union(*all_used, (places[name] for name in self.members if name in places)) or {0}
+        unsure = set().union(*all_irregular)
         self.irregular = {names[place] for place in unsure}
-        regular = [place for place in max(answers[2], key=len) if place in sent and place not in unsure]
+        regular = [place for place in max(all_arrivals, key=len) if place in sent and place not in unsure]
         return [names[place] for place in (*regular, *sorted(sent - set(regular), reverse=True))], len(regular)

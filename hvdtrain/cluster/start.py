@@ -1,4 +1,4 @@
-"""Joins the job that this process was started in."""
+"""Connects this process to the other workers of its job, through Horovod or torch.distributed."""
 
 import contextlib
 import importlib
@@ -24,7 +24,10 @@ _connected: Cluster | None = None
 def connect(
     *, deterministic: bool = False, device: str = "auto", comm: Any = None, stall_timeout: float | None = None
 ) -> Cluster:
-    """The process's cluster. The first call joins the launcher's job, and one with a new `comm` that part of it."""
+    """Returns this process's cluster, and joins the launcher's job on the first call.
+
+    A call with a new MPI communicator `comm` joins that subset of the workers instead.
+    """
     global _connected
     if comm is not None:
         _require_usable(comm)
@@ -44,7 +47,7 @@ def _require_usable(comm: Any) -> None:
 
 
 def _join(deterministic: bool, device: str, comm: Any) -> Cluster:
-    launcher.processes()
+    launcher.processes()  # cached now, while the launcher is certainly alive
     if launcher.is_on_one_host():
         network.stay_on_loopback()
     on_gpu = device != "cpu" and torch.cuda.is_available()
@@ -56,8 +59,8 @@ def _join(deterministic: bool, device: str, comm: Any) -> Cluster:
 
 
 def tuning(*, on_gpu: bool, deterministic: bool) -> dict[str, str]:
-    """Environment variables that suit the situation. Any that the user has set win."""
-    chosen = {"HOROVOD_STALL_CHECK_DISABLE": "1"}  # it takes a long index for a stall. Our watchdog does not
+    """Returns the Horovod and Open MPI environment variables that suit this job. Those that the user has set win."""
+    chosen = {"HOROVOD_STALL_CHECK_DISABLE": "1"}  # Horovod mistakes long indexing for a stall
     # Horovod's coordinator wakes every millisecond, on the cores that a CPU run computes on.
     if not on_gpu and _is_our_build():
         if "HOROVOD_CYCLE_TIME" not in os.environ:  # our build can cut a long cycle short when a worker waits
@@ -70,9 +73,9 @@ def tuning(*, on_gpu: bool, deterministic: bool) -> dict[str, str]:
         # Open MPI spins while it waits, and the worker that it waits for may need that core.
         chosen["OMPI_MCA_mpi_yield_when_idle"] = "1"
     if launcher.is_elastic() and _is_our_build():
-        # How long a silent host takes to count as dead. A slow step does not count: Horovod's own thread answers.
-        # Stock Horovod would also give a joining worker no longer than this to start.
-        # On a GPU that thread itself stands still while NCCL starts, or while cuDNN's tuning holds CUDA's locks.
+        # This is how long a silent host takes to count as dead. A slow step is not silence, since Horovod's own thread
+        # answers. On a GPU, though, that thread blocks while NCCL starts or cuDNN tunes. Stock Horovod is left alone,
+        # because it would also give a joining worker no longer than this to start.
         chosen["HOROVOD_GLOO_TIMEOUT_SECONDS"] = "60" if on_gpu else "5"
     if deterministic:
         chosen["HOROVOD_FUSION_THRESHOLD"] = "0"
@@ -95,7 +98,7 @@ def _start_horovod(variables: dict[str, str], comm: Any) -> Cluster:
     for name, value in variables.items():
         os.environ.setdefault(name, value)
     cluster = HorovodCluster(comm)
-    if cluster.size == 1 < launcher.size() and not cluster.elastic and comm is None:
+    if cluster.size == 1 and launcher.size() > 1 and not cluster.elastic and comm is None:
         raise InputError(
             f"The launcher started {launcher.size()} workers, but Horovod does not connect them, so each would "
             "train alone. Start the job with horovodrun. For mpirun or srun, build Horovod against that MPI: "
@@ -106,7 +109,7 @@ def _start_horovod(variables: dict[str, str], comm: Any) -> Cluster:
 
 @heartbeat.doing("working", "importing Horovod")
 def import_problem() -> str | None:
-    """Imports Horovod. If that fails, completes the sentence "Horovod ..."."""
+    """Tries to import Horovod. Returns None if it works, and otherwise the reason, such as "is not installed"."""
     try:
         # Horovod only warns when it was built for another torch, and only prints when it was built for none.
         with warnings.catch_warnings(), contextlib.redirect_stdout(None):

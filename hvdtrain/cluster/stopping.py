@@ -1,4 +1,4 @@
-"""Notices that the job has been asked to stop. The loops act on it when they have finished a batch."""
+"""Detects that the job has been asked to stop. The training loops act on that between batches."""
 
 import contextlib
 import signal
@@ -17,7 +17,7 @@ _LOOK_EVERY = 0.25
 
 @contextlib.contextmanager
 def signals_blocked() -> Iterator[None]:
-    """A process that is started inside inherits that."""
+    """Blocks the stop signals inside the block. A process that is started there inherits the blocked signals."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
     try:
         yield
@@ -26,7 +26,7 @@ def signals_blocked() -> Iterator[None]:
 
 
 class StopRequests:
-    """While entered, turns the stop signals and the loss of the launcher into `is_requested`."""
+    """A context in which SIGTERM, SIGINT, SIGUSR1 and the launcher's death only set `is_requested`."""
 
     def __init__(self) -> None:
         self._requested_at: float | None = None
@@ -41,11 +41,12 @@ class StopRequests:
         return self
 
     def _listen_for_wakeups(self) -> None:
-        """Python runs no handler while the main thread is stuck in a library, but it does write to this socket."""
+        """Has signals written to a socket, which works even while the main thread is stuck and runs no handler."""
         ends = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._wakeup = ends
-        if (theirs := signal.set_wakeup_fd(ends[1].fileno(), warn_on_full_buffer=False)) != -1:  # an event loop's
-            self._stop_listening(theirs)
+        previous = signal.set_wakeup_fd(ends[1].fileno(), warn_on_full_buffer=False)
+        if previous != -1:  # an event loop is using it, so give it back
+            self._stop_listening(previous)
 
     def _stop_listening(self, before: int = -1) -> None:
         if ends := self._wakeup:
@@ -68,7 +69,10 @@ class StopRequests:
 
     @property
     def has_arrived(self) -> bool:
-        """`is_requested`, for another thread than the main one."""
+        """Whether a stop was requested.
+
+        Unlike `is_requested`, another thread sees this while the main thread is stuck.
+        """
         with contextlib.suppress(OSError):
             if self._wakeup and set(self._wakeup[0].recv(4096)) & set(SIGNALS):
                 return True

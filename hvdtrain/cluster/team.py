@@ -1,4 +1,4 @@
-"""Keeps the workers in agreement. One that fails stays in step just long enough to tell the others."""
+"""Keeps the workers in agreement. A worker that fails goes on to the next collective, and there tells the others."""
 
 import contextlib
 import socket
@@ -16,13 +16,13 @@ from hvdtrain.system import heartbeat
 
 T = TypeVar("T")
 
-# How long a failed worker waits to be heard. The others may be stuck in a collective that it will never
-# reach, such as one inside a user's model.
-_PATIENCE = 12.0
+# A failed worker waits this long for the next collective, and then aborts the job. The others may be stuck in a
+# collective that it will never reach, such as one inside a user's model.
+_SECONDS_BEFORE_ABORT = 12.0
 
 
 class Votes(NamedTuple):
-    """One worker's answers or, added up, how many workers said yes."""
+    """The yes-or-no flags that workers exchange in each step. Once summed, each counts the workers that said yes."""
 
     stop: int = 0
     save: int = 0
@@ -30,18 +30,20 @@ class Votes(NamedTuple):
     regroup: int = 0
     out_of_memory: int = 0
     merge: int = 0
-    batchnorm: int = 0  # its layers were called in a new way
+    batchnorm: int = 0  # its BatchNorm layers were called in a new pattern
     divisors: int = 0  # its loss may not have divided by the number of samples
     done: int = 0
     failed: int = 0
 
     @property
     def repeats_step(self) -> bool:
-        """Whether the step must be dropped, and begun again."""
+        """Whether the step must be discarded and started again."""
         return bool(self.out_of_memory or self.merge)
 
 
 class PendingVotes:
+    """A sum of the workers' votes that has been started. `result` waits for it, and raises if a worker has failed."""
+
     def __init__(self, team: "Team", pending: PendingSum) -> None:
         self._team, self._pending = team, pending
 
@@ -53,6 +55,8 @@ class PendingVotes:
 
 
 class Team:
+    """Runs work on one worker or on all, so that an error on any of them is raised on all of them."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         self._error: Exception | None = None
@@ -68,7 +72,10 @@ class Team:
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        """Holds back an error of this worker's until the next `vote` or `check`. No communication."""
+        """Catches an error in the block, and raises it on all workers at the next `vote` or `check`.
+
+        It communicates nothing itself, and the block must contain no collective.
+        """
         try:
             yield
         except Exception as error:
@@ -77,21 +84,21 @@ class Team:
             if self._error is None:
                 self._error = error
                 if self.cluster.size > 1:
-                    self._deadline = threading.Timer(_PATIENCE, ending.abort, [error])
+                    self._deadline = threading.Timer(_SECONDS_BEFORE_ABORT, ending.abort, [error])
                     self._deadline.daemon = True
                     self._deadline.start()
 
     def vote(self, votes: Votes, name: str = "votes") -> PendingVotes:
-        """Starts a count, which travels beside other traffic and never touches a GPU."""
+        """Starts summing the workers' votes on the CPU, without waiting for the result."""
         mine = torch.tensor(self.cast(votes), dtype=torch.float32, device="cpu")
         return PendingVotes(self, self.cluster.start_sum(mine, name))
 
     def cast(self, votes: Votes) -> Votes:
-        """This worker's votes, as they are to be summed."""
+        """Returns this worker's votes with `failed` filled in, ready to be summed."""
         return votes._replace(failed=self.has_failed)
 
     def count(self, sums: Iterable[float]) -> Votes:
-        """All workers' votes. If a worker has failed, raises its error on all of them."""
+        """Turns the summed votes into `Votes`. If a worker has failed, it raises that error on all workers instead."""
         votes = Votes(*map(int, sums))
         if votes.failed:
             self.check()
@@ -102,7 +109,7 @@ class Team:
         self.gather(None)
 
     def gather(self, value: T) -> list[T]:
-        """`check`, which also collects a small value from each worker."""
+        """Returns a small value from each worker, in rank order. If a worker has failed, it raises on all of them."""
         mine = self._error and Failure.of(self._error)
         answers = self.cluster.gather((mine, socket.gethostname(), value))
         heartbeat.beat()
@@ -123,18 +130,18 @@ class Team:
         raise error
 
     def fail_together(self, message: str, kind: type[HvdtrainError] = InputError) -> None:
-        """Raises an error that all workers have found at once."""
+        """Raises an error on all workers. All must call it together, having found the same problem."""
         with self.guard():
             raise kind(message)
         self.check()
 
     def each(self, work: Callable[[], T]) -> T:
-        """Does the work on every worker. All get their own result, or all raise."""
+        """Calls `work` on every worker and returns its own result. If it raises on any worker, it raises on all."""
         with self.guard():
             result = work()
         self.check()
         return result
 
     def lead(self, work: Callable[[], T]) -> T:
-        """Does the work on rank 0 alone. All get its result, or all raise."""
+        """Calls `work` on rank 0 only, and returns that result on every worker. If it raises, all workers raise."""
         return self.cluster.broadcast(self.each(lambda: work() if self.is_leader else None))

@@ -180,7 +180,7 @@ def test_a_pickle_in_place_of_an_array_is_not_read():
 
 
 def test_a_part_that_was_left_behind_gives_no_answer():
-    left = sent(rows.LeftBehind("It is a cache."))
+    left = sent(rows.NotSent("It is a cache."))
     for use in (lambda: left == left, lambda: {left}, lambda: f"{left}", lambda: bool(left), lambda: left.layers):
         with pytest.raises((InputError, AttributeError), match="It is a cache"):
             use()

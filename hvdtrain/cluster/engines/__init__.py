@@ -1,1 +1,1 @@
-"""The only code that imports Horovod, mpi4py or torch.distributed."""
+"""The back ends that carry out collectives. No other code imports Horovod, mpi4py or torch.distributed."""

@@ -1,4 +1,4 @@
-"""The cluster on Horovod. Importing this module imports Horovod."""
+"""Implements the cluster's collectives with Horovod. Importing this module imports Horovod."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ _SIGNS_OF_A_LOST_PEER = ("Horovod has been shut down", "gloo/transport")
 
 class _PendingSum(PendingSum):
     def __init__(self, tensor: Tensor, name: str) -> None:
-        # The default is to average, integers too.
+        # Horovod would average by default, even integers.
         self._handle = hvd.allreduce_async(tensor, name=name, op=hvd.Sum)
 
     def is_ready(self) -> bool:
@@ -34,11 +34,12 @@ class _PendingSum(PendingSum):
 
 
 class _Channel(Channel):
-    """A DistributedOptimizer whose one parameter has the bucket as its gradient.
+    """Sums a gradient bucket through a Horovod DistributedOptimizer, whose only parameter has the bucket as its
+    gradient.
 
     Horovod wraps an optimizer by building a new one from the parameter groups alone, which loses its state, its
-    constructor's arguments and its link to a GradScaler. So the wrapper only reduces, around an optimizer that never
-    steps, and the real one is left as it is.
+    constructor's arguments and its link to a GradScaler. So a dummy optimizer that never steps is wrapped, and the real
+    one is left as it is.
     """
 
     def __init__(self, flat: Tensor, name: str, reduction: Reduction) -> None:
@@ -53,10 +54,11 @@ class _Channel(Channel):
             op=hvd.Sum,
         )
         if reduction.use_adasum:
-            # Asked for it at once, Horovod would step inside the backward pass, which rules out clipping and scalers.
+            # Given to the constructor, Adasum would step inside the backward pass, which rules out clipping and
+            # scalers.
             self._optimizer.op = hvd.Adasum
-        # Autograd never reaches the carrier, so its hook is ours to call. Horovod's copy, in a cycle through an
-        # autograd node, would keep the bucket's memory for ever.
+        # Autograd never reaches the carrier, so we call its hook ourselves. Horovod's own copy of the hook forms a
+        # cycle through an autograd node, and would keep the bucket's memory for ever.
         self._hook, self._carrier = self._optimizer._make_hook(carrier), carrier
         self._optimizer._grad_accs.clear()
 
@@ -68,11 +70,11 @@ class _Channel(Channel):
         self._optimizer.synchronize()
 
     def __del__(self) -> None:
-        self._carrier.grad = None  # Horovod's optimizer waits for the cycle collector, and the bucket should not
+        self._carrier.grad = None  # frees the bucket now, while Horovod's optimizer waits for the cycle collector
 
 
 class _IntegerChannel(Channel):
-    """Integers cannot be a parameter's gradient, which is all that a DistributedOptimizer sends."""
+    """Sums a bucket of integers with a plain allreduce, because a DistributedOptimizer can send only gradients."""
 
     def __init__(self, flat: Tensor, name: str) -> None:
         self._flat, self._name = flat, name
@@ -103,6 +105,8 @@ def _require_adasum(device: torch.device) -> None:
 
 
 class HorovodCluster(Cluster):
+    """A job whose workers communicate through Horovod, over MPI or Gloo. It may be elastic."""
+
     def __init__(self, comm: Any = None) -> None:
         self.elastic, self.comm = launcher.is_elastic(), comm
         if comm is not None:
@@ -115,17 +119,19 @@ class HorovodCluster(Cluster):
             notification_manager.register_listener(self)
         self._fuses = hvd.is_initialized() or os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0"
         self._join()
-        self.engine = f"Horovod over {'MPI' if hvd.mpi_enabled() else 'Gloo'}"
+        self._uses_mpi = hvd.mpi_enabled()
+        self.engine = f"Horovod over {'MPI' if self._uses_mpi else 'Gloo'}"
         self.reduces_on_gpus = bool(hvd.cuda_built() or hvd.rocm_built())
 
     def _join(self) -> None:
         hvd.init(self.comm)
         self.rank, self.size = hvd.rank(), hvd.size()
         self.local_rank, self.local_size = hvd.local_rank(), hvd.local_size()
-        if self.comm is not None:  # the parts of a job share its hosts' GPUs and cores
+        if self.comm is not None:  # all communicators of a job share its hosts' GPUs and cores
             self.local_rank, self.local_size = launcher.local_rank(), launcher.local_size()
             self.group = f"-rank{self.gather(launcher.rank())[0]}"
-        # Timing decides which tensors are fused, and their place in the buffer the order of additions.
+        # Timing decides which tensors Horovod fuses, and a tensor's place in the fused buffer decides the order of
+        # additions.
         self.sums_in_fixed_order = self.size <= 2 or not self._fuses
 
     def start_sum(self, tensor: Tensor, name: str) -> PendingSum:
@@ -162,7 +168,7 @@ class HorovodCluster(Cluster):
         self._join()
 
     def on_hosts_updated(self, _timestamp: int, _change: int) -> None:
-        """Called by Horovod's notification thread, on rank 0 only."""
+        """Records that an elastic job's hosts have changed. Horovod's notification thread calls it, on rank 0 only."""
         self.members_changed = True
 
     def is_peer_loss(self, error: BaseException) -> bool:
@@ -172,7 +178,7 @@ class HorovodCluster(Cluster):
         return None if any(sign in str(error) for sign in _SIGNS_OF_A_LOST_PEER) else str(error)
 
     def abort(self, exit_code: int) -> NoReturn:
-        if self.engine.endswith("MPI"):
+        if self._uses_mpi:
             with contextlib.suppress(Exception):
                 import mpi4py
 

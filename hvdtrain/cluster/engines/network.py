@@ -1,4 +1,4 @@
-"""This host's addresses and network interfaces."""
+"""Finds this host's addresses and network interfaces, and tells the engines which interface to use."""
 
 import contextlib
 import ipaddress
@@ -12,19 +12,19 @@ _MPI_TRANSPORTS = "OMPI_MCA_btl"
 
 
 def is_reachable(address: str | None) -> bool:
-    """Whether other hosts could use the address."""
+    """Returns whether other hosts could use an IP address, which means that it is not a loopback address."""
     return address is not None and not ipaddress.ip_address(address).is_loopback
 
 
 def named_address() -> str | None:
-    """What the host's name resolves to. Debian makes that 127.0.1.1."""
+    """Returns the IP address that this host's name resolves to, or None. On Debian that is often 127.0.1.1."""
     with contextlib.suppress(OSError):
         return str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0])
     return None
 
 
 def address_towards(host: str) -> str | None:
-    """The address from which this host would reach that one. Connecting a datagram socket sends nothing."""
+    """Returns the local IP address from which this host would reach another, or None. No packet is sent."""
     with contextlib.suppress(OSError):
         family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
@@ -39,14 +39,15 @@ def interface_with(address: str | None) -> str | None:
 
 
 def interface_variables(address: str) -> dict[str, str]:
-    """Has Horovod's Gloo, torch's Gloo and NCCL use the interface of this host that has the address."""
-    if not (name := interface_with(address)):
+    """Returns the environment variables that make Gloo and NCCL use the network interface with this address."""
+    name = interface_with(address)
+    if not name:
         return {}
     return {"HOROVOD_GLOO_IFACE": name, "GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
 
 
 def stay_on_loopback() -> None:
-    """Keeps the libraries that this worker is about to start off the network. What the user has chosen wins."""
+    """Makes Gloo, NCCL and Open MPI use only loopback and shared memory, unless the user's variables say otherwise."""
     for name, value in interface_variables(LOOPBACK).items():
         os.environ.setdefault(name, value)
     # Open MPI's TCP transport listens on every interface, whichever it is told to use, and so may UCX and libfabric.

@@ -1,4 +1,4 @@
-"""What horovodrun does for a Gloo job, for workers that something else has started. It imports Horovod."""
+"""Runs the rendezvous server that horovodrun would, for Gloo workers started in another way. It imports Horovod."""
 
 import contextlib
 import secrets
@@ -15,7 +15,10 @@ from hvdtrain.cluster.engines.network import LOOPBACK, interface_variables
 
 @contextlib.contextmanager
 def meeting(own_address: str, addresses: Sequence[str]) -> Iterator[list[dict[str, str]]]:
-    """Yields each worker's environment variables. Workers with one address must stand together in the list."""
+    """Serves a Gloo rendezvous during the block, and yields each worker's environment variables.
+
+    `addresses` has one entry for each worker, and workers on the same host must be adjacent in it.
+    """
     is_local = set(addresses) == {own_address}
     if len(set(addresses)) == 1:  # the workers reach each other on loopback, even if this process is elsewhere
         addresses = [LOOPBACK] * len(addresses)

@@ -1,1 +1,1 @@
-"""`hvdtrain.launch`: local workers, started from a script or a notebook."""
+"""Implements `hvdtrain.launch`, which starts local workers from a script or a notebook."""

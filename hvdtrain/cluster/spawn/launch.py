@@ -1,4 +1,4 @@
-"""Starts the workers, and turns how they ended into a result or an error."""
+"""Runs a function on local worker processes, and returns its result or raises its error."""
 
 import contextlib
 import itertools
@@ -23,15 +23,16 @@ from hvdtrain.system.address import with_secrets
 
 T = TypeVar("T")
 
-_SECONDS_FOR_THE_CAUSE = 5.0  # after a worker has only said that another has failed
+_SECONDS_FOR_THE_CAUSE = 5.0  # to wait for the real error, after a worker has only reported that another failed
 _numbers = itertools.count(1)
 
 
 @redacting()
 def launch(function: Callable[..., T], workers: int, *, args: Iterable[Any] = ()) -> T:
-    """Calls `function(*args)` on so many new processes of this host, as one job, and returns rank 0's result.
+    """Calls `function(*args)` on `workers` new processes of this host, as one job, and returns rank 0's result.
 
-    It shows their output, and raises the error of the first that fails. An interrupt lets a run save, and ends all.
+    It shows their output, and raises the error of the first that fails. An interrupt lets a run save, and then ends all
+    workers.
     """
     if not callable(function):
         raise InputError("launch takes a function, not what it returns. Write launch(train, workers=2, args=(x,)).")
@@ -48,13 +49,15 @@ def launch(function: Callable[..., T], workers: int, *, args: Iterable[Any] = ()
         with Workers([own | number for own in variables], worker.__name__, folder) as job:
             failed: list[int] = []
             while job.running and all(worker.is_echo(folder, rank) for rank in failed):
-                if not (ended := job.wait(_SECONDS_FOR_THE_CAUSE if failed else None)):
+                ended = job.wait(_SECONDS_FOR_THE_CAUSE if failed else None)
+                if not ended:
                     break
                 failed += [rank for rank in ended if job.code(rank)]
             if failed:
                 rank = min(failed, key=partial(worker.is_echo, folder))
                 raise _error(folder, rank, job.code(rank))
-        if not (result := folder / worker.RESULT).exists():
+        result = folder / worker.RESULT
+        if not result.exists():
             raise HvdtrainError("Worker 0 exited before its function returned, so there is no result.")
         with result.open("rb") as file:  # our own worker has written it, in a folder that only this user can enter
             return pickle.load(file)
@@ -83,7 +86,9 @@ def _send(call: Callable[[], Any], folder: Path) -> None:
 
 
 def _error(folder: Path, rank: int, code: int) -> BaseException:
-    if not (path := worker.error_file(folder, rank)).exists():
+    """Returns the exception that a failed worker raised, or one that says how its process ended."""
+    path = worker.error_file(folder, rank)
+    if not path.exists():
         if code == 128 + signal.SIGTERM:
             return HvdtrainError(f"Worker {rank} was asked to stop. A run resumes if it is given the same output.")
         how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
@@ -92,7 +97,7 @@ def _error(folder: Path, rank: int, code: int) -> BaseException:
     words, trace, pickled = pickle.loads(path.read_bytes())
     try:
         error = pickle.loads(pickled)
-    except Exception:  # as when its constructor takes other arguments than it keeps
+    except Exception:  # unpickling fails if the exception's constructor does not take its `args`
         error = HvdtrainError(words)
     error.add_note(f"It was raised on worker {rank}.\n{trace}".rstrip())
     return error

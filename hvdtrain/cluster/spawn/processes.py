@@ -1,4 +1,4 @@
-"""A launch's processes: their output, their exits, and that none is left behind."""
+"""Starts the worker processes of `hvdtrain.launch`, relays their output, and makes sure that none is left behind."""
 
 import codecs
 import contextlib
@@ -19,14 +19,17 @@ _LONGEST_LINE = 1 << 16
 
 
 class _Output:
-    """Copies a worker's pipe to a stream of ours. A notebook shows only what goes through `sys.stdout`."""
+    """Copies a worker's pipe to our `sys.stdout` or `sys.stderr`, since a notebook shows only what goes
+    through those.
+    """
 
     def __init__(self, rank: int, stream: str) -> None:
-        self._prefix, self._stream, self._unfinished = f"[{rank}] " * bool(rank), stream, ""
+        self._prefix = f"[{rank}] " if rank else ""
+        self._stream, self._unfinished = stream, ""
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, content: bytes) -> None:
-        """In whole lines, so that workers do not mix. A progress bar's carriage return ends one too."""
+        """Prints a worker's output in whole lines, so that workers do not mix. A carriage return also ends a line."""
         lines = (self._unfinished + self._decoder.decode(content, not content)).splitlines(keepends=True)
         is_unfinished = content and lines and lines[-1][-1] not in "\r\n" and len(lines[-1]) < _LONGEST_LINE
         self._unfinished = lines.pop() if is_unfinished else ""
@@ -34,6 +37,8 @@ class _Output:
 
 
 class Workers:
+    """The worker processes of one launch. They start when the `with` block begins, and are killed when it ends."""
+
     def __init__(self, variables: Sequence[dict[str, str]], module: str, folder: Path) -> None:
         self._variables, self._module, self._folder = variables, module, folder
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -70,13 +75,17 @@ class Workers:
     def _show(self, timeout: float) -> bool:
         ready = self._pipes.select(timeout)
         for pipe, _ in ready:
-            pipe.data.add(content := os.read(pipe.fd, _LONGEST_LINE))
+            content = os.read(pipe.fd, _LONGEST_LINE)
+            pipe.data.add(content)
             if not content:
                 self._pipes.unregister(pipe.fileobj)
         return bool(ready)
 
     def wait(self, timeout: float | None) -> list[int]:
-        """Shows the output until workers have ended, and returns their ranks."""
+        """Relays output until at least one worker has exited, and returns those ranks.
+
+        After `timeout` it returns none.
+        """
         began = time.monotonic()
         while timeout is None or time.monotonic() - began < timeout:
             self._show(0.05)
@@ -86,7 +95,7 @@ class Workers:
         return []
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """A second interrupt does not wait."""
+        """Kills the workers. After Ctrl-C they first get a minute to save, which a second Ctrl-C cuts short."""
         try:
             if kind and issubclass(kind, KeyboardInterrupt):
                 for rank in self.running:
@@ -101,7 +110,8 @@ class Workers:
         descendants: list[psutil.Process] = []  # loaders have sessions of their own
         for process in self._processes:
             with contextlib.suppress(psutil.Error):
-                descendants += psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+                if process.poll() is None:
+                    descendants += psutil.Process(process.pid).children(recursive=True)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         for descendant in descendants:
@@ -111,6 +121,6 @@ class Workers:
             cleanup.callback(self._pipes.close)
             for process in self._processes:
                 cleanup.enter_context(process).wait()
-            deadline = time.monotonic() + 1  # something that has escaped may write for ever
+            deadline = time.monotonic() + 1  # a process that escaped the kill could write for ever
             while self._show(0) and time.monotonic() < deadline:
                 pass

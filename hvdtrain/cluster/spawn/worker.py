@@ -1,4 +1,4 @@
-"""The program of a launched worker, and the files through which it hears and answers."""
+"""The program that a worker of `hvdtrain.launch` runs. It gets its function and returns its result through files."""
 
 import contextlib
 import os
@@ -25,7 +25,7 @@ def error_file(folder: Path, rank: int) -> Path:
 
 
 def is_echo(folder: Path, rank: int) -> bool:
-    """Whether its error only says that another worker has failed."""
+    """Returns whether a worker's error was only the consequence of another worker's failure."""
     return (folder / f"echo-{rank}").exists()
 
 
@@ -67,8 +67,9 @@ def _report(error: Exception, folder: Path, rank: int) -> None:
 
 
 def _end_with_parent(pipe: int, folder: Path) -> None:
+    """Waits until the launching process has died, and then stops this worker, with a minute to save."""
     os.read(pipe, 1)
     shutil.rmtree(folder, ignore_errors=True)
-    os.kill(os.getpid(), signal.SIGTERM)  # at which a run saves
+    os.kill(os.getpid(), signal.SIGTERM)  # a run saves a checkpoint on this signal
     time.sleep(_SECONDS_AS_AN_ORPHAN)
     os.killpg(0, signal.SIGKILL)

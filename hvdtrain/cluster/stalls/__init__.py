@@ -1,1 +1,1 @@
-"""Ends a job in which nothing advances, and says where it stands. `watchdog.py` is the way in."""
+"""Ends a job in which no worker makes progress, and says where each is stuck. Start reading at `watchdog.py`."""

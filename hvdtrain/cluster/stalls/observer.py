@@ -1,4 +1,4 @@
-"""Looks at the training thread from another: how long it has not advanced, and what it is doing."""
+"""Observes the training thread from another thread: how long it has made no progress, and what it is doing."""
 
 import contextlib
 import gc
@@ -21,12 +21,13 @@ _COMPILER = tuple(
     for name in ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "_inductor/async_compile.py")
 )
 _COMPILING = Activity("working", "compiling")
+_STARTING_LOADERS = Activity("working", "starting its loaders")
 _OUR_THREADS = ("checkpoint", "index")
 _SHOWN_FRAMES = 8
 
 
 def _stacks() -> dict[int, list[FrameType]]:
-    """Each thread's, from the innermost frame."""
+    """Returns each thread's stack by its id, with the innermost frame first."""
     # Python 3.11 may collect garbage while it makes a frame's object, and a finalizer lets that frame's thread run on.
     collects = gc.isenabled()
     gc.disable()
@@ -38,27 +39,23 @@ def _stacks() -> dict[int, list[FrameType]]:
 
 
 def _activity(frames: list[FrameType]) -> Activity:
-    """The innermost that is known."""
-    marked = [known for frame in frames if (known := heartbeat.activities.get(frame.f_code))]
+    """Works out from a thread's stack what it is doing. The innermost frame that says anything decides."""
+    marked = [heartbeat.activities[frame.f_code] for frame in frames if frame.f_code in heartbeat.activities]
     for frame in frames:
         if known := heartbeat.activities.get(frame.f_code):
             return known
         if frame.f_code.co_filename.startswith("<frozen importlib"):  # which takes minutes on some file systems
             return Activity("working", "importing a library")
         if frame.f_code.co_filename.startswith(_ENGINES):
-            return next(
-                (one for one in marked if one.kind == "patient"), Activity("waiting", "waiting for the other workers")
-            )
-    is_ours = any(frame.f_code.co_filename.startswith(_PACKAGE) for frame in frames)
-    return (
-        Activity("computing", "computing, or waiting for its device")
-        if is_ours
-        else Activity("users", "in your own code")
-    )
+            patient = [one for one in marked if one.kind == "patient"]
+            return patient[0] if patient else Activity("waiting", "waiting for the other workers")
+    if any(frame.f_code.co_filename.startswith(_PACKAGE) for frame in frames):
+        return Activity("computing", "computing, or waiting for its device")
+    return Activity("users", "in your own code")
 
 
 class Observer:
-    """It watches the thread that made it."""
+    """Tracks the progress and the activity of the thread that created it, and of that worker's loaders."""
 
     def __init__(self) -> None:
         self._thread, self._native_id = threading.get_ident(), threading.get_native_id()
@@ -66,45 +63,50 @@ class Observer:
         self._used = 0.0
         self.activity = Activity("computing", "starting")
 
-    def excuse(self) -> None:
+    def reset_idle(self) -> None:
+        """Counts this moment as progress, so that the idle time starts again from zero."""
         self._advanced_at = time.monotonic()
 
     @property
     def idle(self) -> float:
-        beats = (signs.last_beat for signs in (heartbeat.own, *heartbeat.of_loaders))
+        """The seconds since this worker or one of its loaders last made progress."""
+        beats = (process.last_beat for process in (heartbeat.own, *heartbeat.of_loaders))
         return max(0.0, time.monotonic() - max(self._advanced_at, *beats))
 
     def look(self) -> None:
+        """Updates `activity` from the thread's stack. Long work that has used processor time counts as progress."""
         stacks = _stacks()
         before, self.activity = self.activity, _activity(stacks.get(self._thread, []))
         # On a GPU, the backward pass is compiled in autograd's thread.
         if any(frame.f_code.co_filename.endswith(_COMPILER) for stack in stacks.values() for frame in stack):
             self.activity = _COMPILING
-        elif self.activity.kind == "loading" and not all(signs.last_beat for signs in heartbeat.of_loaders):
-            self.activity = Activity("working", "starting its loaders")
+        elif self.activity.kind == "loading" and not all(process.last_beat for process in heartbeat.of_loaders):
+            self.activity = _STARTING_LOADERS
         used, is_working = self._used, self.activity.kind == "working"
         self._used = self._processor_time() if is_working else used
         if self._used != used or (before.kind in ("users", "patient") and before != self.activity):
-            self.excuse()
-        reads = [what for signs in (heartbeat.own, *heartbeat.of_loaders) for what in signs.reads()]
+            self.reset_idle()
+        reads = [what for process in (heartbeat.own, *heartbeat.of_loaders) for what in process.reads()]
         if reads and self.activity.kind not in ("users", "waiting"):
-            self.activity = Activity(
-                "loading", f"blocked in reading {reads[0]}" + f" and {len(reads) - 1} more" * (len(reads) > 1)
-            )
+            more = f" and {len(reads) - 1} more" if len(reads) > 1 else ""
+            self.activity = Activity("loading", f"blocked in reading {reads[0]}{more}")
 
     def _processor_time(self) -> float:
-        """Of our own threads alone: the engine's are never still. A thread that is blocked uses none at all."""
+        """Returns the processor time of the training thread and our helper threads. The engine's threads never rest.
+
+        While compiling or starting loaders, the time of child processes counts too.
+        """
         helpers = [thread.native_id or 0 for thread in threading.enumerate() if thread.name.startswith(_OUR_THREADS)]
         used = 0.0
         for native_id in (self._native_id, *helpers):
             # Linux's id of a thread's clock. pthread_getcpuclockid would crash on a thread that has just ended.
             with contextlib.suppress(OSError):
                 used += time.clock_gettime(~native_id << 3 | 6)
-        for child in (
-            psutil.Process().children(recursive=True) if self.activity.words.startswith(("compil", "start")) else ()
-        ):
-            with contextlib.suppress(psutil.Error):
-                used += sum(child.cpu_times()[:2]) if "sentinel" not in " ".join(child.cmdline()) else 0
+        if self.activity in (_COMPILING, _STARTING_LOADERS):
+            for child in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    if "sentinel" not in " ".join(child.cmdline()):
+                        used += sum(child.cpu_times()[:2])
         return used
 
     def stack(self) -> str:

@@ -1,4 +1,4 @@
-"""How the workers' watchdogs reach each other while the engine is stuck: a line of JSON each way, over TCP."""
+"""Lets the workers' watchdogs reach each other while the engine is stuck, with one line of JSON each way over TCP."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,8 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Peer(NamedTuple):
+    """Where another worker's watchdog listens, and the key that it requires in each request."""
+
     rank: int
     host: str
     addresses: list[str]
@@ -32,7 +34,9 @@ class Peer(NamedTuple):
 
 
 def _network() -> str:
-    """The same for processes that share a loopback interface."""
+    """Returns an id of this process's network namespace, which is equal for processes that share a loopback
+    interface.
+    """
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
     return socket.gethostname()
@@ -45,13 +49,16 @@ def _addresses() -> list[str]:
 
 
 def meet(cluster: Cluster) -> tuple[socket.socket, list[Peer]]:
-    """This worker's listener, and everyone's address. All must call it together."""
-    networks = cluster.gather(mine := _network())
+    """Opens this watchdog's listening socket, and returns it with every worker's address. All must call it together."""
+    mine = _network()
+    networks = cluster.gather(mine)
     if len(set(networks)) == 1:
         listener = socket.create_server((_LOOPBACK, 0))
     else:
-        family = socket.AF_INET6 if (both := socket.has_dualstack_ipv6()) else socket.AF_INET
-        listener = socket.create_server(("", 0), family=family, dualstack_ipv6=both)
+        both = socket.has_dualstack_ipv6()
+        listener = socket.create_server(
+            ("", 0), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both
+        )
     own = Peer(cluster.rank, socket.gethostname(), _addresses(), listener.getsockname()[1], secrets.token_hex(16))
     peers = cluster.gather(own)
     # An address that several hosts have, such as Docker's bridge, leads to none of the others.
@@ -101,7 +108,7 @@ async def _ask(peer: Peer, message: Message) -> Message | str:
 
 
 async def ask(peers: Sequence[Peer], message: Message) -> list[Message | str]:
-    """Each one's answer; or "gone" if its port is closed, or "silent"."""
+    """Sends a message to each peer and returns the answers: "gone" for a closed port, and "silent" for no reply."""
     turns = asyncio.Semaphore(_AT_ONCE)
 
     async def in_turn(peer: Peer) -> Message | str:

@@ -1,6 +1,6 @@
-"""A small program beside each worker, which kills it when it is frozen so deeply that its own watchdog stands still.
+"""A small process beside each worker, which kills the worker if it is so frozen that even its watchdog has stopped.
 
-The watchdog writes a line of JSON to it at every tick. It runs without the package, so that it starts in no time.
+The watchdog writes it a line of JSON at every tick. It does not import hvdtrain, so that it starts at once.
 """
 
 import contextlib
@@ -34,8 +34,9 @@ def _kill(worker: int, orders: dict[str, Any], seconds: float) -> None:
     message = f"{orders['name']} has been frozen for {seconds:.0f} s, and is killed. {orders['outcome']}"
     with contextlib.suppress(OSError):
         os.write(2, f"hvdtrain: error: {message}\n".encode())
-    # In a process of its own, since the folder's mount may be what has died.
-    if (status := orders["status"]) and not os.fork():
+    # The status is written in a child process, since the run folder's mount may be what has hung.
+    status = orders["status"]
+    if status and os.fork() == 0:
         with contextlib.suppress(OSError, ValueError):
             if json.loads(Path(status["path"]).read_bytes())["state"] == "running":
                 new = Path(status["path"]).with_name(".status.new")
@@ -56,13 +57,16 @@ def main(worker: int) -> None:
         signal.signal(number, lambda number, _: signals.append(number))
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     orders: dict[str, Any] = {}
-    unread, silent = b"", 0.0  # counted in ticks, so that time for which the whole job is suspended is left out
+    unread, silent = b"", 0.0  # silence is counted in ticks, so a suspension of the whole job does not count
     while os.getppid() == worker:
         if select.select([0], [], [], _TICK)[0]:
-            if not (received := os.read(0, 1 << 16)):
+            received = os.read(0, 1 << 16)
+            if not received:
                 return
             *lines, unread = (unread + received).split(b"\n")
-            orders, silent = json.loads(lines[-1]) if lines else orders, 0
+            if lines:
+                orders = json.loads(lines[-1])
+            silent = 0
         elif orders:
             silent += _TICK
             if_stopped = orders["after_a_signal" if signals else "if_stopped"]

@@ -1,7 +1,7 @@
-"""A thread in each worker, which ends the job when no worker has advanced for --stall-timeout.
+"""A thread in each worker, which ends the job when no worker has made progress for --stall-timeout.
 
-Watchdogs do not talk while all is well. Once one has been idle for a while it asks those of lower rank, and the lowest
-that answers is the judge: it asks everyone, speaks, writes the status, and has all end.
+Watchdogs do not communicate while all is well. One that has been idle for a while asks those of lower rank, and the
+lowest that answers is the *judge*: it asks everyone, prints the cause, writes the status, and tells all to exit.
 """
 
 import asyncio
@@ -40,17 +40,19 @@ _ABSENT = {
     "unknown": "out of reach",
 }
 
-# A run's status file, and what it would say in this state and with this exit code and message.
+# Given a state, an exit code and a message, returns the path of the run's status file and its content.
 Status = Callable[[str, int, str], tuple[Path, dict[str, Any]] | None]
 
 
 class Watchdog:
-    """Use it in a `with` block, in the thread that does the work. None is the default timeout, and 0 turns it off."""
+    """Watches the thread that enters its `with` block, and ends the job if all workers stall.
+
+    A timeout of None means the default, and 0 turns the watchdog off.
+    """
 
     def __init__(self, seconds: float | None, stop: StopRequests | None = None) -> None:
-        self._rules = Rules(
-            verdict.DEFAULT_SECONDS if seconds is None else seconds or math.inf, bool(seconds), launcher.is_elastic()
-        )
+        timeout = verdict.DEFAULT_SECONDS if seconds is None else seconds or math.inf
+        self._rules = Rules(seconds=timeout, is_strict=bool(seconds), is_elastic=launcher.is_elastic())
         self._stop, self._is_asked_to_stop = stop, False
         self._cluster: Cluster | None = None
         self._peers: list[Peer] | None = None if launcher.is_launched() else []  # None until they have met
@@ -58,9 +60,9 @@ class Watchdog:
         self._answered: dict[int, float] = {}  # when each peer is known to have advanced
         self._server: asyncio.Server | None = None
         self._warn_at = self._ask_at = 0.0
-        self._has_verdict = False  # from another judge
+        self._has_verdict = False  # another worker has judged, and told this one to exit
         self.status: Status = lambda *_: None
-        self.publish: Callable[[], None] | None = None  # that file, once it is written
+        self.publish: Callable[[], None] | None = None  # uploads the status file, once it is written
 
     def __enter__(self) -> Self:
         self._observer, self._loop = Observer(), asyncio.new_event_loop()
@@ -81,7 +83,8 @@ class Watchdog:
     async def _close(self) -> None:
         if self._server:
             self._server.close()
-        for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
 
@@ -93,7 +96,10 @@ class Watchdog:
         self._sentinel.communicate()
 
     def meet(self, cluster: Cluster) -> None:
-        """All workers call it together, and again when they have changed."""
+        """Exchanges addresses with the other watchdogs.
+
+        All workers call it together, and again after an elastic resize.
+        """
         self._cluster, self._peers = cluster, None
         if cluster.size == 1:
             self._peers = []
@@ -109,16 +115,21 @@ class Watchdog:
         self._peers, self._answered = everyone, dict.fromkeys(range(len(everyone)), time.monotonic())
 
     async def _try_the_network(self) -> None:
-        """Behind a firewall, every other host would seem frozen."""
+        """Tests that a watchdog on another host can be reached.
+
+        Behind a firewall, every other host would seem frozen.
+        """
         everyone = self._peers or []
         others = [
             peer for peer in everyone[self._rank :] + everyone if peer.addresses != everyone[self._rank].addresses
         ]
-        for _ in range(3 if others else 0):
+        if not others:
+            return
+        for _ in range(3):
             self._reachable = not isinstance((await peers.ask(others[:1], {}))[0], str)
             if self._reachable:
                 return
-        if others and self._rank == 0:
+        if self._rank == 0:
             note(f"The watchdog cannot reach {others[0].host}, so a stall there may only earn a warning.")
 
     @property
@@ -127,8 +138,15 @@ class Watchdog:
 
     def _report(self) -> Report:
         kind, words = self._observer.activity
-        place = self._rank, socket.gethostname(), self._observer.idle
-        return Report(*place, kind, words, self._is_asked_to_stop, self._observer.stack())
+        return Report(
+            rank=self._rank,
+            host=socket.gethostname(),
+            idle=self._observer.idle,
+            kind=kind,
+            words=words,
+            is_asked_to_stop=self._is_asked_to_stop,
+            stack=self._observer.stack(),
+        )
 
     def _answer(self, message: Message) -> Message:
         if "exit_code" in message:
@@ -140,15 +158,15 @@ class Watchdog:
     async def _watch(self) -> None:
         rounds: asyncio.Task[None] | None = None
         while True:
-            # Where other workers can judge, they go first, since they can say where everyone stands.
+            # The sentinel waits longer if other workers can judge, since their message says where everyone is.
             self._feed_sentinel(self._rules.seconds + (0 if self._rules.is_elastic or self._peers == [] else 15))
             slept_at = time.monotonic()
             await asyncio.sleep(_TICK)
             if time.monotonic() - slept_at > 10 * _TICK:  # the job was suspended, or a library has held Python's lock
-                self._observer.excuse()
+                self._observer.reset_idle()
             self._is_asked_to_stop |= bool(self._stop and self._stop.has_arrived)
             if self._observer.idle < _TICK:
-                self._is_asked_to_stop = False  # the training thread sees to it. A fork's signals arrive here too
+                self._is_asked_to_stop = False  # the training thread handles it, and it may have been a fork's signal
                 continue
             self._observer.look()
             idle = self._observer.idle
@@ -159,6 +177,7 @@ class Watchdog:
                 rounds = asyncio.create_task(self._round())
 
     def _feed_sentinel(self, seconds: float) -> None:
+        """Tells the sentinel process that this worker is alive, and to kill it after `seconds` of silence."""
         status = self.status("failed", EXIT_CODE, "") if self._rank == 0 and not self._rules.is_elastic else None
         orders = {
             "name": f"Worker {self._rank} on {socket.gethostname()}",
@@ -173,9 +192,12 @@ class Watchdog:
             os.write(self._sentinel.stdin.fileno(), json.dumps(orders).encode() + b"\n")
 
     async def _is_judge(self) -> bool:
+        """Returns whether no watchdog of a lower rank answers, so that this one must judge the job."""
         lower, begin = (self._peers or [])[: self._rank], 0
-        while begin < len(lower):  # as a rule the first answers
-            answers = await peers.ask(lower[begin : (begin := 8 * begin + 1)], {"stop": self._is_asked_to_stop})
+        while begin < len(lower):  # rank 0 usually answers, so ask in growing groups
+            end = 8 * begin + 1
+            answers = await peers.ask(lower[begin:end], {"stop": self._is_asked_to_stop})
+            begin = end
             if not all(isinstance(answer, str) for answer in answers):
                 return False
         return True
@@ -198,11 +220,16 @@ class Watchdog:
         return sorted([own, *reports])
 
     async def _round(self) -> None:
-        if await self._is_judge() and (found := verdict.judge(reports := await self._reports(), self._rules)):
+        if not await self._is_judge():
+            return
+        reports = await self._reports()
+        if found := verdict.judge(reports, self._rules):
             await self._act(found, reports)
 
     async def _look_for_frozen(self) -> None:
-        """Gloo gives up on a frozen worker by itself, but cannot say which it is."""
+        """Finds and reports a frozen worker after a collective has failed, since Gloo cannot say which one it gave up
+        on.
+        """
         deadline = time.monotonic() + 3 * peers.PATIENCE
         while not await self._is_judge():
             if time.monotonic() > deadline:
@@ -215,31 +242,31 @@ class Watchdog:
 
     async def _act(self, found: Verdict, reports: list[Report]) -> None:
         if self._has_verdict:
-            return await asyncio.sleep(peers.PATIENCE)  # by when this process has ended
+            return await asyncio.sleep(peers.PATIENCE)  # this process exits meanwhile
         cause = verdict.cause(found)
         if found.action == "warn":
             if found.idle >= self._warn_at and (self._peers is not None or launcher.local_rank() == 0):
                 self._warn_at = 2 * found.idle
-                is_users = found.culprits[0].kind == "users"
-                note(f"{cause} The job waits." + " With --stall-timeout given, it would end." * is_users)
+                hint = " With --stall-timeout given, it would end." if found.culprits[0].kind == "users" else ""
+                note(f"{cause} The job waits.{hint}")
             return
         code = Stopped.exit_code if found.is_stop else EXIT_CODE
         advice = "" if found.is_stop else " If it is merely slow, raise --stall-timeout."
         message = f"{cause} {_OUTCOMES[found.action]}{advice}"
-        _briefly(lambda: say(f"{verdict.whereabouts(reports)}\nhvdtrain: error: {message}", sys.stderr))
+        _with_timeout(lambda: say(f"{verdict.whereabouts(reports)}\nhvdtrain: error: {message}", sys.stderr))
         if found.action == "end":
-            _briefly(lambda: self._write_status("stopped" if found.is_stop else "failed", code, message))
+            _with_timeout(lambda: self._write_status("stopped" if found.is_stop else "failed", code, message))
         ranks = {
             report.rank for report in (found.culprits if found.action == "drop" else reports) if report.kind != "silent"
         }
         await peers.ask([peer for peer in self._peers or () if peer.rank in ranks - {self._rank}], {"exit_code": code})
         if self._rank in ranks:
             self._exit(code)
-        self._observer.excuse()
+        self._observer.reset_idle()
 
     def _write_status(self, state: str, code: int, message: str) -> None:
         if status := self.status(state, code, message):
-            if self._rank == 0:  # the first index comes before the folder
+            if self._rank == 0:  # a stall during indexing comes before the run's folder is made
                 status[0].parent.mkdir(parents=True, exist_ok=True)
             files.write_text(status[0], json.dumps(status[1], indent=2) + "\n")
             if self.publish:
@@ -258,20 +285,23 @@ class Watchdog:
 
 @contextlib.contextmanager
 def watching(cluster: Cluster, seconds: float | None) -> Iterator[None]:
-    """For work without a run's folder. All workers enter it together."""
+    """Runs a watchdog around work that has no run folder, such as evaluation. All workers enter it together."""
     with Watchdog(seconds) as watchdog:
         watchdog.meet(cluster)
         yield
 
 
-def _briefly(action: Callable[[], None]) -> None:
-    """The disk or the pipe may be what is stuck."""
+def _with_timeout(action: Callable[[], None]) -> None:
+    """Runs an action in a thread and waits only a few seconds for it, since the disk or the pipe may be what
+    is stuck.
+    """
 
     def attempt() -> None:
         with contextlib.suppress(OSError):
             action()
 
-    (thread := threading.Thread(target=attempt, daemon=True)).start()
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
     thread.join(peers.PATIENCE)
 
 

@@ -29,15 +29,20 @@ class LoaderCopies:
         """Records the state of the data sets at the moment when the loaders got their copies."""
         self._since = time.monotonic()
         if self._may_change:
-            self._quick_snapshot, self._full_snapshot = changes.outline(self._owners), changes.survey(self._owners)
+            self._quick_snapshot, self._full_snapshot = (
+                changes.quick_snapshot(self._owners),
+                changes.full_snapshot(self._owners),
+            )
 
     def has_changed(self, *, thorough: bool) -> bool:
         """Returns whether the user's code has changed a data set.
 
         Only a `thorough` check reads long lists and large arrays.
         """
-        before, self._quick_snapshot = self._quick_snapshot, changes.outline(self._owners)
-        return before != self._quick_snapshot or (thorough and changes.survey(self._owners) != self._full_snapshot)
+        before, self._quick_snapshot = self._quick_snapshot, changes.quick_snapshot(self._owners)
+        return before != self._quick_snapshot or (
+            thorough and changes.full_snapshot(self._owners) != self._full_snapshot
+        )
 
     def first_mismatch(self, loader: Loader) -> UserSplit | None:
         """Returns a data set that gives different samples in a loader process than in this one, or None.

@@ -1,1 +1,1 @@
-"""Data sets that the user hands in, as a plain loop would see them."""
+"""Supports the Dataset and IterableDataset objects that users pass in, with the behaviour of a plain PyTorch loop."""

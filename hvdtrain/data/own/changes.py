@@ -1,4 +1,4 @@
-"""Tells whether a data set has changed since its loaders got their copy."""
+"""Takes snapshots of a user's data set, to tell whether it has changed since the loaders got their copies."""
 
 import pickle
 import zlib
@@ -15,18 +15,19 @@ _MOST_PARTS, _MOST_ITEMS, _SMALL_BYTES = 300, 32, 1 << 14
 _MOST_PARTS_WITH_CODE = 5_000
 
 
-def outline(owners: Any) -> list[Any]:
-    """Returns a value that changes with the attributes near the top. It is quick enough to take after every step."""
+def quick_snapshot(owners: Any) -> list[Any]:
+    """Returns a value that changes when a data set's top-level attributes do. It is quick enough for every step."""
     return [_mark(part) for part in parts(owners, most=_MOST_PARTS, most_items=_MOST_ITEMS, with_code=False)]
 
 
-def survey(owners: Any) -> object:
-    """Returns a value that changes with all that a loader is sent, and with the variables that its code reads."""
+def full_snapshot(owners: Any) -> object:
+    """Returns a value that changes with anything in the pickled data set, or with a variable that its code reads."""
     found = parts(owners, most=_MOST_PARTS_WITH_CODE, most_items=_MOST_ITEMS)
     return _checksum(owners), [_mark(part) for part in found]
 
 
 def _mark(part: Any) -> Any:
+    """Returns a cheap stand-in for one object, which changes if the object is replaced or, where it shows, modified."""
     if isinstance(part, PLAIN):
         return part if part == part else "NaN"
     if isinstance(part, Tensor):
@@ -45,7 +46,7 @@ class _Checksum:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """torch would copy each tensor first, and name it after its address."""
+        """Pickles a tensor as its shape and bytes. torch's own way would copy it, and include its memory address."""
         if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_quantized:
             return tuple, ([value.shape, value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()],)
         return super().reducer_override(value)

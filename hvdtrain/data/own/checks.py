@@ -1,4 +1,4 @@
-"""What must hold for the user's own data sets before a run begins."""
+"""Checks before a run that the user's own data sets agree between workers, with each other, and with a resumed run."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -14,6 +14,8 @@ SampledTargets = dict[str, list[float]]  # by the data set's name
 
 
 class _Reading(NamedTuple):
+    """What one worker sees in a data set: a checksum of its indices and targets, and a few samples, each read twice."""
+
     selection: int
     first: Sketches
     second: Sketches  # the same samples, read again
@@ -24,9 +26,9 @@ class _Reading(NamedTuple):
 
 
 def require_same_samples(splits: Iterable[Split | None], team: Team, *, exact: bool) -> SampledTargets:
-    """Refuses data that differs between the workers, and returns the targets that a resume can check.
+    """Refuses data sets that differ between the workers. All workers call it together.
 
-    All workers call it together.
+    It returns a summary of a few targets, which checkpoints store so that a resume can check them.
     """
     sampled = {}
     for split in (split for split in splits if isinstance(split, UserSplit)):
@@ -36,13 +38,13 @@ def require_same_samples(splits: Iterable[Split | None], team: Team, *, exact: b
                 f"--exact needs samples that repeat, but {split.title} gave other values when they were read again. "
                 "Draw from the global generators or from one that the data set keeps, not from a new unseeded one."
             )
-        inputs_repeat = not any(_share_unlike(x.first.inputs, x.second.inputs) for x in readings)
-        targets_repeat = not any(_share_unlike(x.first.targets, x.second.targets) for x in readings)
+        inputs_repeat = not any(_fraction_different(x.first.inputs, x.second.inputs) for x in readings)
+        targets_repeat = not any(_fraction_different(x.first.targets, x.second.targets) for x in readings)
         ours = readings[0]
         for rank, theirs in enumerate(readings):
-            # A few inputs may differ by an augmentation that we cannot seed, and that is too rare to have shown.
-            has_other_inputs = inputs_repeat and _share_unlike(ours.first.inputs, theirs.first.inputs) > 0.5
-            has_other_targets = targets_repeat and _share_unlike(ours.first.targets, theirs.first.targets)
+            # A few inputs may differ through a rare augmentation that we cannot seed, so only a majority counts.
+            has_other_inputs = inputs_repeat and _fraction_different(ours.first.inputs, theirs.first.inputs) > 0.5
+            has_other_targets = targets_repeat and _fraction_different(ours.first.targets, theirs.first.targets)
             if has_other_inputs or has_other_targets or ours.selection != theirs.selection:
                 team.fail_together(
                     f"Worker {rank} has other samples in {split.title} than worker 0. Give every worker the same, "
@@ -53,7 +55,7 @@ def require_same_samples(splits: Iterable[Split | None], team: Team, *, exact: b
     return sampled
 
 
-def _share_unlike(first: list[list[float]], second: list[list[float]]) -> float:
+def _fraction_different(first: list[list[float]], second: list[list[float]]) -> float:
     return 1 - sum(map(are_alike, first, second)) / len(first)
 
 
@@ -72,20 +74,23 @@ def class_names(dataset: Any) -> list[str]:
 
 
 def classes_within(dataset: Any) -> list[list[str]]:
-    """Returns its own class names, or else those of the data sets that it wraps."""
+    """Returns a data set's `.classes` in a list, or else those of each data set inside a Subset or ConcatDataset."""
     if names := class_names(dataset):
         return [names]
     return [names for inner in wrapped(dataset) for names in classes_within(inner)]
 
 
 def require_same_classes(datasets: Mapping[str, Any], listed: Sequence[str] = ()) -> None:
-    """Refuses data sets in which one index stands for different classes. `listed` are the names of --classes."""
+    """Refuses data sets in which the same index stands for different classes.
+
+    `listed` holds the names from --classes.
+    """
     named = [(title, names) for title, dataset in datasets.items() for names in classes_within(dataset)]
     if not named:
         return
     first_title, first = named[0]
     if any(name in first and first[index : index + 1] != [name] for index, name in enumerate(listed)):
-        named.append(("the classes file", list(listed)))  # which otherwise only gives them other words
+        named.append(("the classes file", list(listed)))  # it reorders the classes, and does not just rename them
     for title, names in named[1:]:
         for index, (ours, theirs) in enumerate(zip(first, names, strict=False)):
             if ours != theirs:

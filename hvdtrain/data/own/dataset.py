@@ -1,4 +1,4 @@
-"""A user's data set with numbered samples, as a split."""
+"""Adapts a user's map-style Dataset to the `Split` interface that the loaders use."""
 
 import hashlib
 import random
@@ -24,7 +24,7 @@ _SAMPLED = 16
 
 
 def wrapped(dataset: Any) -> list[Any]:
-    """Returns the data sets directly inside one of torch's wrappers."""
+    """Returns the data sets directly inside a ConcatDataset or a Subset, and none for any other data set."""
     if isinstance(dataset, ConcatDataset):
         return dataset.datasets
     return [dataset.dataset] if isinstance(dataset, Subset) else []
@@ -42,6 +42,8 @@ def _selection(dataset: Any) -> int:
 
 
 class UserSplit(Split):
+    """A user's map-style Dataset. Each sample is loaded with all random generators seeded from that sample's seed."""
+
     def __init__(self, dataset: Any, name: str, collate: Collate | None = None) -> None:
         if isinstance(dataset, IterableDataset) or not all(
             hasattr(dataset, method) for method in ("__len__", "__getitem__")
@@ -63,11 +65,11 @@ class UserSplit(Split):
 
     @property
     def owners(self) -> tuple[Any, ...]:
-        """The user's objects that decide what a batch holds."""
+        """The user's objects that decide what a batch holds: the data set and the collate function."""
         return self._dataset, self._collate
 
     def forget_generators(self) -> None:
-        """The data set may have got new transforms."""
+        """Makes the next load search the data set for random generators again, since it may have new transforms."""
         self._generators = None
 
     def targets(self) -> NDArray[np.int64]:
@@ -78,9 +80,10 @@ class UserSplit(Split):
     def load(self, request: BatchRequest) -> Batch:
         if self._generators is not None:
             return self._load(request, self._generators)
-        batch = self._load(request, before := Generators(*self.owners))
+        before = Generators(*self.owners)
+        batch = self._load(request, before)
         self._generators = Generators(*self.owners)
-        # Some are made on first use, and have not been seeded yet.
+        # A generator that was created during that first load was not seeded, so then load the batch again.
         return batch if len(self._generators) == len(before) else self._load(request, self._generators)
 
     def _load(self, request: BatchRequest, generators: Generators) -> Batch:
@@ -106,11 +109,16 @@ class UserSplit(Split):
         return Sketches.of(map(self.load, self.probes()))
 
     def selection(self) -> int:
-        """Returns a checksum of the lists that say which samples it has and what their classes are, if it has any."""
+        """Returns a checksum of the data set's `indices` and `targets` lists, which say what samples and classes it
+        has.
+        """
         return _selection(self._dataset)
 
     def fingerprint(self) -> str:
-        """The length and some whole-number targets. Other values can differ in their last bits between CPUs."""
+        """Identifies the data set by its length and a few integer targets.
+
+        Floats can differ in their last bits by CPU.
+        """
         digest = hashlib.sha256()
         for request in self.probes():
             for target in pytree.tree_leaves(self.load(request).inputs.targets()):

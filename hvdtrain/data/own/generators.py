@@ -1,6 +1,6 @@
-"""The random generators that a data set or its transforms own, as albumentations' do.
+"""Finds and seeds the random generators that a data set or its transforms own, as albumentations' do.
 
-Each loader has a copy of them. Left alone, all copies would make the same draws.
+Each loader has a copy of them. If they were not seeded for each sample, all copies would make the same draws.
 """
 
 import contextlib
@@ -21,7 +21,10 @@ _SPREAD = 0x9E3779B97F4A7C15F39CC0605CEDC835  # 2^128 over the golden ratio, whi
 
 
 class Generators:
-    """Those that start in the same state stay in step, as the pipelines for an image and for its mask must."""
+    """The random generators found inside some objects, which can be seeded together.
+
+    Generators that start in the same state get the same seed, as the pipelines for an image and for its mask need.
+    """
 
     def __init__(self, *owners: Any) -> None:
         every = list(parts(owners, most=_MOST_PARTS, most_items=_MOST_ITEMS))
@@ -40,7 +43,7 @@ class Generators:
         return len(self._found)
 
     def seed(self, seed: int) -> None:
-        """Gives each a state that follows from the seed."""
+        """Seeds every generator that was found, each with a seed of its own that is derived from this one."""
         for number, generator in zip(self._numbers, self._found, strict=True):
             own = randomness.derive("generator", seed, number)
             if type(generator) is np.random.PCG64:  # NumPy's default, whose own seeding is slow
@@ -55,7 +58,7 @@ class Generators:
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
-        """Afterwards they are as before, for whatever else of the user's draws from them."""
+        """Restores the generators' states after the block, in case other code of the user's draws from them too."""
         states = [_state(generator) for generator in self._found]
         try:
             yield

@@ -1,4 +1,4 @@
-"""Finds the objects that a data set is made of: its transforms, their settings, and the variables that they read."""
+"""Walks through the objects that a data set is made of: its transforms, their settings, and the variables they read."""
 
 import collections
 import functools
@@ -17,9 +17,10 @@ _LIBRARIES = frozenset({"torch", "torchvision", "numpy", "PIL", "hvdtrain", "pan
 
 
 def parts(root: Any, *, most: int, most_items: int, with_code: bool = True) -> Iterator[Any]:
-    """Yields the nearest objects first. Of a container it takes `most_items`, since a long one holds the samples.
+    """Yields the objects that can be reached from `root`, breadth first, and stops after `most` distinct ones.
 
-    `with_code` includes the attributes of classes, and the variables that functions read.
+    It takes only `most_items` from each container, since a long one holds the samples. `with_code` includes the
+    attributes of classes, and the variables that functions read.
     """
     waiting, seen = collections.deque([root]), dict[int, Any]()
     while waiting and len(seen) < most:
@@ -59,7 +60,7 @@ def _held_by(part: Any, most_items: int) -> Iterable[Any]:
 
 
 def _attributes(part: Any) -> list[Any]:
-    """`object.__getstate__` reads the instance's dict and slots, and runs none of its code."""
+    """Returns an object's attribute values, from its dict and slots, without running any of its code."""
     try:
         state: Any = object.__getstate__(part)
     except TypeError:
@@ -76,7 +77,7 @@ def _class_attributes(kind: type) -> list[Any]:
 
 
 def _read_by(function: types.FunctionType) -> list[Any]:
-    """Returns its closure and defaults, and for the user's own code the global variables that it names."""
+    """Returns the values that a function can read: its defaults, its closure, and in user code the globals it names."""
     found = list(function.__defaults__ or ())
     for cell in function.__closure__ or ():
         try:

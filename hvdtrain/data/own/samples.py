@@ -12,12 +12,15 @@ from torch.utils import _pytree as pytree
 from hvdtrain.data.split import Batch
 from hvdtrain.plan import randomness
 
-# As shares of an array's norm. Transforms can differ in their last bits between CPUs, and pixels by a level.
+# Tolerances as fractions of an array's norm. Between CPUs, floats can differ in their last bits, and pixels by one
+# level.
 _INPUT_TOLERANCE, _TARGET_TOLERANCE = 1e-2, 1e-3
 
 
 class Sketches(NamedTuple):
-    """For each of some samples, a few numbers that stand for it."""
+    """Short numeric summaries of some samples' inputs and targets, by which samples can be compared across
+    processes.
+    """
 
     inputs: list[list[float]]
     targets: list[list[float]]
@@ -32,7 +35,7 @@ class Sketches(NamedTuple):
 
 
 def _numbers(values: Any, *, are_targets: bool) -> list[float]:
-    """Returns two numbers for each array: a random projection of it, and by how much that may differ."""
+    """Summarises a sample with two numbers for each of its arrays: a fixed random projection, and its tolerance."""
     found: list[float] = []
     for leaf in pytree.tree_leaves(values):
         if isinstance(leaf, str | bytes) and are_targets:  # among the inputs it may be a path that differs by host
@@ -41,7 +44,12 @@ def _numbers(values: Any, *, are_targets: bool) -> list[float]:
             array = np.nan_to_num(array, nan=0.5, posinf=1, neginf=-1)
             weights = randomness.uniforms(np.zeros(1, np.uint64), len(array) + 1)[0] * 2 - 1
             is_exact = are_targets and np.array_equal(array, array.round())
-            tolerance = 1e-12 if is_exact else _TARGET_TOLERANCE if are_targets else _INPUT_TOLERANCE
+            if is_exact:
+                tolerance = 1e-12
+            elif are_targets:
+                tolerance = _TARGET_TOLERANCE
+            else:
+                tolerance = _INPUT_TOLERANCE
             found += [float((array * weights[:-1]).sum() + weights[-1]), tolerance * math.sqrt(np.square(array).sum())]
     return found
 
@@ -55,7 +63,7 @@ def _as_array(leaf: Any) -> Any:
 
 
 def are_alike(first: Sequence[float], second: Sequence[float]) -> bool:
-    """Takes the numbers of two samples."""
+    """Returns whether the summaries of two samples agree within their tolerances."""
     if len(first) != len(second):
         return False
     return all(abs(first[n] - second[n]) <= max(first[n + 1], second[n + 1]) for n in range(0, len(first), 2))

@@ -1,4 +1,4 @@
-"""An IterableDataset: samples that come in their own order, and whose number may be unknown."""
+"""Adapts a user's IterableDataset, whose samples come in their own order and whose length may be unknown."""
 
 import hashlib
 import itertools
@@ -23,7 +23,10 @@ _END = object()
 
 
 class Stream(Split):
-    """If all workers see the same samples it is shared out among them. If not, each has a stream of its own."""
+    """A user's IterableDataset. If all workers see the same samples, it is *shared*, and its batches are dealt out.
+
+    Otherwise each worker reads a stream of its own.
+    """
 
     def __init__(self, dataset: IterableDataset, name: str, collate: Collate | None, seed: int) -> None:
         self._dataset, self.title, self._collate, self._seed = dataset, name, collate, seed
@@ -33,14 +36,17 @@ class Stream(Split):
         return True
 
     def __len__(self) -> int:
-        """Of all workers together, if the data set says; else 0."""
+        """Returns the number of samples on all workers together, or 0 if the data set has no `__len__`."""
         return self._length
 
     def fingerprint(self) -> str:
         return "a stream"
 
     def examine(self, asked: str, team: Team, *, exact: bool) -> None:
-        """All workers call it together, before anything else."""
+        """Finds out whether the workers see the same stream, and its length.
+
+        All must call it together, before any use.
+        """
         with Generators(self._dataset).preserved():
             lengths, digests = zip(*team.gather(team.each(self._describe)), strict=True)
             if exact and team.gather(team.each(self._describe)[1]) != list(digests):
@@ -48,7 +54,12 @@ class Stream(Split):
                     f"--exact needs a stream that repeats, but {self.title} began differently when it was read again. "
                     "Draw from the global generators, or seed your own in set_epoch() or __iter__()."
                 )
-        self.is_shared = len(digests) == 1 or (len(set(digests)) == 1 if asked == "auto" else asked == "shared")
+        if len(digests) == 1:
+            self.is_shared = True
+        elif asked == "auto":
+            self.is_shared = len(set(digests)) == 1
+        else:
+            self.is_shared = asked == "shared"
         self._length = lengths[0] if self.is_shared else sum(lengths)
 
     def _describe(self) -> tuple[int, str]:
@@ -60,7 +71,10 @@ class Stream(Split):
         return len(self._dataset) if isinstance(self._dataset, Sized) else 0, digest.hexdigest()
 
     def samples(self, epoch: int) -> Iterator[Any]:
-        """The global generators are seeded alike on all workers, so a stream may shuffle first and shard then."""
+        """Yields one epoch's samples.
+
+        The global generators are seeded alike on all workers, so a stream may shuffle.
+        """
         if set_epoch := getattr(self._dataset, "set_epoch", None):
             set_epoch(epoch)
         seed_generators(randomness.derive("stream", self._seed, epoch))
@@ -74,22 +88,27 @@ class Stream(Split):
             yield sample
 
     def batch(self, samples: list[Any], place: int = 0) -> Batch:
-        """`place` tells it from other batches, for a `collate` that draws random numbers."""
+        """Collates samples into a batch.
+
+        `place` seeds the generators, for a collate function that draws random numbers.
+        """
         seed_generators(randomness.derive("collate", self._seed, place))
         return collated(samples, self._collate)
 
     def load(self, request: BatchRequest) -> Batch:
-        """As many of the first samples, to try the model on."""
+        """Returns a batch of the stream's first samples, as many as the request has indices, to try the model on."""
         with Generators(self._dataset).preserved():
             samples = list(itertools.islice(self.samples(0), len(request.indices)))
         return self.batch(samples) if samples else Batch(None, None, 0)
 
     def shard(self, batch_size: int, rank: int, workers: int) -> Iterator[Batch]:
         samples, places = self.samples(0), itertools.count(rank, workers)
-        while turn := list(itertools.islice(samples, batch_size * (workers if self.is_shared else 1))):
-            starts = range(0, len(turn), batch_size)
-            for start in assign(starts, rank, workers) if self.is_shared else starts:
-                yield self.batch(turn[start : start + batch_size], next(places))
+        samples_per_round = batch_size * workers if self.is_shared else batch_size
+        while taken := list(itertools.islice(samples, samples_per_round)):
+            starts = range(0, len(taken), batch_size)
+            my_starts = assign(starts, rank, workers) if self.is_shared else starts
+            for start in my_starts:
+                yield self.batch(taken[start : start + batch_size], next(places))
 
 
 def of_user(dataset: Any, name: str, collate: Collate | None, seed: int) -> Split:
@@ -103,6 +122,7 @@ class StreamSettings(NamedTuple):
 
 
 def examine(splits: list[Split | None], asked: StreamSettings, team: Team) -> None:
+    """Checks that all workers have the same kind of data, and finds out for each stream whether they share it."""
     kinds = team.gather([isinstance(split, Stream) for split in splits])
     if any(theirs != kinds[0] for theirs in kinds):
         team.fail_together("Only some workers' data is an IterableDataset. Give all the same kind.")

@@ -242,9 +242,9 @@ def test_a_subset_has_the_classes_of_what_it_wraps():
 def test_a_change_deep_in_a_pipeline_of_modules_shows_at_a_glance():
     steps = [v2.RandomApply([v2.Resize(side)]) for side in range(1, 12)]
     (data := Level()).transform = v2.Compose(steps)
-    before = changes.outline([(wrapper := Subset(data, [0]),)])[2:]
+    before = changes.quick_snapshot([(wrapper := Subset(data, [0]),)])[2:]
     steps[-1].transforms[0].size = [20]
-    assert changes.outline([(wrapper,)])[2:] != before
+    assert changes.quick_snapshot([(wrapper,)])[2:] != before
 
 
 def test_a_validation_set_may_lack_the_last_classes():
