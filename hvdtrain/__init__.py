@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from hvdtrain.tuning.search import tune
 
 # Imported on first use, so that `hvdtrain --help` does not wait for torch.
-_HOMES = {
+_MODULES = {
     "callbacks": ["Callback"],
     "config": ["TrainConfig"],
     "errors": ["HvdtrainError", "InputError"],
@@ -35,9 +35,10 @@ __all__ += ["TrainConfig", "Trainer", "ValidationResult", "gather", "launch", "l
 
 
 def __getattr__(name: str) -> Any:
-    if not (home := next((home for home, names in _HOMES.items() if name in names), None)):
-        raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"hvdtrain.{home}"), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"hvdtrain.{module}"), name)
+    raise AttributeError(f"module 'hvdtrain' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

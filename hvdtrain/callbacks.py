@@ -1,4 +1,4 @@
-"""The user's own code inside the training loop."""
+"""Hooks through which the user's own code runs inside the training loop."""
 
 from typing import Any, Protocol
 
@@ -8,7 +8,7 @@ from hvdtrain.results import ValidationResult
 
 
 class TrainerView(Protocol):
-    """What a callback sees of the `Trainer`."""
+    """The attributes of the `Trainer` that a callback may use."""
 
     model: torch.nn.Module
     optimizer: torch.optim.Optimizer
@@ -19,17 +19,26 @@ class TrainerView(Protocol):
 
 
 class Callback:
-    """Override what you need. Every worker calls every hook; test `trainer.rank` for work to do once."""
+    """The base class for hooks into training.
+
+    Every worker calls every hook, so test `trainer.rank` for work to do once.
+    """
 
     def on_step(self, trainer: TrainerView) -> None:
-        """After each update, and before any checkpoint of it."""
+        """Is called after each optimizer step, before any checkpoint of that step is saved."""
 
     def on_validation(self, trainer: TrainerView, result: ValidationResult) -> None:
-        """After each validation during `fit`, and before its checkpoint."""
+        """Is called after each validation during `fit`, before the checkpoint that follows it is saved."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Rank 0's goes into each checkpoint. It may hold tensors, numbers, strings, lists and dicts."""
+        """Returns the callback's state for checkpoints, which keep rank 0's.
+
+        Use tensors, numbers, strings, lists and dicts.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """On every worker, whenever training starts or goes back to a saved state."""
+        """Restores the callback's state.
+
+        It is called on every worker when training starts or returns to a saved state.
+        """

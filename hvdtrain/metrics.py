@@ -1,4 +1,4 @@
-"""Metrics that are exact whatever the batches and shards are."""
+"""Custom validation metrics whose values do not depend on the batch size or the number of workers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Sum:
-    """The sum of all the values that `values(outputs, targets)` returns for all batches, passed through `then`."""
+    """A metric that adds up what `values(outputs, targets)` returns for all batches, and applies `then` to the sum."""
 
     values: Callable[[Any, Any], Any]
     then: Callable[[float], float] = float
@@ -19,14 +19,17 @@ class Sum:
 
 
 class Mean(Sum):
-    """Their mean. Each value counts once, so a batch may give one for each sample, each token or each pixel."""
+    """A metric that averages what `values(outputs, targets)` returns for all batches, and applies `then` to the mean.
+
+    Each value counts once, so a batch may give one for each sample, each token or each pixel.
+    """
 
     def _finish(self, total: float, count: float) -> float:
         return float(self.then(total / count)) if count else float("nan")
 
 
 def true_classes(scores: Any, targets: Any) -> Tensor | None:
-    """Returns each sample's class, if there is a row of class scores and one whole number for each sample."""
+    """Returns the targets as a vector of class indices, or None if scores and targets are not those of a classifier."""
     if not (isinstance(scores, Tensor) and isinstance(targets, Tensor)) or targets.is_floating_point():
         return None
     has_rows = scores.ndim == 2 and scores.shape[1] > 1

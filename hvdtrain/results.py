@@ -1,4 +1,4 @@
-"""What `Trainer` returns. Every worker gets the same values."""
+"""The results that `Trainer.fit` and validation return. Every worker gets the same values."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -6,7 +6,9 @@ from pathlib import Path
 
 @dataclass(frozen=True, kw_only=True)
 class ValidationResult:
-    """Exact counts over the validation set, and the mean loss."""
+    """The outcome of one pass over the validation set: exact counts of correct answers, the mean loss and other
+    metrics.
+    """
 
     total: int
     correct_top1: int
@@ -28,7 +30,9 @@ class ValidationResult:
 
 @dataclass(frozen=True, kw_only=True)
 class FitResult:
-    output: Path  # or an address, as text that joins with / too
+    """The outcome of a training run: where it was saved, how far it got, and how its final and best weights score."""
+
+    output: Path  # for a bucket, an address: a string that also joins with /
     step: int  # completed updates
     epoch: int  # completed epochs
     validation: ValidationResult | None  # of the final weights

@@ -1,14 +1,14 @@
-"""The learning rate of Goyal et al. (arXiv 1706.02677): linear scaling, gradual warmup, then decay."""
+"""The learning rate schedule of Goyal et al. (arXiv 1706.02677): linear scaling, gradual warmup, then decay."""
 
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-# Goyal et al.'s; DeiT's 5e-4 at 512; SimCLR's; and timm's 5e-3 at 2,048.
+# In order: Goyal et al.'s rate, DeiT's 5e-4 at batch 512, SimCLR's, and timm's 5e-3 at batch 2,048.
 LR_PER_256 = {"sgd": 0.1, "adamw": 2.5e-4, "lars": 0.3, "lamb": 6.25e-4}
-GOYAL_EPOCHS = 90  # the run that has its milestones at epochs 30, 60 and 80
-_LONGEST_WARMUP = 1 / 8  # of a fitted run. No recipe's is longer.
-_LAST_STEP = 0.01  # the most that is left of a fitted cosine or line at the last step
+GOYAL_EPOCHS = 90  # the length of the run whose milestones are at epochs 30, 60 and 80
+_LONGEST_WARMUP = 1 / 8  # as a share of a run with --fit-schedule; no recipe's warmup is longer
+_LAST_STEP = 0.01  # with --fit-schedule, the most of a cosine or linear decay that remains at the last step
 
 
 class ScheduleSettings(NamedTuple):
@@ -32,33 +32,39 @@ class ScheduleSettings(NamedTuple):
     fit_schedule: bool | None = None
 
 
-def peak_lr(given: ScheduleSettings) -> tuple[float, str] | None:
-    """The linear scaling rule: k times the batch takes k times the learning rate. Also says how it was derived."""
-    if given.lr is not None:
-        return given.lr, "as given"
-    for lr, per_batch in ((given.base_lr, given.batch_size), (given.lr_per_256, 256)):
-        if lr is not None and given.lr_scaling == "sqrt":
-            ratio = f"{given.global_batch_size} / {per_batch}"
-            return lr * math.sqrt(given.global_batch_size / per_batch), f"{lr:g} x the root of {ratio}"
+def peak_lr(settings: ScheduleSettings) -> tuple[float, str] | None:
+    """Returns the peak learning rate and words that say how it was derived, or None if the settings give none.
+
+    This is the linear scaling rule: k times the batch takes k times the rate, or with sqrt scaling the root of k.
+    """
+    if settings.lr is not None:
+        return settings.lr, "as given"
+    for lr, per_batch in ((settings.base_lr, settings.batch_size), (settings.lr_per_256, 256)):
+        if lr is not None and settings.lr_scaling == "sqrt":
+            ratio = f"{settings.global_batch_size} / {per_batch}"
+            return lr * math.sqrt(settings.global_batch_size / per_batch), f"{lr:g} x the root of {ratio}"
         if lr is not None:
-            return lr * given.global_batch_size / per_batch, f"{lr:g} x {given.global_batch_size} / {per_batch}"
+            return lr * settings.global_batch_size / per_batch, f"{lr:g} x {settings.global_batch_size} / {per_batch}"
     return None
 
 
-def _moved_milestones(given: ScheduleSettings, warmup: float) -> tuple[float, ...]:
-    """Milestones that are meant for a run of another length keep their share of it: of 9 epochs, 30 of 90 is 3.
+def _moved_milestones(settings: ScheduleSettings, warmup: float) -> tuple[float, ...]:
+    """Rescales the decay milestones to this run's length: epoch 30 of 90 becomes epoch 3 of 9.
 
-    If a long warmup would swallow the first, they share out the time after the warmup.
+    If the first would then fall inside the warmup, they are spread over the time after the warmup instead.
     """
-    if given.milestones_of in (None, given.epochs) or not given.milestones:
-        return given.milestones
-    assert given.milestones_of
-    begin = warmup if min(given.milestones) * given.epochs / given.milestones_of <= warmup < given.epochs else 0
-    return tuple(begin + epoch * (given.epochs - begin) / given.milestones_of for epoch in given.milestones)
+    if settings.milestones_of in (None, settings.epochs) or not settings.milestones:
+        return settings.milestones
+    assert settings.milestones_of
+    first = min(settings.milestones) * settings.epochs / settings.milestones_of
+    begin = warmup if first <= warmup < settings.epochs else 0
+    return tuple(begin + epoch * (settings.epochs - begin) / settings.milestones_of for epoch in settings.milestones)
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """The learning rate as a function of the epochs done: a linear warmup from `start` to `peak`, and then a decay."""
+
     peak: float
     start: float
     warmup: float
@@ -67,49 +73,49 @@ class Schedule:
     milestones: tuple[float, ...]
     decay_rate: float = 0.1
     floor: float = 0.0
-    decays_after_warmup: bool = True  # or from epoch 0, with the warmup in place of its beginning
-    changes_every_step: bool = True  # or every epoch
+    decays_after_warmup: bool = True  # otherwise the decay starts at epoch 0, and the warmup replaces its beginning
+    changes_every_step: bool = True  # otherwise the rate changes once an epoch
     is_fitted: bool = False  # it may be adjusted to a short run
     has_moving_milestones: bool = False
-    last_step: float = math.inf  # the epochs that are done when that step begins
+    last_step: float = math.inf  # the epochs done when the run's last step begins
 
     @classmethod
-    def of(cls, given: ScheduleSettings, peak: float) -> Self:
-        if given.warmup_start_lr is not None:
-            start = min(peak, given.warmup_start_lr)  # a small batch needs no warmup
-        elif given.warmup_start_factor is not None:
-            start = peak * given.warmup_start_factor
+    def of(cls, settings: ScheduleSettings, peak: float) -> Self:
+        if settings.warmup_start_lr is not None:
+            start = min(peak, settings.warmup_start_lr)  # a small batch needs no warmup
+        elif settings.warmup_start_factor is not None:
+            start = peak * settings.warmup_start_factor
         else:
-            start = peak * min(1, given.batch_size / given.global_batch_size)  # one worker's learning rate
-        warmup = given.warmup_epochs
-        if given.fit_schedule:
-            warmup = min(warmup, given.epochs * _LONGEST_WARMUP)
+            start = peak * min(1, settings.batch_size / settings.global_batch_size)  # one worker's learning rate
+        warmup = settings.warmup_epochs
+        if settings.fit_schedule:
+            warmup = min(warmup, settings.epochs * _LONGEST_WARMUP)
         # A run that is too short for a recipe's warmup is too short for a rate that changes once an epoch, too.
-        is_shortened = warmup < given.warmup_epochs
+        is_shortened = warmup < settings.warmup_epochs
         return cls(
             peak=peak,
             start=start,
             warmup=warmup,
-            epochs=given.epochs,
-            decay=given.schedule,
-            milestones=_moved_milestones(given, warmup),
-            decay_rate=given.decay_rate,
-            floor=min(given.min_lr, peak),
-            decays_after_warmup=given.warmup_prefix or is_shortened,
-            changes_every_step=given.sched_on_updates or is_shortened,
-            is_fitted=bool(given.fit_schedule),
-            has_moving_milestones=given.milestones_of is not None,
+            epochs=settings.epochs,
+            decay=settings.schedule,
+            milestones=_moved_milestones(settings, warmup),
+            decay_rate=settings.decay_rate,
+            floor=min(settings.min_lr, peak),
+            decays_after_warmup=settings.warmup_prefix or is_shortened,
+            changes_every_step=settings.sched_on_updates or is_shortened,
+            is_fitted=bool(settings.fit_schedule),
+            has_moving_milestones=settings.milestones_of is not None,
         )
 
     def for_steps(self, global_batch: int, epoch_images: int, steps_per_epoch: int) -> Self:
-        """Makes sure that one step takes the peak and that the last has decayed, however few steps there are.
+        """Returns the schedule aligned with a run's steps, so that even a short run reaches the peak and ends decayed.
 
-        A stream of unknown length has no `epoch_images`. Its progress is known in whole epochs only.
+        For a stream of unknown length `epoch_images` is 0, and progress is known in whole epochs only.
         """
         if not epoch_images:
             return replace(self, warmup=math.floor(self.warmup)) if self.is_fitted else self
         warmup = self.warmup
-        if self.is_fitted:  # it ends where a step begins
+        if self.is_fitted:  # round the warmup down to the start of a step
             epoch, fraction = divmod(warmup, 1)
             steps = min(math.floor(fraction * epoch_images / global_batch), steps_per_epoch - 1)
             warmup = epoch + steps * global_batch / epoch_images
@@ -117,7 +123,7 @@ class Schedule:
         return replace(self, warmup=warmup, last_step=last_step if last_step > warmup else math.inf)
 
     def lr(self, t: float) -> float:
-        """The learning rate of a step that begins after `t` epochs, a fraction."""
+        """Returns the learning rate of a step that begins after `t` epochs, where `t` may be fractional."""
         is_last = t >= self.last_step
         t = t if self.changes_every_step else math.floor(t)
         if t < self.warmup:

@@ -1,1 +1,3 @@
-"""--adaptive-batch: the batch size that makes the most progress a second, after Pollux (OSDI 2021)."""
+"""Implements --adaptive-batch, which picks the batch size with the most progress per second, as Pollux does (OSDI
+2021).
+"""

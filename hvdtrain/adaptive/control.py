@@ -1,4 +1,4 @@
-"""Measures a run as it trains, and sets its batch size and the gain on its learning rate."""
+"""Measures gradient noise and step time during a run, and from them sets the batch size and a learning rate gain."""
 
 import contextlib
 import copy
@@ -26,7 +26,8 @@ from hvdtrain.system.terminal import duration
 _REVIEW_STEPS = 32
 _FEWEST_LAPS = 8
 _SMALLEST = 16  # BatchNorm's statistics get poor in smaller micro-batches
-# A norm costs about as much as training on one sample, so one step is measured for so many samples of a micro-batch.
+# Computing a norm costs about as much as training on one sample. So with small micro-batches only every few steps are
+# measured: one for each 128 samples of a micro-batch, and at least one step in 8.
 _SAMPLES_A_MEASUREMENT, _RAREST = 128, 8
 _SECOND_MOMENTS = (torch.optim.RMSprop, torch.optim.Adagrad, torch.optim.Adafactor)  # beside Adam's family
 
@@ -40,7 +41,7 @@ class BatchSettings(NamedTuple):
 
 
 def batch_control(given: BatchSettings, team: Team, device: torch.device, samples: int) -> FixedBatch:
-    """`samples` is the size of the data set, or 0 if that is not known."""
+    """Returns the controller of the run's batch size, fixed or adaptive. `samples` is the data set's size, or 0."""
     start = BatchSizes(given.batch_size, given.global_batch_size)
     if not given.adaptive_batch:
         return FixedBatch(start)
@@ -52,7 +53,8 @@ def batch_control(given: BatchSettings, team: Team, device: torch.device, sample
         )
     largest = given.max_batch_size or most
     smallest = given.min_batch_size or min(start.batch_size, start.global_batch // 2, largest, _SMALLEST)
-    if smallest > (limit := min(largest, start.global_batch // 2)):
+    limit = min(largest, start.global_batch // 2)
+    if smallest > limit:
         raise InputError(
             f"--min-batch-size {smallest} is above --max-batch-size, or half the starting batch. Lower it to {limit}."
         )
@@ -60,7 +62,10 @@ def batch_control(given: BatchSettings, team: Team, device: torch.device, sample
 
 
 class AdaptiveBatch(FixedBatch):
-    """Every worker gets all workers' measurements, and so comes to the same choice at the same step."""
+    """Changes the batch size during a run.
+
+    All workers share their measurements, and so make the same choice together.
+    """
 
     def __init__(self, bounds: Bounds, team: Team, device: torch.device) -> None:
         super().__init__(bounds.fitted(bounds.start))
@@ -70,7 +75,7 @@ class AdaptiveBatch(FixedBatch):
         self._by_epoch: dict[int, tuple[float, float]] = {}  # signal and variance
         self._steps = 0
         self._tried = self.sizes.batch_size  # the largest micro-batch so far
-        self._room = math.inf  # how many times that would fit in memory
+        self._room = math.inf  # how many times that micro-batch would fit in memory
         self._is_new_machine = True
 
     def watch(self, parameters: NamedParameters) -> None:
@@ -90,7 +95,8 @@ class AdaptiveBatch(FixedBatch):
             self._norms.forget_parts()
 
     def backward(self, samples: int) -> AbstractContextManager[BeforeSending | None]:
-        return norms.of_part(samples) if (norms := self._measuring) else contextlib.nullcontext()
+        norms = self._measuring
+        return norms.of_part(samples) if norms else contextlib.nullcontext()
 
     def waiting(self) -> AbstractContextManager[None]:
         return self._clock.phase("waiting")
@@ -144,7 +150,10 @@ class AdaptiveBatch(FixedBatch):
         return goodput(self._times, workers, signal, variance, self.start.global_batch)
 
     def _allowed(self) -> Bounds:
-        """The bounds, and what is likely to fit in memory. Growth stops for it only where doubling would not fit."""
+        """Returns the limits on the batch sizes.
+
+        The micro-batch may not grow if twice its size would not fit in memory.
+        """
         if self._room >= 2:
             return self._bounds
         return dataclasses.replace(self._bounds, largest=min(self._bounds.largest, self._tried))
@@ -153,14 +162,14 @@ class AdaptiveBatch(FixedBatch):
         if not (self._noise.is_known and self._times.of_pass):
             return self.sizes
         workers = self._team.cluster.size
-        # The model of time is trusted one doubling beyond what it has seen.
+        # The time model is trusted only up to twice the largest micro-batch that it has seen.
         candidates = [x for x in self._allowed().candidates(workers) if x.batch_size <= 2 * self._tried]
         return choose(self.sizes, candidates, self._goodput(workers, self._noise.signal, self._noise.variance))
 
     def adopt(self, sizes: BatchSizes) -> str:
-        self._clock.take()  # they are of the old sizes
-        notice = super().adopt(sizes)
-        return f"{notice[:-1]}, with a gain of {self._gain:.2f}."
+        self._clock.take()  # discards the timings of the old sizes
+        self.sizes = sizes
+        return f"{self._describe()}, with a gain of {self._gain:.2f}."
 
     @property
     def can_back_off(self) -> bool:
@@ -184,7 +193,10 @@ class AdaptiveBatch(FixedBatch):
         return values
 
     def forecast(self, plan: Plan, progress: Progress) -> list[str]:
-        """For what remains of the run or, if nothing does, for all of it. Each epoch gets its own best batch."""
+        """Returns a notice that predicts the training time on more workers, with the best batch size for each epoch.
+
+        It covers the rest of the run, or the whole run if that has ended.
+        """
         if not (self._noise.is_known and self._times.of_pass and plan.size):
             return ["The run was too short, or its data has no length, so there is no prediction for more workers."]
         left, latest = plan.epochs - plan.epochs_done(progress), (self._noise.signal, self._noise.variance)
@@ -218,7 +230,10 @@ class AdaptiveBatch(FixedBatch):
         }
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
-        """What fits in memory is not carried over, since this may be another machine."""
+        """Restores the measurements and batch sizes.
+
+        What fits in memory is not restored: this may be another machine.
+        """
         assert state
         state = copy.deepcopy(state)
         self._noise, self._times = Noise(**state["noise"]), StepTime(**state["times"])

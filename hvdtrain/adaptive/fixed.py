@@ -1,4 +1,4 @@
-"""What the loops tell a run's batch size, implemented for one that never changes."""
+"""Defines the hooks through which training informs its batch size controller, and implements a fixed batch size."""
 
 import contextlib
 from contextlib import AbstractContextManager
@@ -15,51 +15,64 @@ _NOTHING = contextlib.nullcontext()
 
 
 class FixedBatch:
+    """A batch size that never changes. Its hooks do nothing, and `AdaptiveBatch` overrides them."""
+
     def __init__(self, sizes: BatchSizes) -> None:
         self.start = self.sizes = sizes
 
     def watch(self, parameters: NamedParameters) -> None:
-        """Names the parameters whose gradients count."""
+        """Tells the batch size controller which parameters' gradients to measure."""
 
     def begin_step(self) -> None: ...
 
     def backward(self, samples: int) -> AbstractContextManager[BeforeSending | None]:
-        """Around a backward pass. What it yields must see any gradients that are sent during the pass."""
+        """Returns a context to wrap a backward pass in.
+
+        It may yield a function to call on gradients before they are sent.
+        """
         return _NOTHING
 
     def waiting(self) -> AbstractContextManager[None]:
-        """Around the wait for the other workers' gradients."""
+        """Returns a context that times the wait for the other workers' gradients."""
         return _NOTHING
 
     def summed(self, loss_scale: Tensor | float = 1.0) -> None:
-        """Before the summed gradients are unscaled or clipped."""
+        """Measures the gradient once it is summed over the workers. Call it before unscaling or clipping."""
 
     def updating(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[float]:
-        """Around an update. It multiplies the optimizer's learning rates, and yields by what."""
+        """Returns a context for the optimizer's step, which multiplies the learning rates by a gain and yields that
+        gain.
+        """
         return contextlib.nullcontext(1.0)
 
     def end_step(self, step: Step) -> BatchSizes:
-        """The sizes that the next step should have. All workers call it together, and get the same."""
+        """Returns the batch sizes for the next step. All workers call it together, and get the same answer."""
         return self.sizes
 
     def adopt(self, sizes: BatchSizes) -> str:
-        """Returns a notice."""
+        """Switches to new batch sizes, and returns a notice that tells the user so."""
         self.sizes = sizes
-        return f"The batch is now {sizes.global_batch:,} a step, in micro-batches of {sizes.batch_size}."
+        return f"{self._describe()}."
+
+    def _describe(self) -> str:
+        return f"The batch is now {self.sizes.global_batch:,} a step, in micro-batches of {self.sizes.batch_size}"
 
     @property
     def can_back_off(self) -> bool:
         return False
 
     def back_off(self) -> BatchSizes:
-        """After a step that ran out of memory."""
+        """Returns the batch sizes with which to redo a step that ran out of memory."""
         return self.sizes
 
     def settle(self) -> None:
-        """Brings the state up to date. All workers call it together."""
+        """Exchanges the pending measurements, so that the controller's state is current.
+
+        All workers call it together.
+        """
 
     def values(self) -> dict[str, float]:
-        """For the log."""
+        """Returns the batch size controller's current estimates, by name, for the training log."""
         return {}
 
     def forecast(self, plan: Plan, progress: Progress) -> list[str]:

@@ -1,4 +1,4 @@
-"""Squared norms of the gradients that a step computes anyway. They stay on the device until they are asked for."""
+"""Measures the squared norms of each micro-batch's gradient and of their sum, without waiting for the device."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,12 @@ from hvdtrain.cluster.gradients import BeforeSending, NamedParameters
 
 
 class Share(NamedTuple):
-    """One worker's terms of a measurement, from gradients of sums over samples."""
+    """One worker's contribution to a step's measurement of gradient norms. The gradients are sums over samples."""
 
     parts: int
     samples: int
-    of_parts: float  # each part's squared norm, divided by its samples
-    of_whole: float  # over this worker's slice of the parameters
+    of_parts: float  # the sum of each micro-batch's squared norm divided by its samples
+    of_whole: float  # the summed gradient's squared norm, over this worker's slice of the parameters
 
 
 def combined(shares: Sequence[Share]) -> Measurement:
@@ -26,7 +26,7 @@ def combined(shares: Sequence[Share]) -> Measurement:
 
 
 def _squared(gradients: list[Tensor]) -> list[Tensor]:
-    """Squared norms that add up to the gradients'."""
+    """Returns tensors whose sum is the squared norm of all the gradients together."""
     dense = [x.coalesce().values() if x.is_sparse else x for x in gradients]
     if dense and dense[0].is_cuda:  # a few kernels for all of them
         return [torch.stack([x.float() for x in torch._foreach_norm(dense)]).square().sum()]
@@ -36,6 +36,8 @@ def _squared(gradients: list[Tensor]) -> list[Tensor]:
 
 
 class Norms:
+    """Measures one worker's gradient norms during steps, and keeps them on the device until `take` is called."""
+
     def __init__(self, parameters: NamedParameters, rank: int, workers: int, device: torch.device) -> None:
         self._parameters, self._mine, self._device = parameters, slice(rank, None, workers), device
         self._parts: list[tuple[int, Tensor]] = []
@@ -46,7 +48,7 @@ class Norms:
 
     @contextlib.contextmanager
     def of_part(self, samples: int) -> Iterator[BeforeSending]:
-        """Around a backward pass. The earlier passes' gradients are set aside until this one's have been measured."""
+        """Wraps a backward pass and measures its gradient's norm. Earlier passes' gradients are set aside meanwhile."""
         parameters, squares = list(self._parameters().values()), list[Tensor]()
         earlier = {parameter: parameter.grad for parameter in parameters if parameter.grad is not None}
         for parameter in earlier:
@@ -58,7 +60,8 @@ class Norms:
             for parameter in filter(earlier.__contains__, some):
                 total, term = earlier.pop(parameter), parameter.grad
                 if term is not None:
-                    sums.append(total := total.to_dense())
+                    total = total.to_dense()
+                    sums.append(total)
                     terms.append(term)
                 parameter.grad = total
             if sums:
@@ -69,7 +72,10 @@ class Norms:
         self._parts.append((samples, self._sum(squares) / samples))
 
     def of_whole(self, weight: Tensor | float) -> None:
-        """Once the gradients are summed. `weight` is what each sample's loss was multiplied by."""
+        """Measures the norm of the gradient that is summed over the workers.
+
+        Each sample's loss had the factor `weight`.
+        """
         # The sum is the same everywhere, so each worker measures a slice of it.
         gradients = sorted((p.grad for p in self._parameters().values() if p.grad is not None), key=Tensor.numel)
         whole = self._sum(_squared(gradients[self._mine]))
@@ -81,6 +87,6 @@ class Norms:
         self._parts = []
 
     def take(self) -> list[Share]:
-        """Of the steps since the last call. It waits for the device."""
+        """Returns the measurements of the steps since the last call, and forgets them. It waits for the device."""
         steps, self._steps = self._steps, []
         return [Share(parts, samples, *both.tolist()) for parts, samples, both in steps]

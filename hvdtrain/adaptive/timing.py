@@ -1,4 +1,6 @@
-"""A model of a step's time: passes x the time of a pass, + communication + the update."""
+"""Measures and predicts the time of a step, as passes x the time of one pass + communication + the
+optimizer's update.
+"""
 
 import contextlib
 import statistics
@@ -15,24 +17,26 @@ Phase = Literal["waiting", "updating"]
 
 
 class BatchSizes(NamedTuple):
+    """The size of one micro-batch, and of the global batch that one optimizer step trains on."""
+
     batch_size: int
     global_batch: int
 
     def passes(self, workers: int) -> int:
-        """Of the busiest worker."""
+        """Returns how many micro-batches the busiest worker computes in one step."""
         return -(-self.global_batch // (self.batch_size * workers))
 
 
 class Lap(NamedTuple):
-    """One worker's seconds in one step."""
+    """The seconds that one worker spent in each phase of one step."""
 
-    computing: float  # with the wait for data
+    computing: float  # including the wait for data
     waiting: float
     updating: float
 
 
 class Clock:
-    """Times steps as the device sees them, without waiting for it."""
+    """Times the phases of each step as the device sees them, without waiting for it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -74,20 +78,20 @@ def _blended(old: float | None, new: float) -> float:
 
 @dataclass
 class StepTime:
-    """In seconds. Its fields are checkpointed."""
+    """Predicts the seconds that a step takes for any batch size and worker count. Checkpoints store the fields."""
 
-    of_pass: dict[int, float] = field(default_factory=dict)  # by micro-batch
-    of_communication: dict[int, float] = field(default_factory=dict)  # by workers
+    of_pass: dict[int, float] = field(default_factory=dict)  # by micro-batch size
+    of_communication: dict[int, float] = field(default_factory=dict)  # by number of workers
     of_update: float | None = None
 
     def add(self, sizes: BatchSizes, laps: Sequence[Sequence[Lap]], *, is_new_machine: bool) -> None:
-        """Takes each worker's laps. Medians keep out a new shape's compiling and tuning."""
+        """Updates the time model with each worker's step timings. Medians keep a new shape's compiling out of it."""
         workers, steps = len(laps), list(zip(*laps, strict=True))
         # The slowest worker sets the pace, and waits for nothing but the network.
         a_pass = statistics.median(max(lap.computing for lap in step) for step in steps) / sizes.passes(workers)
         communication = statistics.median(min(lap.waiting for lap in step) for step in steps)
         update = statistics.median(lap.updating for step in steps for lap in step)
-        if is_new_machine and self.of_pass:  # of the old times, only their proportions still hold
+        if is_new_machine and self.of_pass:  # only the ratios of the old times still hold
             slower = a_pass / self.pass_seconds(sizes.batch_size)
             self.of_pass = {size: slower * seconds for size, seconds in self.of_pass.items()}
             self.of_communication.pop(workers, None)
@@ -97,18 +101,23 @@ class StepTime:
         self.of_update = _blended(self.of_update, update)
 
     def pass_seconds(self, batch_size: int) -> float:
-        """What was measured, or else a straight line's way from the nearest size that was."""
+        """Returns the seconds for one micro-batch of this size: as measured, or extrapolated linearly from
+        the nearest.
+        """
         if batch_size in self.of_pass:
             return self.of_pass[batch_size]
         near = min(self.of_pass, key=lambda size: max(size / batch_size, batch_size / size))
-        fixed, each = float(near), 1.0  # with one size known, hope that half of its time is fixed, and so try another
+        # With one size known, assume that half its time is fixed, so that another gets tried.
+        fixed, each = float(near), 1.0
         if len(self.of_pass) > 1:
             sizes, seconds = np.array(list(self.of_pass.items())).T
             each, fixed = np.polyfit(sizes, seconds, 1, w=1 / seconds).clip(0)
         return float(self.of_pass[near] * (fixed + each * batch_size) / (fixed + each * near))
 
     def communication_seconds(self, workers: int) -> float:
-        """In a ring, each worker sends (workers - 1) / workers of the gradient twice."""
+        """Returns the seconds for the allreduce on so many workers: as measured, or scaled as a ring
+        allreduce scales.
+        """
         known = [count for count in self.of_communication if count > 1]
         if workers in self.of_communication or not known:
             return self.of_communication.get(workers, 0.0)

@@ -1,1 +1,1 @@
-"""--exact: sums that no order can change, and a record of all else that decides a run's bits."""
+"""Implements --exact, which gives bit-identical training on any number of workers by summing in fixed point."""

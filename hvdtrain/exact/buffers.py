@@ -1,7 +1,8 @@
-"""A model's buffers with --exact, where all workers hold the true ones after every step.
+"""Updates a model's buffers under --exact, so that all workers hold the same true values after every step.
 
 Each micro-batch starts from the step's buffers. BatchNorm's statistics then move by the mean of what the micro-batches
-did to them. Nothing says how other buffers would combine, so they become what the step's first micro-batch made them.
+did to them. There is no general way to combine other buffers, so they keep the values that the step's first micro-batch
+gave them.
 """
 
 import contextlib
@@ -17,7 +18,10 @@ from hvdtrain.models import buffers
 
 
 class ExactBuffers:
-    """It stands in for `RunningStatistics`, with nothing to merge."""
+    """Takes the place of `RunningStatistics` under --exact.
+
+    It sums BatchNorm's updates in every step, so never merges.
+    """
 
     has_news = False
 
@@ -30,7 +34,7 @@ class ExactBuffers:
         self.restart()
 
     def counting(self, forwards: Mapping[nn.Module, Callable[..., Any]]) -> dict[nn.Module, Callable[..., Any]]:
-        """The stock layers count their own calls."""
+        """Returns no replacement `forward`s, because here the BatchNorm layers' own counters record their calls."""
         return {}
 
     def restart(self) -> None:
@@ -56,8 +60,11 @@ class ExactBuffers:
 
     @contextlib.contextmanager
     def weighing(self, share_of_step: float, *, is_compiled: bool = False) -> Iterator[None]:
-        """Around a micro-batch's forward and backward pass."""
-        before, own = self._read() if self._layers else None, buffers.Own(self._model) if self._has_own else None
+        """Wraps a micro-batch's passes: it adds their weighted change of the buffers to the step's sum, and then undoes
+        it.
+        """
+        before = self._read() if self._layers else None
+        own = buffers.Own(self._model) if self._has_own else None
         yield
         if before is not None:
             self._sums.add(self._named((self._read() - before) * share_of_step))
@@ -69,7 +76,7 @@ class ExactBuffers:
             own.restore()
 
     def end_step(self, *, is_exchanged: bool = False) -> None:
-        """All workers call it together."""
+        """Applies all workers' summed changes to the model's buffers. All workers call it together."""
         if not (self._layers or self._has_own):
             return
         after_first, self._after_first = self._after_first, None
@@ -82,7 +89,7 @@ class ExactBuffers:
             buffers.share(self._model, self._cluster)
 
     def abandon_step(self) -> None:
-        """All workers call it together."""
+        """Discards the buffer changes of a step that will be redone. All workers call it together."""
         self._after_first = None
         if self._layers:
             self._sums.finish(self._likes, [False])

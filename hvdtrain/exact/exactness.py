@@ -1,4 +1,4 @@
-"""What an exact run keeps: the scales of its sums, and the platform on which its bits hold."""
+"""The state of an --exact run: the scales of its fixed-point sums, and the platform on which its results repeat."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,11 +15,11 @@ from hvdtrain.exact.gradients import ExactGradients
 from hvdtrain.exact.sums import ExactSums
 from hvdtrain.system.device import Hardware
 
-_MOST_ROUNDS = 64  # through a step's micro-batches, in a loop of the user's, between two updates
+_MOST_ROUNDS = 64  # how often a user's loop may go through a step's micro-batches between two updates
 
 
 class ArithmeticSettings(NamedTuple):
-    """With what `Hardware` holds, those that a resume may change although they change the rounding."""
+    """The settings that a resume may change although they change the rounding, which ends a run's bit-exactness."""
 
     batch_size: int
     global_batch_size: int
@@ -29,6 +29,8 @@ class ArithmeticSettings(NamedTuple):
 
 
 class Exactness:
+    """Creates the fixed-point sums of an --exact run, and saves their scales and its platform in checkpoints."""
+
     def __init__(self, settings: ArithmeticSettings, hardware: Hardware, team: Team) -> None:
         self._team, self._device = team, hardware.device
         self._micro_batches = settings.global_batch_size // settings.batch_size + 1
@@ -49,7 +51,10 @@ class Exactness:
         return ExactBuffers(model, self._team.cluster, self._sums("buffers", _MOST_ROUNDS * self._micro_batches))
 
     def require_like_workers(self) -> None:
-        """All workers call it together."""
+        """Refuses a job whose workers differ in hardware, libraries or settings that affect rounding.
+
+        All call it together.
+        """
         first, *others = self._team.gather(self._platform)
         for rank, theirs in enumerate(others, 1):
             for name, expected, found in platform.differences(first, theirs):
@@ -62,7 +67,9 @@ class Exactness:
         return copied({"platform": self._platform, "scales": self._tops})
 
     def load_state_dict(self, saved: Mapping[str, StateDict], step: int) -> list[str]:
-        """Returns a notice if the run has moved to another platform."""
+        """Restores the fixed-point scales, and returns a notice if the hardware or software differs from the
+        checkpoint's.
+        """
         for name, tops in saved["scales"].items():
             self._tops.setdefault(name, {}).update(tops)
         changes = platform.differences(saved["platform"], self._platform)

@@ -1,4 +1,7 @@
-"""A step's gradients with --exact: each micro-batch's is a term of its own, wherever it is computed."""
+"""Sums a step's gradients under --exact.
+
+Each micro-batch's gradient is a separate term, whichever worker computes it.
+"""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -17,7 +20,10 @@ def _real(tensor: Tensor) -> Tensor:
 
 
 class ExactGradients(Gradients):
-    """A step without buckets, such as the first, sums each tensor by itself and notes the order."""
+    """Sums gradients in fixed point, overlapped with the backward pass.
+
+    A step without buckets, such as the first, sums each tensor by itself and records the order of the gradients.
+    """
 
     def __init__(self, parameters: NamedParameters, team: Team, sums: ExactSums) -> None:
         super().__init__(parameters, team)
@@ -31,12 +37,17 @@ class ExactGradients(Gradients):
             self._order.watch(self._parameters())
 
     def _terms(self, named: Mapping[str, nn.Parameter], names: Iterable[str]) -> dict[str, Tensor]:
-        """The gradients stay in place, so that one that comes twice is added up as in any other pass."""
+        """Returns these parameters' gradients as terms of the sum.
+
+        They stay in `.grad`, in case autograd adds to one.
+        """
         gradients = ((name, named[name].grad) for name in names)
         return {name: self._term(name, gradient) for name, gradient in gradients if gradient is not None}
 
     def _term(self, name: str, gradient: Tensor) -> Tensor:
-        """Dense and real, and the same object for as long as the gradient has not changed."""
+        """Returns a gradient as a dense, real tensor, which is the same object for as long as the gradient is
+        unchanged.
+        """
         if not (gradient.is_sparse or gradient.is_complex()):
             return gradient
         source, version, term = self._converted.get(name, (None, 0, gradient))
@@ -61,7 +72,7 @@ class ExactGradients(Gradients):
 
     @torch.no_grad()
     def wait(self, votes: Votes) -> Votes:
-        self.end_pass()  # of one that has failed half way
+        self.end_pass()  # in case a pass has failed halfway
         named = self._parameters()
         likes = {name: _real(parameter) for name, parameter in named.items()}
         summed = self._sums.finish(likes, [named is not self._named, *self._team.cast(votes)])
@@ -73,10 +84,10 @@ class ExactGradients(Gradients):
             self._make_buckets(likes)
             return votes
         self._order.count_idle(summed.uses)
-        late = summed.strays.intersection(self._order.members)
-        if self._order.forget_idle() or summed.strays or has_changed:
+        late = summed.unbucketed.intersection(self._order.members)
+        if self._order.forget_idle() or summed.unbucketed or has_changed:
             self._order.irregular |= late
-            self._order.members += sorted(summed.strays - late)
+            self._order.members += sorted(summed.unbucketed - late)
             self.close()
         return votes
 

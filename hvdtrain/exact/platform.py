@@ -1,4 +1,4 @@
-"""What decides the bits of a micro-batch's arithmetic, beside the settings: the device and the libraries."""
+"""Describes the device and the library versions, which together with the settings decide how arithmetic rounds."""
 
 import contextlib
 import importlib.metadata
@@ -13,7 +13,7 @@ Platform = dict[str, str]
 
 _LIBRARIES = ("hvdtrain", "torchvision", "numpy", "pillow", "simplejpeg", "imagecodecs", "opencv-python-headless")
 _IF_IMPORTED = ("timm", "transformers", "torchcodec")
-# Each has oneDNN, MKL or cuBLAS choose other kernels.
+# Each of these variables makes oneDNN, MKL or cuBLAS choose other kernels.
 _CPU_VARIABLES = (
     *(f"{prefix}_{name}" for prefix in ("ONEDNN", "DNNL") for name in ("MAX_CPU_ISA", "DEFAULT_FPMATH_MODE")),
     *("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS"),
@@ -37,22 +37,27 @@ def describe(device: torch.device) -> Platform:
 
 
 def _gpu(device: torch.device) -> str:
-    """cuBLAS promises the same bits only with equally many multiprocessors."""
+    """Describes a GPU by its name and multiprocessor count, since cuBLAS repeats its bits only if both are equal."""
     gpu: Any = torch.cuda.get_device_properties(device)
     return f"{gpu.name} with {gpu.multi_processor_count} multiprocessors"
 
 
 def _cpu() -> str:
-    """MKL picks its kernels by the maker, and oneDNN its blocks by the caches."""
+    """Describes the CPU by its name and L2 cache, since MKL picks kernels by the maker and oneDNN by the cache size."""
     cpu = torch.cpu.get_capabilities()
     return f"{cpu.get('cpu_name') or cpu['architecture']} with {cpu.get('l2_cache_size', 0) >> 10} KiB of L2 cache"
 
 
 def differences(first: Mapping[str, str], second: Mapping[str, str]) -> list[tuple[str, str, str]]:
-    """Each name with its two values, in what both describe. Of the CPU's features, only those that the other lacks."""
+    """Returns the name and both values of each entry in which two platform descriptions differ.
+
+    An entry that only one has is ignored. Of the CPU features, each side lists only those that the other lacks.
+    """
     found = []
     for name in first:
-        if (mine := first[name]) != (theirs := second.get(name, mine)):
+        mine = first[name]
+        theirs = second.get(name, mine)
+        if mine != theirs:
             if name == "CPU features":
                 mine, theirs = _only_in(mine, theirs), _only_in(theirs, mine)
             found.append((name, mine, theirs))

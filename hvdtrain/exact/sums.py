@@ -1,8 +1,9 @@
-"""Sums named tensors over all micro-batches of all workers, as `fixed_point` says, with one allreduce a bucket.
+"""Sums named tensors in fixed point over all micro-batches of all workers, with one allreduce for each bucket.
 
-A bucket takes its terms at level 0 without looking at them, so that a backward pass never waits for the device. After
-the pass their sizes are read. A term that was too large, or has changed since, is taken back. Whatever is not in the
-buckets then is *extra*, and costs the step a second sum. So the buckets decide the speed and never the result.
+`fixed_point.py` defines the arithmetic. A bucket adds its terms at level 0 without looking at them, so that a backward
+pass never waits for the device. After the pass their magnitudes are read, and a term that was too large, or has changed
+since, is taken back. Whatever is not in the buckets then is *extra*, and costs the step a second allreduce. So the
+buckets affect the speed and never the result.
 """
 
 import math
@@ -26,21 +27,23 @@ Tensors = Mapping[str, Tensor]
 
 
 class Summed(NamedTuple):
-    tensors: dict[str, Tensor]  # those that had a term on any worker; they hold until the next term is added
+    """The result of one step's exact sums over all workers."""
+
+    tensors: dict[str, Tensor]  # those with a term on any worker; valid until the next term is added
     counts: list[int]
-    uses: NDArray[np.int64]  # for each tensor in the buckets, the workers that had a term
-    strays: set[str]  # were in no bucket, or came after it had left
+    uses: NDArray[np.int64]  # for each tensor in the buckets, how many workers had a term
+    unbucketed: set[str]  # the tensors that were in no bucket, or arrived after theirs was sent
 
 
 def _peaks(terms: Tensors) -> dict[str, float]:
-    """Each one's largest magnitude, with one read from each device."""
+    """Returns the largest absolute value of each tensor, with only one read from each device."""
     by_device: defaultdict[torch.device, dict[str, Tensor]] = defaultdict(dict)
     for name, term in terms.items():
         if term.numel():
             by_device[term.device][name] = term
     peaks = dict.fromkeys(terms, 0.0)
     for device, some in by_device.items():
-        if device.type == "cpu":  # where a norm is not vectorised
+        if device.type == "cpu":  # the CPU's infinity norm is not vectorised
             found = (
                 torch.stack([x for term in some.values() for x in (term.amin(), term.amax())]).abs().view(-1, 2).amax(1)
             )
@@ -51,6 +54,8 @@ def _peaks(terms: Tensors) -> dict[str, float]:
 
 
 class _Bucket:
+    """Accumulates several tensors' terms as integers in one flat buffer, which one allreduce sums over the workers."""
+
     def __init__(self, likes: Tensors, team: Team, name: str) -> None:
         tensors, self.names = list(likes.values()), list(likes)
         self._floats, self._views = flat_views(tensors, working_type(tensors[0]))
@@ -61,12 +66,17 @@ class _Bucket:
         self._is_empty = True
 
     def fits(self, name: str, tensor: Tensor) -> bool:
-        """A name may have passed to a new layer."""
+        """Returns whether a tensor has the shape of this name's place in the bucket.
+
+        The user may have replaced a layer.
+        """
         return tensor.shape == self.floats[name].shape
 
     def add(self, terms: Tensors, scales: Mapping[str, Scale]) -> None:
         self.taken = {
-            name: (x, x._version) for name in self.names if (x := terms.get(name)) is not None and self.fits(name, x)
+            name: (terms[name], terms[name]._version)
+            for name in self.names
+            if name in terms and self.fits(name, terms[name])
         }
         if len(self.taken) < len(self.names):
             self._floats.zero_()
@@ -75,7 +85,10 @@ class _Bucket:
             torch._foreach_copy_(views, [term for term, _ in self.taken.values()])
             torch._foreach_mul_(views, [scales[name].factor(0) for name in self.taken])
             self._floats.clamp_(-limit, limit)
-            self._integers.copy_(self._floats) if self._is_empty else self._integers.add_(self._floats.long())
+            if self._is_empty:
+                self._integers.copy_(self._floats)
+            else:
+                self._integers.add_(self._floats.long())
             self._is_empty = False
 
     def send(self) -> None:
@@ -84,7 +97,7 @@ class _Bucket:
         self.channel.start()
 
     def receive(self, scales: Mapping[str, Scale]) -> None:
-        """Afterwards `floats` holds the sums at level 0."""
+        """Waits for the bucket's allreduce, and converts the integer sums at level 0 back into `floats`."""
         self.channel.finish()
         self._floats.copy_(self._integers)
         torch._foreach_mul_(self._views, [1 / scales[name].factor(0) for name in self.names])
@@ -92,7 +105,10 @@ class _Bucket:
 
 
 class ExactSums:
-    """`tops` is the part of the scales that a checkpoint must keep. It is changed in place, alike on all workers."""
+    """Sums named tensors over passes and workers, with a result that does not depend on which worker had which term.
+
+    `tops` holds each tensor's scale, which checkpoints must keep. It is changed in place, equally on all workers.
+    """
 
     def __init__(self, team: Team, name: str, most_terms: int, tops: dict[str, int]) -> None:
         self._team, self._name, self._most_terms, self._tops = team, name, most_terms, tops
@@ -101,13 +117,13 @@ class ExactSums:
         self._begin()
 
     def _begin(self) -> None:
-        self._highest: dict[str, float] = {}  # exponents, of those that have had a term
+        self._highest: dict[str, float] = {}  # the highest exponent of each tensor that has had a term
         self._extra: defaultdict[str, dict[int, Tensor]] = defaultdict(dict)  # integers, by level
-        self._strays: set[str] = set()
+        self._unbucketed: set[str] = set()
         self._passes = self._sent = 0
 
     def arrange(self, groups: Sequence[Tensors]) -> None:
-        """Makes a bucket for each group, between steps. All workers must make the same."""
+        """Replaces the buckets with one for each group of tensors. All workers must do the same, between steps."""
         self._buckets = [_Bucket(likes, self._team, self._name) for likes in groups]
         self._bucket_of = {name: bucket for bucket in self._buckets for name in bucket.names}
         self._scales = {name: self._scale(name, like) for likes in groups for name, like in likes.items()}
@@ -121,33 +137,36 @@ class ExactSums:
         return first._replace(top=self._tops.get(name, first.top))
 
     def send(self, count: int, terms: Callable[[list[str]], Tensors]) -> None:
-        """Sends the first so many buckets, with what there is of the last pass's terms."""
+        """Adds the last pass's terms to the first `count` buckets, as far as they are ready, and starts
+        sending those.
+        """
         for bucket in self._buckets[self._sent : count]:
             bucket.add(terms(bucket.names), self._scales)
             bucket.send()
             self._sent += 1
 
     def add(self, terms: Tensors, *, is_last: bool = False) -> None:
-        """All of one pass's terms, whole."""
+        """Adds all the terms of one finished pass to the sums. With `is_last`, the buckets are sent too."""
         if is_last:
             self.send(len(self._buckets), lambda _: terms)
         for bucket in self._buckets[self._sent :]:
             bucket.add(terms, self._scales)
         self._passes += 1
         for name, peak in _peaks(terms).items():
-            self._file(name, terms[name], peak)
+            self._check_term(name, terms[name], peak)
         for bucket in self._buckets:
             bucket.taken = {}
 
-    def _file(self, name: str, term: Tensor, peak: float) -> None:
+    def _check_term(self, name: str, term: Tensor, peak: float) -> None:
+        """Checks a term after its pass, and moves it to the extra sums if its bucket could not take it as it is."""
         bucket, scale = self._bucket_of.get(name), self._scales.get(name) or self._scale(name, term)
         exponent = scale.exponent(peak)
         self._highest[name], levels = max(exponent, self._highest.get(name, ZERO)), scale.levels(exponent)
         taken, version = bucket.taken.get(name, (None, 0)) if bucket else (None, 0)
-        is_stray = taken is not term or version != term._version
-        if is_stray:
-            self._strays.add(name)
-        if not is_stray and exponent <= scale.top:
+        is_unbucketed = taken is not term or version != term._version
+        if is_unbucketed:
+            self._unbucketed.add(name)
+        if not is_unbucketed and exponent <= scale.top:
             levels = [level for level in levels if level]
         elif bucket and taken is not None:
             self._add_extra(name, 0, bucket.floats[name].long().neg_())
@@ -159,16 +178,16 @@ class ExactSums:
         levels[level] = levels[level].add_(integers) if level in levels else integers.contiguous()
 
     def finish(self, likes: Tensors, counts: Sequence[int] = ()) -> Summed:
-        """All workers call it together. `counts` are added up on the way."""
+        """Waits for the step's sums and returns them. All workers call it together. `counts` are summed on the way."""
         self.send(len(self._buckets), lambda _: {})
         highest = [(self._scales[name], self._highest.get(name, ZERO)) for name in self._bucket_of]
-        is_odd = bool(self._strays) or any(exponent > scale.top for scale, exponent in highest)
-        tally = [*counts, self._passes, is_odd, *(name in self._highest for name in self._bucket_of)]
+        needs_extras = bool(self._unbucketed) or any(exponent > scale.top for scale, exponent in highest)
+        tally = [*counts, self._passes, needs_extras, *(name in self._highest for name in self._bucket_of)]
         tally += [*(x > ZERO for _, x in highest), *(scale.is_reached(x) for scale, x in highest)]
         pending = self._team.cluster.start_sum(torch.tensor(tally, dtype=torch.int64, device="cpu"), self._name)
         for bucket in self._buckets:
             bucket.receive(self._scales)
-        summed, (passes, any_is_odd), rest = np.split(pending.result().numpy(), [len(counts), len(counts) + 2])
+        summed, (passes, any_needs_extras), rest = np.split(pending.result().numpy(), [len(counts), len(counts) + 2])
         uses, is_not_zero, is_reached = rest.reshape(3, -1)
         if passes > self._most_terms:
             self._team.fail_together(
@@ -178,16 +197,19 @@ class ExactSums:
         tensors = {
             name: bucket.floats[name] for (name, bucket), n in zip(self._bucket_of.items(), uses, strict=True) if n
         }
-        strays: set[str] = set()
-        if any_is_odd or (is_not_zero * (is_reached == 0)).any():
+        unbucketed: set[str] = set()
+        if any_needs_extras or (is_not_zero * (is_reached == 0)).any():
             reached = {name for name, n in zip(self._bucket_of, is_reached, strict=True) if n}
-            strays = self._sum_extras(likes, reached, tensors)
+            unbucketed = self._sum_extras(likes, reached, tensors)
         self._begin()
-        return Summed(tensors, summed.tolist(), uses, strays)
+        return Summed(tensors, summed.tolist(), uses, unbucketed)
 
     def _sum_extras(self, likes: Tensors, reached: set[str], tensors: dict[str, Tensor]) -> set[str]:
-        """Corrects the tensors, and moves their scales. Returns all workers' strays."""
-        highest, levels, strays = self._agree_on_extras(likes, reached)
+        """Sums the terms that the buckets could not take, and corrects `tensors` and their scales.
+
+        It returns the names of the tensors that were late or had no bucket on any worker.
+        """
+        highest, levels, unbucketed = self._agree_on_extras(likes, reached)
         channels = []
         for name in highest:
             for level in levels[name]:
@@ -203,22 +225,29 @@ class ExactSums:
             if bucket and bucket.fits(name, likes[name]):
                 self._add_extra(name, 0, bucket.integers[name])
             tensors[name] = scale.value(self._extra.pop(name, {}), exponent, likes[name])
-            self._tops[name] = (following := scale.following(exponent)).top
+            following = scale.following(exponent)
+            self._tops[name] = following.top
             if bucket:
                 self._scales[name] = following
-        return strays
+        return unbucketed
 
     def _agree_on_extras(
         self, likes: Tensors, reached: set[str]
     ) -> tuple[dict[str, float], dict[str, list[int]], set[str]]:
-        """The highest exponent of each tensor that needs a second sum, the levels to sum, and the strays."""
+        """Agrees with the other workers on which tensors need a second allreduce.
+
+        It returns each one's highest exponent, the levels to sum for each, and the names that were late or had no
+        bucket.
+        """
         mine = {
             name: (exponent, list(self._extra[name]))
             for name, exponent in self._highest.items()
-            if name in self._strays or exponent > self._scales[name].top or (exponent > ZERO and name not in reached)
+            if name in self._unbucketed
+            or exponent > self._scales[name].top
+            or (exponent > ZERO and name not in reached)
         }
         outline = zlib.crc32(repr([(name, like.shape) for name, like in likes.items()]).encode())
-        outlines, everyones, strays = zip(*self._team.gather((outline, mine, self._strays)), strict=True)
+        outlines, everyones, unbucketed = zip(*self._team.gather((outline, mine, self._unbucketed)), strict=True)
         if len(set(outlines)) > 1:
             self._team.fail_together(DIFFERENT_PARAMETERS)
         highest, levels = {}, {}
@@ -226,4 +255,4 @@ class ExactSums:
             scale, reports = self._scale(name, likes[name]), [theirs[name] for theirs in everyones if name in theirs]
             highest[name] = max(scale.top if name in reached else ZERO, *(exponent for exponent, _ in reports))
             levels[name] = sorted({x for _, theirs in reports for x in theirs if scale.counts(x, highest[name])})
-        return highest, levels, set().union(*strays)
+        return highest, levels, set().union(*unbucketed)

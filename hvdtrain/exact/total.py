@@ -1,15 +1,18 @@
-"""Sums of plain numbers, such as losses, that are rounded only once and so do not depend on their order."""
+"""Sums Python floats, such as losses, with a single rounding, so that the result does not depend on their order."""
 
 import math
 from collections.abc import Iterable, Sequence
 
-_SMALLEST = 1074  # every float is a whole number of 2^-1074
+_SMALLEST = 1074  # every float is a whole multiple of 2^-1074
 _DIGIT_BITS = 32  # so that float64 adds two million digits without rounding
 DIGITS = 68
 
 
 def digits(values: Iterable[float]) -> list[float]:
-    """Their sum, in a form that can be added to others place by place. The first place takes what is not finite."""
+    """Returns the exact sum of some floats as a list of 32-bit digits, which an allreduce can add without rounding.
+
+    The first entry holds the sum of the values that are not finite.
+    """
     whole, not_finite = 0, 0.0
     for value in values:
         if math.isfinite(value):
@@ -22,7 +25,7 @@ def digits(values: Iterable[float]) -> list[float]:
 
 
 def total(summed: Sequence[float]) -> float:
-    """The number that digits stand for."""
+    """Converts a list of digits, as `digits` returns or an allreduce has summed, to the nearest float."""
     whole = sum(int(digit) << _DIGIT_BITS * place for place, digit in enumerate(summed[1:]))
     try:
         return summed[0] or whole / (1 << _SMALLEST)

@@ -1,1 +1,1 @@
-"""What each step trains on, as pure functions of the seed and the progress."""
+"""Decides what each step trains on, as pure functions of the seed and the run's progress."""

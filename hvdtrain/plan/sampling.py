@@ -1,7 +1,7 @@
-"""--sampling balanced: an order of the samples in which all classes are equally frequent.
+"""Implements --sampling balanced: an order of the samples in which all classes are equally frequent.
 
-Like any other, it depends on the seed and the epoch alone. The classes take turns, and each goes round its own shuffled
-samples, on from one epoch to the next. So no sample of a large class is repeated before all have been seen.
+The order depends only on the seed and the epoch. The classes take turns, and each cycles through its own shuffled
+samples, continuing from one epoch to the next. So no sample of a large class repeats before all have been seen.
 """
 
 import numpy as np
@@ -11,8 +11,9 @@ from hvdtrain.plan import randomness
 
 
 class Balanced:
+    """A sampler that draws all classes equally often. It is given the class of each sample."""
+
     def __init__(self, classes: NDArray[np.integer]) -> None:
-        """Takes each sample's."""
         self._classes = classes
 
     def order(self, seed: int, epoch: int) -> NDArray[np.int64]:

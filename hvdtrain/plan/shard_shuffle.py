@@ -1,4 +1,4 @@
-"""An order of the samples that can be streamed from shards. Like any other, it depends on the seed and the epoch alone.
+"""Implements --shuffle shards: an order of the samples that can be streamed, and depends only on seed and epoch.
 
 A step has one *lane* for each of its micro-batches. Each epoch lays the shuffled shards end to end, and cuts that line
 into the lanes. A lane shuffles within a *window* of a few shards. So a worker reads only its own lanes' shards, once.
@@ -12,20 +12,24 @@ from numpy.typing import NDArray
 from hvdtrain.plan import randomness
 
 _WINDOWS_IN_A_LANE = 8  # at least, so that the shards in use are a small part of the data
-_LEAST_WINDOW, _USUAL_WINDOW, _USUAL_SHARDS = 1024, 4096, 4  # in images, in images, in shards
+_LEAST_WINDOW, _USUAL_WINDOW, _USUAL_SHARDS = 1024, 4096, 4  # the first two are in images
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """The batch sizes are those with which the run began."""
+    """Orders an epoch's samples so that each micro-batch of a step reads from its own few shards.
 
-    shards: tuple[int, ...]  # their sizes
+    The batch sizes are those with which the run began, so that a resume with others keeps the order.
+    """
+
+    shards: tuple[int, ...]  # the number of samples in each shard
     batch_size: int
     global_batch: int
     repeats: int = 1
 
     @property
     def count(self) -> int:
+        """The number of lanes, which is the number of micro-batches of distinct images in one step."""
         return -(-self.global_batch // (self.batch_size * self.repeats))
 
     @property
@@ -34,7 +38,7 @@ class Lanes:
 
     @property
     def window(self) -> int:
-        """In images, about."""
+        """The approximate number of images that are shuffled together, which must be in the cache at the same time."""
         share = sum(self.shards) // (self.repeats * self.count * _WINDOWS_IN_A_LANE)
         return min(max(share, min(self._mean, _LEAST_WINDOW)), max(_USUAL_SHARDS * self._mean, _USUAL_WINDOW))
 
@@ -43,7 +47,10 @@ class Lanes:
         return max(1, self.window // self._mean)
 
     def order(self, seed: int, epoch: int) -> NDArray[np.int64]:
-        """The samples by their place in the epoch. With repeats there are only as many as it uses."""
+        """Returns an epoch's sample indices in training order.
+
+        With repeated augmentation, it lists only those in use.
+        """
         sizes, used = np.array(self.shards), -(-sum(self.shards) // self.repeats)
         shuffled = randomness.permutation(randomness.derive("shards", seed, epoch), len(sizes))
         lengths, first_samples = sizes[shuffled], (np.cumsum(sizes) - sizes)[shuffled]

@@ -1,4 +1,4 @@
-"""What each step trains on. The worker count enters only in `assign`, so it cannot change the training."""
+"""Decides which samples and seeds each step gets. The worker count enters only in `assign`, so cannot change them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Pieces:
-    """Consecutive pieces of the positions, each worked out only when it is asked for. The last takes what is left."""
+    """A range cut into consecutive pieces of equal length, which are computed on demand.
+
+    The last takes what is left.
+    """
 
     positions: range
     length: int
@@ -29,23 +32,24 @@ class Pieces:
     def __getitem__(self, index: int) -> range:
         if not 0 <= index < self.count:
             raise IndexError(index)
-        return self.positions[index * self.length : None if index == self.count - 1 else (index + 1) * self.length]
+        start = index * self.length
+        return self.positions[start:] if index == self.count - 1 else self.positions[start : start + self.length]
 
     def __iter__(self) -> Iterator[range]:
         return map(self.__getitem__, range(self.count))
 
 
 class Progress(NamedTuple):
-    """How far a run is. The same on all workers."""
+    """How far a run has got, in epochs, images and optimizer steps. It is the same on all workers."""
 
     epoch: int = 0
-    consumed: int = 0  # images of this epoch
+    consumed: int = 0  # the images of this epoch that have been trained on
     step: int = 0  # completed updates
 
     @property
     def last_epoch(self) -> int:
-        """The epoch, from 0, of the last step."""
-        return max(0, self.epoch - (self.consumed == 0))
+        """The epoch, counted from 0, to which the most recent step belongs."""
+        return self.epoch if self.consumed else max(0, self.epoch - 1)
 
 
 class BatchRequest(NamedTuple):
@@ -57,12 +61,16 @@ class BatchRequest(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
+    """The part of a global batch that one worker computes in one forward and backward pass."""
+
     positions: range  # in the epoch's permutation
     seed: int  # for the model's own randomness, such as dropout
 
 
 @dataclass(frozen=True)
 class Step:
+    """One optimizer step: the run's progress before and after it, and the number of images in its global batch."""
+
     before: Progress
     after: Progress
     images: int
@@ -74,6 +82,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
+    """Says which samples each step of a run trains on, and how they are cut into micro-batches."""
+
     size: int
     batch_size: int
     global_batch: int
@@ -82,7 +92,7 @@ class Plan:
     drop_last: bool = False
     max_steps: int | None = None
     repeats: int = 1
-    lanes: Lanes | None = None  # to shuffle by shards, and not globally
+    lanes: Lanes | None = None  # set for --shuffle shards
     sampler: Balanced | None = None
 
     @property
@@ -115,7 +125,7 @@ class Plan:
         return randomness.derive("model", self.seed, steps_done, micro_batch)
 
     def steps(self, progress: Progress) -> Iterator[Step]:
-        """The steps that remain after `progress`."""
+        """Yields the steps that remain after `progress`, to the end of the run."""
         while not self.is_over(progress):
             epoch, consumed, number = progress
             positions = self.cut(range(consumed, self.epoch_images), self.global_batch)[0]
@@ -125,13 +135,15 @@ class Plan:
             progress = step.after
 
     def micro_batches(self, step: Step, rank: int, workers: int) -> list[MicroBatch]:
-        """One worker's: several, one or none. The other workers' cost it nothing."""
+        """Returns one worker's micro-batches of a step, which may be none. The other workers' are not computed."""
         pieces = self.cut(range(step.before.consumed, step.before.consumed + step.images), self.batch_size)
         mine = assign(range(len(pieces)), rank, workers)
         return [MicroBatch(pieces[index], self.seed_of(step.before.step, index)) for index in mine]
 
     def requests(self, progress: Progress, rank: int, workers: int) -> Iterator[BatchRequest]:
-        """What one worker loads, from `progress` to the end of the run."""
+        """Yields the indices and seeds of each micro-batch that one worker loads, from `progress` to the end of the
+        run.
+        """
         for step in self.steps(progress):
             epoch, first = step.before.epoch, step.before.consumed
             seed, images = randomness.derive("image", self.seed, epoch), self._distinct(step)
@@ -140,36 +152,43 @@ class Plan:
                 yield BatchRequest(indices, randomness.sequence(seed, positions), epoch)
 
     def _distinct(self, step: Step) -> NDArray[np.int64]:
-        """With repeats, a step goes round these few images, so that copies land in different micro-batches."""
+        """Returns the indices of a step's distinct images.
+
+        With repeated augmentation the step cycles through them, so that an image's copies land in different
+        micro-batches.
+        """
         epoch, first, _ = step.before
         begin, end = (-(-position // self.repeats) for position in (first, first + step.images))
         return _shuffled(self.seed, epoch, self.size, self.sampler or self.lanes)[min(begin, end - 1) : end]
 
     def indices(self, step: Step) -> NDArray[np.int64]:
-        """Of the whole global batch."""
+        """Returns the data set indices of a step's whole global batch, repeats included."""
         return np.resize(self._distinct(step), step.images)
 
     def micro_batch_counts(self) -> tuple[int, int]:
-        """In an epoch's first step and in its last."""
+        """Returns the number of micro-batches in an epoch's first step, and in its last."""
         steps = self.cut(range(self.epoch_images), self.global_batch)
         first, last = (len(self.cut(step, self.batch_size)) for step in (steps[0], steps[len(steps) - 1]))
         return first, last
 
     def utilisation(self, workers: int) -> float:
-        """The share of a full step that workers spend computing, not waiting for the busiest of them."""
+        """Returns the fraction of a full step in which the workers compute, and do not wait for the busiest of them."""
         pieces = list(self.cut(range(min(self.global_batch, self.size)), self.batch_size))
         busiest = max(sum(map(len, assign(pieces, rank, workers))) for rank in range(workers))
         return pieces[-1].stop / (workers * busiest)
 
     def cut(self, positions: range, length: int) -> Pieces:
-        """BatchNorm cannot train on one image, so a lone one joins the piece before."""
+        """Cuts positions into batches of a given length.
+
+        A single leftover image joins the last batch, for BatchNorm's sake.
+        """
         whole, rest = divmod(len(positions), length)
         joins = whole > 0 and rest == 1 and min(self.batch_size, self.global_batch) > 1
         return Pieces(positions, length, whole + (rest > 0 and not joins))
 
 
 class OpenPlan(Plan):
-    """For a stream, whose steps are found as it is read. Its size is what it says of itself, or 0."""
+    """The plan for an IterableDataset, whose steps are found as it is read. Its size is its `__len__`, or 0."""
 
     def epochs_done(self, progress: Progress) -> float:
         return progress.epoch + (progress.consumed / max(self.size, progress.consumed + 1) if self.size else 0)
@@ -187,25 +206,28 @@ def _shuffled(seed: int, epoch: int, size: int, own: Lanes | Balanced | None) ->
 
 
 def assign(batches: Sequence[T], rank: int, workers: int) -> Sequence[T]:
-    """One worker's batches: several, one, or none."""
+    """Deals batches to the workers in turn, and returns those of one worker, which may be none."""
     return batches[rank::workers]
 
 
 def validation_batches(count: int, rank: int, workers: int, *, adjacent: bool = False) -> range:
-    """The numbers of one worker's. With `adjacent`, it reads only its own stretch of the shards."""
+    """Returns the numbers of the validation batches that one worker evaluates.
+
+    With `adjacent` they are consecutive, so that it reads only its own stretch of the shards.
+    """
     return range(rank * count // workers, (rank + 1) * count // workers) if adjacent else range(rank, count, workers)
 
 
 def validation_requests(
     size: int, batch_size: int, rank: int, workers: int, *, adjacent: bool = False
 ) -> list[BatchRequest]:
-    """One worker's batches. They are cut before they are assigned, and never padded."""
+    """Returns the indices of each of one worker's validation batches. Nothing is padded, so each sample counts once."""
     starts = (batch_size * n for n in validation_batches(-(-size // batch_size), rank, workers, adjacent=adjacent))
     return [BatchRequest(np.arange(start, min(start + batch_size, size))) for start in starts]
 
 
 def even_batch_size(global_batch: int, workers: int, near: int) -> int:
-    """The micro-batch closest to `near` that gives every worker an equal share, or as nearly as can be."""
+    """Returns the micro-batch size closest to `near` that gives all workers equal shares, or as nearly as can be."""
     share = -(-global_batch // workers)
     passes = max(1, round(share / near))
     return -(-share // passes)

@@ -1,1 +1,1 @@
-"""One training step: the loss, the gradients' sum and the update."""
+"""The parts of one training step: the loss, the sum of the gradients over the workers, and the optimizer's update."""

@@ -1,4 +1,4 @@
-"""Learning from a frozen teacher, as in DeiT (Touvron et al., arXiv 2012.12877)."""
+"""Knowledge distillation from a frozen teacher model, as in DeiT (Touvron et al., arXiv 2012.12877)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,28 +17,34 @@ class DistillationSettings(NamedTuple):
 
 @dataclass
 class Distillation:
-    teacher: Callable[[Tensor], Tensor]  # from the student's input to scores for the student's classes
+    """A teacher model, and the loss that mixes its predictions with the true labels."""
+
+    teacher: Callable[[Tensor], Tensor]  # maps the student's input to logits for the student's classes
     digest: str  # of the teacher's weights
     settings: DistillationSettings
     has_token: bool = False
 
     def prepare(self, student: nn.Module) -> None:
-        """timm's distilled models have a second head for the teacher. Validation takes the mean of the two."""
+        """Switches on the student's distillation head, if it has one, as timm's distilled models do.
+
+        Validation then uses the mean of the two heads.
+        """
         if switch := getattr(student, "set_distilled_training", None):
             switch(True)
             self.has_token = True
 
     def heads(self, outputs: Any) -> tuple[Any, Any]:
-        """The outputs that learn from the labels, and those that learn from the teacher."""
+        """Splits the student's outputs into those that learn from the labels and those that learn from the teacher."""
         return outputs if self.has_token and isinstance(outputs, tuple) else (outputs, outputs)
 
-    def loss(self, of_labels: Tensor, scores: Tensor, images: Tensor) -> Tensor:
+    def loss(self, label_loss: Tensor, scores: Tensor, images: Tensor) -> Tensor:
+        """Returns the weighted sum of the loss on the labels and the student's loss against the teacher's output."""
         kind, alpha, tau = self.settings
         with torch.no_grad():
-            taught = self.teacher(images).float()
+            teacher_scores = self.teacher(images).float()
         if kind == "hard":
-            of_teacher = F.cross_entropy(scores, taught.argmax(1))
+            teacher_loss = F.cross_entropy(scores, teacher_scores.argmax(1))
         else:  # DeiT takes the mean over the classes too
-            ours, theirs = (F.log_softmax(x / tau, 1) for x in (scores.float(), taught))
-            of_teacher = F.kl_div(ours, theirs, reduction="sum", log_target=True) * tau**2 / scores.numel()
-        return (1 - alpha) * of_labels + alpha * of_teacher
+            student, teacher = (F.log_softmax(x / tau, 1) for x in (scores.float(), teacher_scores))
+            teacher_loss = F.kl_div(student, teacher, reduction="sum", log_target=True) * tau**2 / scores.numel()
+        return (1 - alpha) * label_loss + alpha * teacher_loss

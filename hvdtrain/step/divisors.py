@@ -1,8 +1,9 @@
-"""Makes the means of several micro-batches add up to the mean of the whole batch, whatever the loss divides by.
+"""Makes the micro-batches' mean losses add up to the whole batch's mean loss, whatever the loss divides by.
 
-If the loss is one such mean, each micro-batch is weighed by its own divisor, and the summed gradient is divided by the
-divisors' sum. That costs no extra pass. A loss with further terms needs the divisors before its backward passes, so
-its steps begin with forward passes that only measure them.
+A mean's *divisor* is not always the number of samples: cross-entropy leaves out ignored targets, for example. If the
+loss is one such mean, each micro-batch is weighted by its own divisor, and the summed gradient is divided by the
+divisors' sum. That costs no extra pass. A loss with further terms needs the divisors before its backward passes, so its
+steps begin with forward passes that only measure them.
 """
 
 import math
@@ -19,7 +20,7 @@ from hvdtrain.step.means import Mean, Means, ScoredMeans, StepWeights
 
 
 class Call(NamedTuple):
-    """A `Mean` in plain numbers."""
+    """One call of a mean-reducing torch loss, as plain numbers that can be sent to other workers. See `Mean`."""
 
     site: str
     weight: float
@@ -29,16 +30,16 @@ class Call(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """What the loss did with one batch."""
+    """The calls of mean-reducing torch losses that the user's loss made for one batch."""
 
     samples: int
     calls: list[Call]
     is_one_mean: bool = False
-    is_weighed: bool = False  # by its divisor already
+    is_weighed: bool = False  # the loss has already been multiplied by its divisor
 
 
 def step_weights(passes: Sequence[Pass]) -> StepWeights:
-    """Returns the whole batch's divisor for each sample, for the calls whose passes differ in it."""
+    """Returns the whole batch's divisor per sample, for each loss call whose divisor differs between micro-batches."""
     by_site: defaultdict[str, list[tuple[int, list[Call]]]] = defaultdict(list)
     for one in passes:
         for site in {call.site for call in one.calls}:
@@ -48,28 +49,31 @@ def step_weights(passes: Sequence[Pass]) -> StepWeights:
     return {site: weights for site, weights in found.items() if any(weights)}
 
 
-def _is_for_each(samples: int, calls: Sequence[Call | Mean]) -> bool:
-    """Returns whether there may be a call for each sample."""
+def _is_one_call_per_sample(samples: int, calls: Sequence[Call | Mean]) -> bool:
+    """Returns whether one line's loss calls look like one call for each sample of the batch."""
     return len(calls) == samples > 1 and any(call.rows != samples for call in calls)
 
 
 def _is_loop(seen: Sequence[tuple[int, Sequence[Call]]]) -> bool:
-    """Tells a line that runs for each sample or each group in a batch. Its means are the user's to combine.
+    """Returns whether a line calls a loss once for each sample or group. Combining such means is left to the user.
 
-    The heads of one model may happen to be as many as the samples, but they share their divisor.
+    A model may happen to have as many heads as the batch has samples, but its heads all have the same divisor.
     """
     if len({len(calls) for _, calls in seen}) > 1:
         return True
-    return all(_is_for_each(*one) for one in seen) and any(len({x.weight for x in calls}) > 1 for _, calls in seen)
+    return all(_is_one_call_per_sample(*one) for one in seen) and any(
+        len({x.weight for x in calls}) > 1 for _, calls in seen
+    )
 
 
 def _is_rescaled(calls: Sequence[Call]) -> bool:
-    """Tells a mean that the user multiplies by its own divisor, as in `loss(x[mask]) * mask.float().mean()`."""
+    """Returns whether the user multiplies a mean by its own divisor, as in `loss(x[mask]) * mask.float().mean()`."""
     factors = {call.weight: call.slope / call.weight for call in calls if call.weight and not math.isnan(call.slope)}
     return len(factors) > 1 and math.isclose(min(factors.values()), max(factors.values()), rel_tol=1e-4)
 
 
 def _site_weights(seen: list[tuple[int, list[Call]]], every_sample: int) -> list[float | None]:
+    """Returns the whole batch's divisor per sample for each loss call on one line, or None where none is needed."""
     sizes, weights = [samples for samples, _ in seen], list[float | None]()
     for calls in zip(*(calls for _, calls in seen), strict=True):
         # A loss over selected rows is commonly skipped where there are none. Other calls may be in a branch.
@@ -81,8 +85,8 @@ def _site_weights(seen: list[tuple[int, list[Call]]], every_sample: int) -> list
     return weights
 
 
-def _everyones(mine: list[tuple[Pass, list[Mean]]], team: Team) -> list[Pass]:
-    """Returns all workers' passes with their calls. It reads the device once. All workers call it together."""
+def _gather_passes(mine: list[tuple[Pass, list[Mean]]], team: Team) -> list[Pass]:
+    """Gathers the loss calls of all workers' passes, with one read from the device. All workers call it together."""
     means = [mean for _, found in mine for mean in found]
     tensors = [x.double() for mean in means for x in (mean.weight, mean.value, mean.slope) if isinstance(x, Tensor)]
     read = iter(torch.stack(tensors).tolist() if tensors else ())
@@ -98,13 +102,16 @@ def _everyones(mine: list[tuple[Pass, list[Mean]]], team: Team) -> list[Pass]:
 
 
 class StepDivisors:
-    """One worker's account of a training step's means."""
+    """Tracks what the loss divides by in each of a worker's micro-batches, and corrects the step's gradient for it."""
 
     def __init__(self, team: Team, *, can_rescale: bool) -> None:
-        """A gradient in fp16 cannot be rescaled, since it could overflow before that."""
+        """`can_rescale` says that the summed gradient may be multiplied afterwards.
+
+        In fp16 it could overflow before that.
+        """
         self._team, self._can_rescale = team, can_rescale
         self.must_measure = False
-        self.factor = 1.0  # for the step's summed gradient and loss
+        self.factor = 1.0  # multiplies the step's summed gradient and its loss
         self._weights: StepWeights = {}
         self._passes: list[tuple[Pass, list[Mean]]] = []
 
@@ -112,29 +119,33 @@ class StepDivisors:
         return Means(batch, self._weights)
 
     def note(self, means: Means, loss: Tensor, samples: int) -> None:
-        """Takes a pass that only measures."""
+        """Records the loss calls of a forward pass that runs only to measure the divisors."""
         self._passes.append((Pass(samples, []), means.with_slopes(loss)))
 
     def end_measuring(self) -> None:
-        """All workers call it together."""
+        """Computes the whole step's divisors from all workers' measuring passes. All workers call it together."""
         self._weights = step_weights(self._gathered())
 
     def weighed(self, loss: Tensor, means: Means, samples: int) -> Tensor:
-        """Returns the loss that a micro-batch is to run its backward pass on."""
+        """Records a micro-batch's loss calls, and returns the loss to run backward on, times its divisor if need be."""
         if self.must_measure:
             return loss
         found = means.with_slopes(loss)
-        is_one_mean = self._can_rescale and means.make_up(loss) and not _is_for_each(samples, found)
+        is_one_mean = self._can_rescale and means.explains(loss) and not _is_one_call_per_sample(samples, found)
         is_weighed = is_one_mean and not found[0].is_per_sample
         self._passes.append((Pass(samples, [], is_one_mean, is_weighed), found))
         return loss.float() * found[0].weight if is_weighed else loss
 
     @property
     def may_be_uneven(self) -> bool:
+        """Whether any loss call in this worker's step may have divided by something other than the number of
+        samples.
+        """
         return not all(mean.is_per_sample for _, found in self._passes for mean in found)
 
     def settle(self, *, may_be_uneven: bool) -> bool:
-        """Sets `factor` after the passes, or returns False if the step must be measured and taken again.
+        """Sets the `factor` that corrects the step's gradient, or returns False if the step must be measured and
+        redone.
 
         With `may_be_uneven`, all workers must call it together.
         """
@@ -154,11 +165,11 @@ class StepDivisors:
 
     def _gathered(self) -> list[Pass]:
         passes, self._passes = self._passes, []
-        return _everyones(passes, self._team)
+        return _gather_passes(passes, self._team)
 
 
 class ValidationDivisors:
-    """One worker's account of a validation's means."""
+    """Tracks what the loss divides by in each validation batch, so that the total does not depend on the batch size."""
 
     def __init__(self) -> None:
         self._passes: list[tuple[Pass, list[Mean]]] = []
@@ -167,10 +178,13 @@ class ValidationDivisors:
         self._passes.append((Pass(samples, []), means.with_slopes(loss)))
 
     def correction(self, team: Team) -> float:
-        """Returns what the sum of the batches' losses, each times its samples, lacks. All workers call it together."""
+        """Returns the amount to add to the sum of (batch loss x batch size), so that each mean is over the whole set.
+
+        All workers call it together.
+        """
         if not any(team.gather(not all(mean.is_per_sample for _, found in self._passes for mean in found))):
             return 0.0
-        passes, lacking = _everyones(self._passes, team), []
+        passes, lacking = _gather_passes(self._passes, team), []
         for site, weights in step_weights(passes).items():
             for one in passes:
                 calls = zip((call for call in one.calls if call.site == site), weights, strict=False)

@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights and of BatchNorm's statistics.
+"""An exponential moving average (EMA) of a model's weights and BatchNorm statistics.
 
 Between merges a worker has only its share of the statistics. Averaging is linear too, so it averages that share, and
 the workers' averages are merged when the statistics are.
@@ -19,7 +19,7 @@ def _can_learn(parameter: Tensor) -> bool:
 
 
 class Ema:
-    """Frozen parameters are averaged too, since they may have learnt before or may learn later."""
+    """The moving average of a model's weights. It includes frozen ones, which may have been trained or may be later."""
 
     def __init__(self, parameters: Parameters, statistics: Statistics) -> None:
         self._parameters, self._statistics = parameters, statistics
@@ -29,7 +29,8 @@ class Ema:
         self._follow_parameters()
 
     def _follow_parameters(self) -> None:
-        if (named := self._parameters.named()) is not self._named:
+        named = self._parameters.named()
+        if named is not self._named:
             self._named = named
             new = (p for p in self._parameters.model.parameters() if p not in self._of_parameters and _can_learn(p))
             self._of_parameters |= {parameter: parameter.detach().clone() for parameter in new}
@@ -45,7 +46,7 @@ class Ema:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside, the model holds the average, and what is loaded into it becomes the average."""
+        """Swaps the averaged weights into the model for the block. Weights loaded meanwhile become the new average."""
         self._swap()
         try:
             yield

@@ -1,4 +1,4 @@
-"""An optimizer's parameter groups: one for each weight decay and each share of the learning rate."""
+"""Divides a model's parameters into optimizer groups, one for each weight decay and learning rate multiplier."""
 
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -9,7 +9,8 @@ from hvdtrain.models import heads, layers
 from hvdtrain.step.lr import LR_SCALE
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_EMBEDDINGS = ("class_token", "position_embedding", "relative_position_bias_table")  # of torchvision's reference
+# The names that torchvision's reference script uses.
+_EMBEDDINGS = ("class_token", "position_embedding", "relative_position_bias_table")
 
 
 class GroupSettings(NamedTuple):
@@ -23,9 +24,11 @@ class GroupSettings(NamedTuple):
 
 
 def decay_groups(model: nn.Module, settings: GroupSettings) -> list[dict[str, Any]]:
-    """Of the parameters that learn."""
-    is_choosy, by_layer = settings.weight_decay_on == "matrices", settings.layer_decay
-    spared = set(getattr(model, "no_weight_decay", tuple)()) if is_choosy else set()
+    """Returns optimizer parameter groups for the trainable parameters, with each group's weight decay and
+    `lr_scale`.
+    """
+    matrices_only, by_layer = settings.weight_decay_on == "matrices", settings.layer_decay
+    spared = set(getattr(model, "no_weight_decay", tuple)()) if matrices_only else set()
     below_top = layers.below_top(model) if by_layer else {}
     in_head = heads.tensor_names(model, heads.size(model) or 0) if settings.head_lr_factor else []
     groups: dict[tuple[float, int, float], list[nn.Parameter]] = {}
@@ -39,7 +42,7 @@ def decay_groups(model: nn.Module, settings: GroupSettings) -> list[dict[str, An
             decay = settings.transformer_embedding_decay if role in _EMBEDDINGS else None
         if decay is None:
             is_spared = parameter.ndim < 2 or role == "bias" or any(fnmatchcase(name, pattern) for pattern in spared)
-            decay = 0.0 if is_choosy and is_spared else settings.weight_decay
+            decay = 0.0 if matrices_only and is_spared else settings.weight_decay
         if parameter.requires_grad:
             depth = below_top.get(name, 0)
             scale = (by_layer or 1.0) ** depth

@@ -1,4 +1,4 @@
-"""Sets an optimizer's learning rates: by the schedule, or by the user's torch scheduler behind our warmup."""
+"""Sets an optimizer's learning rates from the schedule, or from the user's torch scheduler combined with our warmup."""
 
 import contextlib
 import dataclasses
@@ -15,16 +15,18 @@ from hvdtrain.results import ValidationResult
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from hvdtrain.step.overrides import SchedulerFactory
 
-SHARE_OF_PEAK = "share_of_peak"  # a key of each parameter group that was added in mid-run
-LR_SCALE = "lr_scale"  # timm's key for a group's share of the learning rate
+SHARE_OF_PEAK = "share_of_peak"  # a key of each parameter group that was added during the run
+LR_SCALE = "lr_scale"  # timm's key for a group's learning rate multiplier
 
 
 class LearningRate:
+    """Applies the learning rate schedule to an optimizer's parameter groups, or steps the user's scheduler."""
+
     def __init__(
         self, optimizer: torch.optim.Optimizer, settings: ScheduleSettings, scheduler: SchedulerFactory | None = None
     ) -> None:
         self._optimizer = optimizer
-        # The schedule drives the fastest group. The others keep their ratio to it.
+        # The schedule drives the group with the highest rate. The others keep their ratio to it.
         self.own = [float(group["lr"]) for group in optimizer.param_groups]
         self._ratios = [
             group.get(LR_SCALE, 1.0) * (rate / max(self.own) if max(self.own) else 1.0)
@@ -41,7 +43,7 @@ class LearningRate:
             self.schedule = dataclasses.replace(self.schedule, decay="constant")
 
     def fit_to(self, plan: Plan) -> None:
-        """Tells the schedule where the run's steps begin."""
+        """Aligns the warmup and the decay with the steps of the run's plan."""
         self.schedule = self.schedule.for_steps(plan.global_batch, plan.epoch_images, plan.steps_per_epoch)
 
     def _set(self, rates: list[float]) -> None:
@@ -49,7 +51,10 @@ class LearningRate:
             group["lr"] = rate
 
     def _share_of_added(self, group: dict[str, Any]) -> float:
-        """A learning rate of its own is the group's peak. Without, it is as if it had been there from the start."""
+        """Returns the learning rate multiplier of a parameter group that was added during the run.
+
+        If the group came with its own rate, that is its peak. Otherwise it is as if it had been there from the start.
+        """
         if SHARE_OF_PEAK not in group:
             whole = max(self.own) if group["lr"] == self._optimizer.defaults.get("lr") else self.schedule.peak
             group[SHARE_OF_PEAK] = group.get(LR_SCALE, 1.0) * (float(group["lr"]) / whole if whole else 1.0)
@@ -57,7 +62,7 @@ class LearningRate:
 
     @contextlib.contextmanager
     def applied(self, rate: float) -> Iterator[float]:
-        """Around an update. Takes the schedule's learning rate, and yields the fastest group's."""
+        """Sets each group's learning rate from the schedule's `rate` for one optimizer step, and yields the highest."""
         if not self.scheduler:
             added = map(self._share_of_added, self._optimizer.param_groups[len(self._ratios) :])
             self._set([rate * ratio for ratio in (*self._ratios, *added)])
@@ -67,11 +72,11 @@ class LearningRate:
         for group in groups[len(self._ratios) :]:
             if SHARE_OF_PEAK not in group and group["lr"] == self._optimizer.defaults.get("lr"):
                 group["lr"] = self._share_of_added(group) * max(float(g["lr"]) for g in groups[: len(self._ratios)])
-        # Most schedulers compute each rate from the one before, so they must get their own back.
+        # Most schedulers compute each rate from the one before, so their own values are restored afterwards.
         theirs = [float(group["lr"]) for group in self._optimizer.param_groups]
-        warmth = rate / self.schedule.peak if self.schedule.peak else 1
-        self._set([warmth * value for value in theirs])
-        yield warmth * max(theirs)
+        warmup_factor = rate / self.schedule.peak if self.schedule.peak else 1
+        self._set([warmup_factor * value for value in theirs])
+        yield warmup_factor * max(theirs)
         self._set(theirs)
 
     def after_step(self, *, is_due: bool) -> None:
@@ -79,13 +84,18 @@ class LearningRate:
             self.scheduler.step()
 
     def after_validation(self, result: ValidationResult, criterion: tuple[str, str]) -> None:
-        """A plateau scheduler watches the metric that picks the best model, if that improves in its own direction."""
+        """Steps a ReduceLROnPlateau scheduler, if there is one, with a metric from the validation.
+
+        That is the metric that picks the best model if the scheduler's mode suits it, and otherwise the loss or
+        accuracy.
+        """
         if not isinstance(self.scheduler, ReduceLROnPlateau):
             return
         (name, mode), metrics = criterion, result.metrics
         usual = ["loss"] if self.scheduler.mode == "min" else ["acc1", "mAP"]
         candidates = [name, *usual] if mode == self.scheduler.mode else usual
-        if not (watched := [metrics[name] for name in candidates if name in metrics]):
+        watched = [metrics[name] for name in candidates if name in metrics]
+        if not watched:
             raise InputError(
                 "ReduceLROnPlateau(mode='max') needs a value that rises, and the targets give no accuracy. "
                 "Use mode='min' to watch the loss, or name a metric of yours with best_metric and best_mode='max'."

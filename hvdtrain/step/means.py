@@ -1,7 +1,8 @@
-"""Sees what torch's losses divide by, wherever the user's `loss` or `step` calls them.
+"""Records what each of torch's loss functions divides by, wherever the user's `loss` or `step` calls one.
 
-A micro-batch's mean counts as much as it has samples only if the loss divides by that number. Cross-entropy divides by
-the weights of its targets and leaves out the ignored ones, and a loss over selected rows divides by their count.
+Weighting a micro-batch's mean by its number of samples is right only if the loss divides by that number. But
+cross-entropy divides by the class weights of its targets and leaves out ignored ones, and a loss over selected rows
+divides by their count.
 """
 
 import math
@@ -30,18 +31,18 @@ _LOSSES = frozenset(getattr(F, name) for name in (_BY_TARGET_WEIGHTS | _BY_GIVEN
 _IGNORED = -100  # torch's default
 _MOST_SCALAR_OPERATIONS = 256
 
-StepWeights = Mapping[str, Sequence[float | None]]  # by site and call: a whole step's divisor for each of its samples
+StepWeights = Mapping[str, Sequence[float | None]]  # by call site and call: the whole step's divisor per sample
 
 
 class Mean(NamedTuple):
-    """One call of one of torch's losses."""
+    """One call of a torch loss function that reduces by a mean, with its value and what it divided by."""
 
     site: str  # the line of the user's code that made it
-    weight: Tensor | float  # its divisor for each sample of the batch. A tensor if only the device knows it
+    weight: Tensor | float  # its divisor per sample of the batch; a tensor if only the device knows it
     rows: int  # of its input
     value: Tensor
-    node: Any  # where it stands in the graph
-    slope: Tensor | float = math.nan  # of the loss by this mean, where that is known
+    node: Any  # its node in the autograd graph
+    slope: Tensor | float = math.nan  # the derivative of the total loss by this mean, where that is known
 
     @property
     def is_per_sample(self) -> bool:
@@ -49,14 +50,18 @@ class Mean(NamedTuple):
 
 
 class Means(TorchFunctionMode):
-    """Inside it, each mean is noted. One that `weights` names is divided by its share of the whole step's divisor."""
+    """A context that records each call of a mean-reducing torch loss in `found`.
+
+    A call that `weights` lists is divided by its share of the whole step's divisor, and not by its own.
+    """
 
     def __init__(self, batch: Batch, weights: StepWeights | None = None) -> None:
         super().__init__()
         self._weights = weights or {}
         is_plain = isinstance(batch.targets, Tensor) and not batch.has_negative_target
         self._plain_targets: tuple[Tensor, int] | None = (batch.targets, batch.targets._version) if is_plain else None
-        self.rows = len(batch.targets) if batch.skipped else batch.size  # a lone readable image has a twin
+        # A lone readable image was duplicated for BatchNorm.
+        self.rows = len(batch.targets) if batch.skipped else batch.size
         self.found: list[Mean] = []
         self._is_compiled = False
         self.sums: list[Tensor] = []  # the results of reduction="sum"
@@ -82,12 +87,14 @@ class Means(TorchFunctionMode):
             reduction = torch.nn._reduction.legacy_get_string(options.get("size_average"), options.get("reduce"), False)
         if reduction not in ("mean", "batchmean"):
             result = function(*arguments, **options)
-            self.sums += [result] if reduction == "sum" else []
+            if reduction == "sum":
+                self.sums.append(result)
             return result
         rows = len(arguments[0]) if arguments[0].ndim else 1
         divisor = self._divisor(function.__name__, arguments, options, rows)
         call = sum(mean.site == site for mean in self.found)
-        of_step = next(iter(self._weights.get(site, ())[call:]), None)
+        step_divisors = self._weights.get(site, ())
+        of_step = step_divisors[call] if call < len(step_divisors) else None
         if isinstance(divisor, Tensor) or not divisor:  # the mean of nothing would be NaN, and so would its gradient
             total = function(*arguments, **options | _summing(options))
             usable = torch.where(divisor > 0, divisor, 1) if isinstance(divisor, Tensor) else 1
@@ -115,14 +122,19 @@ class Means(TorchFunctionMode):
         return (counts if weights is None else counts * weights[targets.long().clamp(0, len(weights) - 1)]).sum()
 
     def _has_no_negative(self, targets: Tensor) -> bool:
-        """The loader has looked at the batch's own targets, so that nobody need wait for the device to tell."""
+        """Returns whether the loader has found these targets free of negative values, which saves a wait for the
+        device.
+        """
         if self._plain_targets is None:
             return False
         own, version = self._plain_targets
         return (targets is own or targets._base is own) and own._version == version
 
     def with_slopes(self, loss: Tensor) -> list[Mean]:
-        """Returns the means without their graph. Compiled code may not be able to run backward twice, and has none."""
+        """Returns the recorded means, each with the loss's derivative by it, and without their autograd nodes.
+
+        Compiled code may not be able to run backward twice, so there the derivatives of inner means stay unknown.
+        """
         slopes: dict[Any, Any] = {loss.grad_fn: 1.0}
         inner = [x.node for x in self.found if not (x.is_per_sample or x.node is None or x.node in slopes)]
         if inner and loss.requires_grad and not self._is_compiled:
@@ -131,13 +143,14 @@ class Means(TorchFunctionMode):
             slopes |= {node: slope for node, slope in zip(inner, found, strict=True) if slope is not None}
         return [mean._replace(node=None, slope=slopes.get(mean.node, math.nan)) for mean in self.found]
 
-    def make_up(self, loss: Tensor) -> bool:
-        """Returns whether all of the loss's gradient flows through the means."""
+    def explains(self, loss: Tensor) -> bool:
+        """Returns whether all of the loss's gradient flows through the recorded means, so that it has no other term."""
         ends, waiting = {mean.node for mean in self.found}, [loss.grad_fn]
         for _ in range(_MOST_SCALAR_OPERATIONS):
             if not waiting:
                 return bool(self.found)
-            if (node := waiting.pop()) is not None and node not in ends:
+            node = waiting.pop()
+            if node is not None and node not in ends:
                 if not node.next_functions:  # a parameter
                     return False
                 waiting += [earlier for earlier, _ in node.next_functions]
@@ -145,7 +158,10 @@ class Means(TorchFunctionMode):
 
 
 class ScoredMeans(Means):
-    """For validation, which builds no graph. What is computed from a mean is computed again on a twin that has one."""
+    """Records the loss's means during validation, where no autograd graph is built.
+
+    To find the loss's derivative by each mean, whatever is computed from a mean is repeated on a *twin* with a graph.
+    """
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
@@ -191,10 +207,10 @@ def _summing(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _call_site(function: Callable[..., Tensor], options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Returns the first place outside torch on the stack, and the options with any that torch has not passed on."""
+    """Returns the line outside torch that called a loss function, and the call's keyword arguments."""
     frame: Any = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", __name__)):
-        if frame.f_code is F.l1_loss.__code__:  # it hands a function mode all its arguments but this one
+        if frame.f_code is F.l1_loss.__code__:  # it passes a function mode all its arguments but `weight`
             options = options | {"weight": frame.f_locals["weight"]}
         frame = frame.f_back
     return f"{function.__name__} in {frame.f_code.co_qualname}:{frame.f_lineno}", options

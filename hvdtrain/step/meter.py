@@ -1,4 +1,4 @@
-"""Loss, accuracy and speed between two log records. They stay on the device and are read only then."""
+"""Accumulates the training loss, accuracy and speed between log records, without waiting for the device."""
 
 import itertools
 import time
@@ -18,13 +18,15 @@ _MOST_WAITING = 64
 
 
 class Reading(NamedTuple):
+    """The training loss, accuracy and timings of all workers together, over the steps since the last log record."""
+
     images: int
     loss: float
     acc1: float | None
     seconds: float
-    data_wait: float  # the workers' mean share of the time
+    data_wait: float  # the fraction of the time spent waiting for data, averaged over the workers
     communication_wait: float
-    paces: list[float]  # each worker's seconds for an image, without its waiting for the others; 0 if idle
+    paces: list[float]  # each worker's seconds per image, without its waiting for the others; 0 if it was idle
     skipped: list[str]
 
 
@@ -37,14 +39,18 @@ class _MicroBatch(NamedTuple):
     factor: float = 1.0  # for the loss
 
     def kind(self) -> tuple[float, ...]:
-        """Those of one kind can be stacked."""
+        """Returns a key that is equal for micro-batches whose results can be stacked into one tensor."""
         return self.images, 0 if self.answers is None else len(self.answers), self.classes, self.factor
 
 
 class Meter:
+    """Collects each micro-batch's loss and predictions on the device, and sums them over the workers when it
+    is read.
+    """
+
     def __init__(self, cluster: Cluster, device: torch.device) -> None:
         self._cluster = cluster
-        self.carried: list[float] | None = None  # all workers' sums, which the next reading is to include
+        self.carried: list[float] | None = None  # sums over all workers that the next reading must include
         self.waiting_for_data = Stopwatch("waiting for data", device)
         self.waiting_for_workers = Stopwatch("waiting for workers", device)
         self.restart()
@@ -60,11 +66,12 @@ class Meter:
         self._began = time.perf_counter()
 
     def begin_step(self) -> None:
-        """Forgets the micro-batches of a step that was dropped."""
+        """Starts a step, and forgets the micro-batches of an earlier one that was discarded."""
         self._of_step = []
 
     def add(self, batch: Batch, scores: Any, loss: Tensor) -> None:
-        if (truths := true_classes(scores, batch.targets)) is None:
+        truths = true_classes(scores, batch.targets)
+        if truths is None:
             self._of_step.append(_MicroBatch(batch.size, loss, None, None, 0))
         else:
             self._of_step.append(_MicroBatch(batch.size, loss, scores.detach().argmax(1), truths, scores.shape[1]))
@@ -78,7 +85,9 @@ class Meter:
             self._stack()
 
     def _stack(self) -> None:
-        """Many micro-batches at once, which leaves a step one kernel of the meter's instead of five."""
+        """Scores the waiting micro-batches together, which leaves the meter one GPU kernel per step in place
+        of five.
+        """
         waiting, self._waiting = self._waiting, []
         for (images, rows, classes, factor), alike in itertools.groupby(waiting, _MicroBatch.kind):
             _, losses, answers, targets, *_ = zip(*alike, strict=True)
@@ -90,14 +99,18 @@ class Meter:
                 self._labelled.append(is_class.sum(1, dtype=torch.float64) * (images / rows))
 
     def read(self, *, carries_on: bool = False) -> Reading:
-        """The sums over all workers since the last reading that did not carry on. All must call it together."""
+        """Returns the loss, accuracy and timings over all workers, which must call it together, and resets the sums.
+
+        With `carries_on`, the next reading includes these sums too.
+        """
         self._stack()
         cluster = self._cluster
         exact = [x for some in (self._losses, self._correct) for x in digits(torch.cat(some).tolist() if some else ())]
         labelled = round(sum(torch.cat(self._labelled).tolist())) if self._labelled else 0
         data, communication = self.waiting_for_data.take_seconds(), self.waiting_for_workers.take_seconds()
         paces = [0.0] * cluster.size
-        paces[cluster.rank] = self._images and (time.perf_counter() - self._began - communication) / self._images
+        if self._images:
+            paces[cluster.rank] = (time.perf_counter() - self._began - communication) / self._images
         sums = [*exact, self._images, labelled, data / cluster.size, communication / cluster.size]
         mine = torch.tensor([*sums, len(self.skipped), *paces], dtype=torch.float64, device="cpu")
         summed = cluster.sum(mine, "meter").tolist()
@@ -110,4 +123,13 @@ class Meter:
         loss = total(sums[:DIGITS]) / max(1, images)
         acc1 = 100 * total(sums[DIGITS : 2 * DIGITS]) / classified if classified else None
         data = min(1, data / seconds)
-        return Reading(int(images), loss, acc1, seconds, data, min(1 - data, communication / seconds), paces, skipped)
+        return Reading(
+            images=int(images),
+            loss=loss,
+            acc1=acc1,
+            seconds=seconds,
+            data_wait=data,
+            communication_wait=min(1 - data, communication / seconds),
+            paces=paces,
+            skipped=skipped,
+        )

@@ -1,4 +1,4 @@
-"""Augmentations of a whole micro-batch, on its device. They draw from the generators that are seeded for it."""
+"""Mixup, CutMix and random erasing, which work on a whole micro-batch on the device and use its seed."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,13 +20,17 @@ class MixSettings(NamedTuple):
 
 
 def augmentations(settings: MixSettings, classes: int) -> list[Augment]:
-    erases = settings.random_erase and settings.erase_mode == "pixel"
-    mixes = settings.mixup_prob and (settings.mixup_alpha or settings.cutmix_alpha)
-    return ([_eraser(settings)] if erases else []) + ([_mixer(settings, classes)] if mixes else [])
+    """Returns the batch augmentations that the settings ask for, in the order in which they apply."""
+    chosen = []
+    if settings.random_erase and settings.erase_mode == "pixel":
+        chosen.append(_eraser(settings))
+    if settings.mixup_prob and (settings.mixup_alpha or settings.cutmix_alpha):
+        chosen.append(_mixer(settings, classes))
+    return chosen
 
 
 def _eraser(settings: MixSettings) -> Augment:
-    """timm's. Its pixels are normal noise in the normalised image, which the loaders' bytes could not hold."""
+    """Returns timm's random erasing, which writes Gaussian noise into normalised images and so cannot run on uint8."""
     kind = extra("timm.data.random_erasing", "timm", "--erase-mode pixel").RandomErasing
     erasing = kind(settings.random_erase, mode="pixel", max_count=settings.erase_count)
 
@@ -40,7 +44,7 @@ def _eraser(settings: MixSettings) -> Augment:
 
 
 def _mixer(settings: MixSettings, classes: int) -> Augment:
-    """torchvision's mixup and CutMix, since timm's refuse a micro-batch of odd size."""
+    """Returns a function that applies torchvision's mixup or CutMix to a batch. timm's refuse a batch of odd size."""
     from torchvision.transforms import v2
 
     if not classes:

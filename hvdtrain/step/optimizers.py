@@ -1,4 +1,4 @@
-"""The built-in optimizers, from torch and timm."""
+"""Builds the optimizers that --optimizer names, from torch and timm, and keeps them in step with unfrozen layers."""
 
 from typing import Any, NamedTuple
 
@@ -27,7 +27,10 @@ class OptimizerSettings(NamedTuple):
 
 
 def build(groups: list[dict[str, Any]], settings: OptimizerSettings, peak_lr: float) -> torch.optim.Optimizer:
-    """The schedule sets the learning rate before each step. Some of timm's optimizers want to know its peak."""
+    """Builds the optimizer that the settings name, over the given parameter groups.
+
+    The schedule sets the learning rate before each step. `peak_lr` is only for those of timm's that want to know it.
+    """
     name, asked = settings.optimizer, {"betas": settings.opt_betas, "eps": settings.opt_eps}
     own = {key: value for key, value in asked.items() if value is not None and name != "sgd"}
     own |= keywords(settings.opt_kwargs)
@@ -36,7 +39,7 @@ def build(groups: list[dict[str, Any]], settings: OptimizerSettings, peak_lr: fl
     fused: dict[str, Any] = {"fused": True}
     try:
         if name == "sgd":
-            return torch.optim.SGD(groups, lr=1.0, **fused | sgd)  # `Unfreezing` gives it its buffers
+            return torch.optim.SGD(groups, lr=1.0, **fused | sgd)  # `Unfreezing` creates its momentum buffers
         if name == "adamw":
             return torch.optim.AdamW(groups, lr=1.0, **fused | adam)
         timm = extra("timm.optim", "timm", f"--optimizer {name}")
@@ -55,29 +58,41 @@ def build(groups: list[dict[str, Any]], settings: OptimizerSettings, peak_lr: fl
 
 
 def _require_usable(name: str, timm: Any) -> None:
-    if reason := _NOT_SUPPORTED.get(name.partition("_")[0]):
+    reason = _NOT_SUPPORTED.get(name.partition("_")[0])
+    if reason:
         raise InputError(f"--optimizer {TIMM}{name} is not supported: {reason}. Choose another.")
-    if name not in (known := timm.list_optimizers()):
+    known = timm.list_optimizers()
+    if name not in known:
         hint = did_you_mean(name, known, lambda near: TIMM + near) or " timm.optim.list_optimizers() names them."
         raise InputError(f"--optimizer {TIMM}{name} is not one of timm's.{hint}")
 
 
 def _zero_momentum(optimizer: torch.optim.Optimizer) -> None:
-    """SGD's fused kernel wants a buffer for all parameters or for none, and a skipped first step leaves them unset."""
-    for group in optimizer.param_groups if isinstance(optimizer, torch.optim.SGD) else ():
-        for parameter in group["params"] if group["momentum"] else ():
-            if "momentum_buffer" not in optimizer.state[parameter]:
+    """Gives each of SGD's parameters a momentum buffer, of zeros if it has none.
+
+    The fused kernel wants a buffer for all parameters or for none, and a skipped first step leaves them unset.
+    """
+    if not isinstance(optimizer, torch.optim.SGD):
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if group["momentum"] and "momentum_buffer" not in optimizer.state[parameter]:
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def _is_alike(group: dict[str, Any], wanted: dict[str, Any], first: dict[str, Any]) -> bool:
-    """A group that the user has added has a learning rate of its own."""
+    """Returns whether an optimizer's group has the learning rate and weight decay that newly unfrozen
+    parameters need.
+    """
     has_its_rate = group.get(LR_SCALE) == wanted[LR_SCALE] if LR_SCALE in wanted else group["lr"] == first["lr"]
     return has_its_rate and group["weight_decay"] == wanted["weight_decay"]
 
 
 class Unfreezing:
-    """A built-in optimizer starts without the frozen parameters, and takes on each when it is unfrozen."""
+    """Adds parameters to a built-in optimizer as they are unfrozen, since it starts without them.
+
+    Call it in each step.
+    """
 
     def __init__(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, settings: GroupSettings, *, can_grow: bool
@@ -91,18 +106,21 @@ class Unfreezing:
             return
         held = {parameter for group in groups for parameter in group["params"]}
         for wanted in decay_groups(self._model, self._settings):
-            if new := [parameter for parameter in wanted["params"] if parameter not in held]:
-                if group := next((group for group in groups if _is_alike(group, wanted, groups[0])), None):
-                    group["params"] += new
-                elif not self._can_grow:
-                    raise InputError(
-                        "The unfrozen parameters need a new group for their decay, which your scheduler does "
-                        "not know. Pass an optimizer= that holds all parameters from the start."
-                    )
-                else:
-                    self._optimizer.add_param_group(
-                        groups[0] | wanted | {"params": new, SHARE_OF_PEAK: wanted.get(LR_SCALE, 1.0)}
-                    )
+            new = [parameter for parameter in wanted["params"] if parameter not in held]
+            if not new:
+                continue
+            group = next((group for group in groups if _is_alike(group, wanted, groups[0])), None)
+            if group:
+                group["params"] += new
+            elif not self._can_grow:
+                raise InputError(
+                    "The unfrozen parameters need a new group for their decay, which your scheduler does "
+                    "not know. Pass an optimizer= that holds all parameters from the start."
+                )
+            else:
+                self._optimizer.add_param_group(
+                    groups[0] | wanted | {"params": new, SHARE_OF_PEAK: wanted.get(LR_SCALE, 1.0)}
+                )
         _zero_momentum(self._optimizer)
         self._held = self._count()
         self._left_out = [p for p in self._model.parameters() if not p.requires_grad and p not in held]
@@ -112,10 +130,10 @@ class Unfreezing:
 
 
 def load_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    """The optimizer takes over the tensors that are on its device already."""
+    """Loads a state dict into an optimizer, in its parameters' memory format. It may keep the dict's own tensors."""
     optimizer.load_state_dict(state)
     for parameter, entries in optimizer.state.items():
         for name, value in entries.items():
-            # Fused kernels walk memory, so state must lie as its parameter does.
+            # Fused kernels walk through memory, so each state tensor needs its parameter's strides.
             if isinstance(value, Tensor) and value.shape == parameter.shape and value.stride() != parameter.stride():
                 entries[name] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)

@@ -1,4 +1,4 @@
-"""The parameters that a run trains. In mid-run, some may be frozen, unfrozen or added to the optimizer."""
+"""Tracks the parameters that a run trains, while the user's code freezes or unfreezes them or adds new ones."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -22,17 +22,21 @@ def set_learning(model: nn.Module, switches: Mapping[str, bool]) -> None:
 
 
 class Parameters:
-    """The optimizer's and, with `whole_model`, the model's others too."""
+    """The optimizer's parameters by name, and with `whole_model` also the model's other parameters."""
 
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, *, whole_model: bool) -> None:
         self.model, self.optimizer, self._whole_model = model, optimizer, whole_model
         self._held: list[int] | None = None
         self._named: dict[str, nn.Parameter] = {}
         self._learning = learning(model)
-        self._switched: dict[str, bool] = {}  # during the run. The others follow the script, also on a resume.
+        # `requires_grad` changed during the run. The others follow the script on a resume.
+        self._switched: dict[str, bool] = {}
 
     def named(self) -> Mapping[str, nn.Parameter]:
-        """The same object for as long as the optimizer holds the same parameters."""
+        """Returns the parameters by name.
+
+        It is the same dict object for as long as the optimizer holds the same ones.
+        """
         held = [id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]]
         if held != self._held:
             names = {parameter: name for name, parameter in self.model.named_parameters()}
@@ -43,7 +47,10 @@ class Parameters:
         return self._named
 
     def clear_gradients(self) -> None:
-        """`Module.zero_grad` would walk through all the modules."""
+        """Sets each parameter's `.grad` to None.
+
+        It is faster than `Module.zero_grad`, which walks through all modules.
+        """
         for parameter in self.named().values():
             parameter.grad = None
 
@@ -58,8 +65,11 @@ class Parameters:
         return ParametersState(groups=self._groups(), outside=outside, requires_grad=self._switched, training={})
 
     def load_state_dict(self, state: ParametersState | None) -> None:
-        """Call it before the optimizer's own. Raises ValueError if the saved optimizer cannot be rebuilt."""
-        if not state:  # the checkpoint is of a release that could not follow such changes
+        """Restores which parameters are frozen and how the optimizer groups them. Call it before loading the optimizer.
+
+        It raises ValueError if the saved groups cannot be rebuilt from this model.
+        """
+        if not state:  # older checkpoints do not record this
             return
         self._switched = dict(state["requires_grad"])
         set_learning(self.model, self._switched)
@@ -73,16 +83,20 @@ class Parameters:
     def _regroup(self, groups: list[list[str]]) -> None:
         known = dict(self.model.named_parameters()) | dict(self.named())
         saved, present = ({name for group in some for name in group} for some in (groups, self._groups()))
-        if missing := sorted(saved - known.keys()):
+        missing, extra = sorted(saved - known.keys()), sorted(present - saved)
+        if missing:
             raise ValueError(f"its optimizer trained {missing[0]}, which is not there now.")
-        if extra := sorted(present - saved):
+        if extra:
             raise ValueError(f"its optimizer did not train {extra[0]}.")
         optimizer, add = self.optimizer, self.optimizer.add_param_group
         optimizer.param_groups[:] = [optimizer.defaults | {"params": [known[x] for x in group]} for group in groups]
         restored = {known[name] for name in saved - present}
 
         def add_unless_restored(group: dict[str, Any]) -> None:
-            """Code that adds a group when an epoch begins runs again after a resume inside that epoch."""
+            """Adds a parameter group unless the checkpoint has already restored it.
+
+            User code that adds a group when an epoch begins runs again after a resume inside that epoch.
+            """
             given = group["params"]
             group["params"] = [given] if isinstance(given, torch.Tensor) else list(given)
             if not restored.issuperset(p[1] if isinstance(p, tuple) else p for p in group["params"]):

@@ -1,4 +1,4 @@
-"""--sync-bn: BatchNorm over the micro-batches that all workers hold at one time.
+"""Implements --sync-bn: BatchNorm over the micro-batches that all workers are computing at the same time.
 
 Horovod's own layer runs on GPUs only, and replaces the model's modules. This one intercepts the function that every
 BatchNorm calls, so the model stays as it is, and layers with a fused activation, such as timm's, keep it.
@@ -18,7 +18,10 @@ from hvdtrain.cluster.base import Cluster
 
 
 class Synchronised(TorchFunctionMode):
-    """A context for one forward pass. All workers must make the pass, and its backward pass, together."""
+    """A context in which BatchNorm uses statistics over all workers.
+
+    All must run the forward and backward pass together.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__()
@@ -49,6 +52,8 @@ def _other_axes(x: Tensor) -> list[int]:
 
 
 class _Normalise(torch.autograd.Function):
+    """Normalises by statistics that are summed over the workers, and sums their gradients in the backward pass."""
+
     @staticmethod
     def forward(
         context: Any,

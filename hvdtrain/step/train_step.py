@@ -1,4 +1,4 @@
-"""The arithmetic of Trainer's step: forward and backward passes, the gradients' sum, and the update."""
+"""The computation in one of Trainer's steps: forward and backward passes, the gradient allreduce, and the update."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -39,6 +39,8 @@ class StepSettings(NamedTuple):
 
 
 class TrainStep:
+    """Runs the phases of Trainer's step, and owns their state: the optimizer, the EMA and the BatchNorm statistics."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -56,7 +58,8 @@ class TrainStep:
         self.modes = modes
         self._divisors = StepDivisors(team, can_rescale=not (update.scaler.is_enabled() or settings.fp16_allreduce))
         self._stateful = nn.ModuleList([model, *task.modules])
-        self._before_step: buffers.Snapshot | None = None  # of the first step, which may have to be taken again
+        # The buffers before the first step, which may have to be redone.
+        self._before_step: buffers.Snapshot | None = None
         self._is_first_step = True
         self.before_update: list[Callable[[], None]] = []
         self.meter = Meter(team.cluster, hardware.device)
@@ -69,7 +72,10 @@ class TrainStep:
         self.is_open, self._lacks_memory, self._needs_merge = True, False, False
 
     def measured(self, micro_batches: Iterable[LoadedMicroBatch]) -> Iterable[LoadedMicroBatch]:
-        """Finds the step's divisors beforehand, if its loss needs that. All workers call it together."""
+        """Returns the step's micro-batches, after a forward pass over them if the loss's divisors must be known first.
+
+        All workers call it together.
+        """
         if not self._divisors.must_measure:
             return micro_batches
         mine: list[LoadedMicroBatch] = []
@@ -93,7 +99,10 @@ class TrainStep:
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
-        """Around a step's passes. An error waits for the votes, as does a lack of memory if a smaller batch may do."""
+        """Wraps a step's forward and backward passes, and holds back any error until the workers vote.
+
+        Running out of memory is no error if the step can be redone with a smaller micro-batch.
+        """
         self._update.batch.begin_step()
         self._update.parameters.clear_gradients()
         self.meter.begin_step()
@@ -109,7 +118,7 @@ class TrainStep:
                 self._lacks_memory = True
 
     def backward(self, micro_batch: LoadedMicroBatch) -> None:
-        """Adds one micro-batch's gradient."""
+        """Runs the forward and backward pass for one micro-batch, which adds its gradient to the step's."""
         batch, seed, share, is_last = micro_batch
         if self._needs_merge:
             return
@@ -123,7 +132,7 @@ class TrainStep:
                 return
             mixed = self._task.mix(batch)
             means = self._divisors.watch(mixed)
-            # The backward pass is inside too, since checkpointed layers compute again there, and must do so alike.
+            # The backward pass is inside too, because activation checkpointing repeats the forward pass there.
             with self._compiled.active() if self._compiled and is_usual else replacing_forwards(self._forwards):
                 with self._hardware.computing(training=True, is_usual=is_usual), self._synchronising():
                     loss, outputs = self._task.loss(self._model, mixed, training=True, means=means)
@@ -136,6 +145,7 @@ class TrainStep:
         return Synchronised(self._team.cluster) if is_needed else contextlib.nullcontext()
 
     def allreduce(self, requests: Votes) -> Votes:
+        """Waits for the gradients' sum, and returns the workers' summed votes, which say whether to redo the step."""
         own = {"out_of_memory": self._lacks_memory, "merge": self._needs_merge, "batchnorm": self.statistics.has_news}
         with self.meter.waiting_for_workers:
             votes = self._update.allreduce(requests._replace(**own, divisors=self._divisors.may_be_uneven))
@@ -151,7 +161,10 @@ class TrainStep:
         return votes
 
     def update(self, step: Step, lr: float, *, is_warming_up: bool) -> float:
-        """Returns the learning rate that was used, which a scheduler or an adaptive batch may have changed."""
+        """Clips the gradients, and steps the optimizer, the scheduler and the EMA.
+
+        It returns the learning rate that was used, which a scheduler or an adaptive batch may have changed.
+        """
         with self._team.guard():
             for action in self.before_update:
                 action()
@@ -165,18 +178,21 @@ class TrainStep:
         return lr
 
     def update_ema(self, step: int, *, is_warming_up: bool) -> None:
-        """During the warmup it just follows the weights, as torchvision's does."""
+        """Updates the moving average of the weights if it is due.
+
+        During warmup it copies them, as torchvision's does.
+        """
         every, batch = self._settings.ema_every, self._update.batch
         if self.ema and (step % every == 0 or step == 1):
             starting_steps = every * batch.sizes.global_batch / batch.start.global_batch
             self.ema.update(0 if is_warming_up or step == 1 else self._settings.ema_decay**starting_steps)
 
     def weights_to_validate(self) -> list[contextlib.AbstractContextManager[None]]:
-        """Inside each, the model holds one of them: its own, and then the EMA."""
+        """Returns a context for each set of weights to validate: the model's own, and then the EMA if there is one."""
         return [contextlib.nullcontext(), *([self.ema.applied()] if self.ema else [])]
 
     def merge(self) -> None:
-        """Makes the buffers the same on all workers. All must call it together."""
+        """Makes the model's and the EMA's buffers the same on all workers. All must call it together."""
         self.statistics.merge()
         buffers.share(self._model, self._team.cluster)
         if self.ema:
