@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hvdtrain.adaptive.noise import gain
 from hvdtrain.adaptive.timing import BatchSizes, StepTime
 
-_WORTH_A_SWITCH = 1.05
+_WORTH_A_SWITCH = 1.05  # a new batch size must promise 5% more goodput
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class ExactBuffers:
     It sums BatchNorm's updates in every step, so never merges.
     """
 
-    has_news = False
+    has_new_pattern = False
 
     def __init__(self, model: nn.Module, cluster: Cluster, sums: ExactSums) -> None:
         self._model, self._cluster, self._sums = model, cluster, sums

@@ -178,7 +178,7 @@ class RunningStatistics:
         return self._passes[-1][0] / sum(share for share, _ in self._passes)
 
     @property
-    def has_news(self) -> bool:
+    def has_new_pattern(self) -> bool:
         """Whether this step called the BatchNorm layers in a pattern that the workers have not agreed on yet."""
         patterns = (pattern for _, pattern in self._passes if pattern is not self._agreed)
         return any(self._agreed is None or not np.allclose(x, self._agreed, rtol=0, atol=1e-12) for x in patterns)
@@ -206,7 +206,7 @@ class RunningStatistics:
             mine = np.vstack([np.full(len(self._layers), own_share), own_kept, patterns])
             summed = self._cluster.sum(torch.from_numpy(mine), "batchnorm.calls").numpy()
             kept, self._agreed = summed[1] / summed[0], summed[2:] / summed[0]
-        if self._passes and not self.has_news:
+        if self._passes and not self.has_new_pattern:
             self._agreed = self._passes[-1][1]  # an equal pattern, which the next step recognises by identity
         assert self._agreed is not None
         self._weights = (kept if is_exchanged else self._kept(self._agreed)) * self._weights + own_share - own_kept

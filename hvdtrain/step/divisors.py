@@ -34,7 +34,7 @@ class Pass(NamedTuple):
 
     samples: int
     calls: list[Call]
-    is_one_mean: bool = False
+    is_one_mean: bool = False  # all of the gradient flows through those calls
     is_weighed: bool = False  # the loss has already been multiplied by its divisor
 
 
@@ -110,7 +110,7 @@ class StepDivisors:
         In fp16 it could overflow before that.
         """
         self._team, self._can_rescale = team, can_rescale
-        self.must_measure = False
+        self.must_measure = False  # whether each step needs forward passes first, to find the divisors
         self.factor = 1.0  # multiplies the step's summed gradient and its loss
         self._weights: StepWeights = {}
         self._passes: list[tuple[Pass, list[Mean]]] = []

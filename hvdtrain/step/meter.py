@@ -14,7 +14,7 @@ from hvdtrain.exact.total import DIGITS, digits, total
 from hvdtrain.metrics import true_classes
 from hvdtrain.system.timing import Stopwatch
 
-_MOST_WAITING = 64
+_MOST_WAITING = 64  # micro-batches whose results are kept before they are scored together
 
 
 class Reading(NamedTuple):

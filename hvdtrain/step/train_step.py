@@ -146,7 +146,11 @@ class TrainStep:
 
     def allreduce(self, requests: Votes) -> Votes:
         """Waits for the gradients' sum, and returns the workers' summed votes, which say whether to redo the step."""
-        own = {"out_of_memory": self._lacks_memory, "merge": self._needs_merge, "batchnorm": self.statistics.has_news}
+        own = {
+            "out_of_memory": self._lacks_memory,
+            "merge": self._needs_merge,
+            "batchnorm": self.statistics.has_new_pattern,
+        }
         with self.meter.waiting_for_workers:
             votes = self._update.allreduce(requests._replace(**own, divisors=self._divisors.may_be_uneven))
         if not self._divisors.settle(may_be_uneven=bool(votes.divisors) and not votes.repeats_step):

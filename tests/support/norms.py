@@ -70,7 +70,7 @@ class Worker:
 
     def step(self, micro_batches):
         self.passes(micro_batches)
-        self.statistics.end_step(is_exchanged=any(self.cluster.gather(self.statistics.has_news)))
+        self.statistics.end_step(is_exchanged=any(self.cluster.gather(self.statistics.has_new_pattern)))
 
 
 def assert_same_buffers(model, reference):

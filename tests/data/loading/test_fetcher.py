@@ -60,7 +60,7 @@ def fetching(split, workers_on_host=1):
 
 
 def stream(fetcher, requests):
-    return Lookahead(0, requests, fetcher.hear)
+    return Lookahead(0, requests, fetcher.update)
 
 
 @pytest.mark.parametrize(("workers_on_host", "ahead"), [(1, 6), (2, 3), (50, 1)])
