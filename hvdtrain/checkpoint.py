@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hvdtrain.errors import InputError
 from hvdtrain.system import files, heartbeat
+from hvdtrain.upgrade import upgrade
 
 FORMAT_VERSION = 1
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
@@ -52,7 +53,7 @@ class Checkpoint(TypedDict, total=False):
     state_dict: StateDict
     state_dict_ema: StateDict
     optimizer: StateDict
-    parameters: ParametersState
+    parameters: ParametersState | None
     scaler: StateDict
     scheduler: StateDict | None
     unlogged: list[float] | None
@@ -68,8 +69,8 @@ class Checkpoint(TypedDict, total=False):
     finished_epochs: int
     models: list[StateDict]
     optimizers: list[StateDict]
-    parameter_lists: list[ParametersState]
-    scalers: list[StateDict]
+    parameter_lists: list[ParametersState | None]
+    scalers: list[StateDict | None]
     kept: dict[str, StateDict]
 
 
@@ -182,4 +183,4 @@ def _read(path: Path) -> Checkpoint | None:
     if not isinstance(checkpoint, dict) or "format_version" not in checkpoint:
         raise InputError(f"{path} is not an hvdtrain checkpoint. Use another --output, and --weights for its weights.")
     require_readable_version(checkpoint["format_version"], path)
-    return cast(Checkpoint, checkpoint)
+    return cast(Checkpoint, upgrade(checkpoint))

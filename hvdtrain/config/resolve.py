@@ -20,8 +20,6 @@ from hvdtrain.errors import InputError
 from hvdtrain.schedule import GOYAL_EPOCHS, LR_PER_256
 
 _SOURCES = ("data", "train_dir", "val_dir", "test_dir")
-# What runs did before these settings existed, and so what a checkpoint without them resumes with.
-_BEFORE_THE_CHOICE = {"shuffle": "global", "small_images": False, "fit_schedule": False, "shrink_turned_jpegs": False}
 _NOT_ADAPTIVE = {
     "deterministic": "measured times decide the batch size",
     "drop_last": "what it leaves out would change in the middle of an epoch",
@@ -125,7 +123,6 @@ def require_adaptable(config: TrainConfig) -> None:
 
 def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: object) -> tuple[TrainConfig, list[str]]:
     """The settings with which a saved run goes on, and a notice for each change. Refuses other changes."""
-    saved = _BEFORE_THE_CHOICE | dict(saved)
     before, asked = TrainConfig(**saved), given(config)
     carried = {name: value for name, value in saved.items() if about(name).resume != "free"}
     if asked.keys() & _SOURCES:

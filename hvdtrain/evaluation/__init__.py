@@ -1,1 +1,1 @@
-"""Scores a model: the validator, and the metrics by class."""
+"""Runs a model without training it: the one evaluation loop, and the validator that scores its outputs."""

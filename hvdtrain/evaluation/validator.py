@@ -1,26 +1,22 @@
-"""Exact validation: fixed batches shared out with no padding, counted in integers, and summed once."""
+"""Validates exactly: every sample counts once, and the sums are the same for any number of workers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hvdtrain.cluster import rows
 from hvdtrain.cluster.stopping import StopRequests
-from hvdtrain.cluster.team import Team, Votes
-from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.own.streams import Stream
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.data.targets.findings import Findings
+from hvdtrain.evaluation.loop import EvaluationLoop
 from hvdtrain.exact.total import digits, total
 from hvdtrain.metrics import Sum
-from hvdtrain.models import buffers
 from hvdtrain.models.digest import model_digest
-from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import as_rows
-from hvdtrain.plan import randomness
 from hvdtrain.reporting.events import Validated
 from hvdtrain.results import ValidationResult
 from hvdtrain.step.divisors import ValidationDivisors
@@ -30,130 +26,126 @@ from hvdtrain.system import heartbeat
 from hvdtrain.system.device import on_host
 
 
-class Interrupted(Exception):
-    """Raised on all workers when one of them was asked to stop during a pass."""
-
-
 class Scores(NamedTuple):
+    """All that one validation has found, with the split and the digest of the model that it has scored."""
+
     result: ValidationResult
     findings: Findings
     model_digest: str
     split: Split
 
     def event(self, step: int, epoch: int, classes: list[str], **more: Any) -> Validated:
-        found, images = self.findings, None if isinstance(self.split, Stream) else self.split  # whose rows say nothing
-        more |= {"confusion": found.confusion, "labels": found.labels, "wrong": found.mistakes, "images": images}
-        return Validated(step, epoch, self.result, self.model_digest, classes=classes, **more)
+        """Returns the event that tells the reporters of this validation. `more` sets further fields of it."""
+        return Validated(
+            step=step,
+            epoch=epoch,
+            result=self.result,
+            model_digest=self.model_digest,
+            classes=classes,
+            confusion=self.findings.confusion,
+            labels=self.findings.labels,
+            mistakes=self.findings.mistakes,
+            images=None if isinstance(self.split, Stream) else self.split,  # a stream cannot look up a sample
+            **more,
+        )
 
 
-@dataclass
+@dataclass(frozen=True)
 class Validator:
-    model: nn.Module
+    """Scores a model on a split: its loss, the built-in metrics, and the user's own `metrics`."""
+
+    loop: EvaluationLoop
     task: Task
     metrics: Mapping[str, Any]
-    prefetcher: Prefetcher
-    batch_size: int
-    team: Team
 
     def validate(self, split: Split, stop: StopRequests | None = None) -> Scores:
-        device, cluster = self.prefetcher.hardware.device, self.team.cluster
-        additive = {name: metric for name, metric in self.metrics.items() if isinstance(metric, Sum)}
-        counts = torch.zeros(2 + len(additive), dtype=torch.int64, device=device)  # total, skipped, ...
-        sums: list[list[Tensor]] = [[] for _ in range(1 + len(additive))]  # each batch's: of the loss, ...
-        scorer = self.task.form.scorer()
-        whole: list[Any] = []
-        divisors = ValidationDivisors()
+        """Scores the whole split. All workers must call it together, and all get the same result."""
+        tally = self.new_tally()
+        self.loop.run(self.loop.my_share(split), tally.add, stop)
+        result, findings = tally.finish(split)
+        return Scores(result, findings, self.loop.team.lead(lambda: model_digest(self.loop.model)), split)
 
-        def score(batch: Batch, number: int) -> None:
-            counts[1] += len(batch.skipped)
-            if not batch.size:
-                return
-            means = ScoredMeans(batch)
-            loss, outputs = self.task.loss(self.model, batch, training=False, means=means)
-            divisors.add(means, loss, batch.size)
-            counts[0] += batch.size
-            sums[0].append(loss.double() * batch.size)
-            scorer.add(self._rows(batch, number), self.task.scores(outputs), batch.targets)
-            for place, metric in enumerate(additive.values()):
-                values = torch.as_tensor(metric.values(outputs, batch.targets), dtype=torch.float64, device=device)
-                sums[1 + place].append(values.sum())
-                counts[2 + place] += values.numel()
-            if len(additive) < len(self.metrics):
-                whole.append(on_host((as_rows(outputs), batch.targets)))
+    def new_tally(self) -> "Tally":
+        return Tally(self.loop, self.task, self.metrics)
 
-        self.each_batch(split, score, stop)
-        images, skipped, *values = cluster.sum(counts.cpu(), "validation.counts").tolist()
-        exact = [digits(torch.stack(some).tolist() if some else ()) for some in sums]
-        summed = cluster.sum(torch.tensor(exact, dtype=torch.float64, device="cpu"), "validation.sums")
-        loss_sum, *value_sums = map(total, summed.tolist())
-        if not images:
-            self.team.fail_together("There is no readable sample to validate on. `hvdtrain check-data` says why.")
-        own = self._own_metrics(dict(zip(additive, zip(value_sums, values, strict=True), strict=True)), whole, split)
-        found = scorer.finish(self.team)
-        result = ValidationResult(
-            total=images,
-            correct_top1=found.correct_top1,
-            correct_top5=found.correct_top5,
-            loss=(loss_sum + divisors.correction(self.team)) / images,
-            skipped=skipped,
-            unlabelled=images - found.labelled,
-            custom=own,
-            class_metrics=found.metrics,
-        )
-        return Scores(result, found, self.team.lead(lambda: model_digest(self.model)), split)
 
-    def _rows(self, batch: Batch, number: int) -> list[int]:
-        """Of the samples that could be read."""
-        first = number * self.batch_size
+class Tally:
+    """Adds up one worker's batches during a validation, without waiting for the GPU, and in the end all workers'."""
+
+    def __init__(self, loop: EvaluationLoop, task: Task, metrics: Mapping[str, Any]) -> None:
+        self._loop, self._task, self._metrics = loop, task, metrics
+        self._device = loop.prefetcher.hardware.device
+        self._scorer = task.form.scorer()
+        self._divisors = ValidationDivisors()
+        self._samples = self._skipped = 0
+        self._losses: list[Tensor] = []  # each batch's sum
+        # A Sum or a Mean is added up batch by batch. Any other metric needs all outputs and targets at once.
+        self._summed = {name: metric for name, metric in metrics.items() if isinstance(metric, Sum)}
+        self._sums: dict[str, list[Tensor]] = {name: [] for name in self._summed}
+        self._counts = dict.fromkeys(self._summed, 0)
+        self._needs_outputs = len(self._summed) < len(metrics)
+        self._outputs: list[Any] = []
+
+    def add(self, batch: Batch, number: int) -> None:
+        """Runs the model on one batch, and records its loss and its answers."""
+        self._skipped += len(batch.skipped)
+        if not batch.size:
+            return
+        means = ScoredMeans(batch)
+        loss, outputs = self._task.loss(self._loop.model, batch, training=False, means=means)
+        self._divisors.add(means, loss, batch.size)
+        self._samples += batch.size
+        self._losses.append(loss.double() * batch.size)
+        self._scorer.add(self._readable_rows(batch, number), self._task.scores(outputs), batch.targets)
+        for name, metric in self._summed.items():
+            values = torch.as_tensor(metric.values(outputs, batch.targets), dtype=torch.float64, device=self._device)
+            self._sums[name].append(values.sum())
+            self._counts[name] += values.numel()
+        if self._needs_outputs:
+            self._outputs.append(on_host((as_rows(outputs), batch.targets)))
+
+    def _readable_rows(self, batch: Batch, number: int) -> list[int]:
+        first = number * self._loop.batch_size
         return [first + place for place in range(batch.size + len(batch.skipped)) if place not in batch.gaps]
 
-    def _own_metrics(self, sums: dict[str, tuple[float, int]], mine: list[Any], split: Split) -> dict[str, float]:
-        """Rank 0 alone computes them, so that all workers agree on the best model to the last bit."""
-        batches = self.in_order(mine, split) if len(sums) < len(self.metrics) else []
+    def finish(self, split: Split) -> tuple[ValidationResult, Findings]:
+        """Sums the tallies of all workers into the validation's result. All workers must call it together."""
+        team = self._loop.team
+        counts = torch.tensor([self._samples, self._skipped, *self._counts.values()], dtype=torch.int64, device="cpu")
+        samples, skipped, *value_counts = team.cluster.sum(counts, "validation.counts").tolist()
+        # The sums travel as exact digits, so that the order of adding them cannot change the result.
+        exact = [digits(torch.stack(sums).tolist() if sums else ()) for sums in (self._losses, *self._sums.values())]
+        summed = team.cluster.sum(torch.tensor(exact, dtype=torch.float64, device="cpu"), "validation.sums")
+        loss_sum, *value_sums = map(total, summed.tolist())
+        if not samples:
+            team.fail_together("There is no readable sample to validate on. `hvdtrain check-data` says why.")
+        totals = dict(zip(self._summed, zip(value_sums, value_counts, strict=True), strict=True))
+        custom = self._users_metrics(totals, split)
+        findings = self._scorer.finish(team)
+        result = ValidationResult(
+            total=samples,
+            correct_top1=findings.correct_top1,
+            correct_top5=findings.correct_top5,
+            loss=(loss_sum + self._divisors.correction(team)) / samples,
+            skipped=skipped,
+            unlabelled=samples - findings.labelled,
+            custom=custom,
+            class_metrics=findings.metrics,
+        )
+        return result, findings
+
+    def _users_metrics(self, totals: dict[str, tuple[float, int]], split: Split) -> dict[str, float]:
+        """Computes the user's metrics on rank 0 alone, so that all workers agree on the best model to the last bit."""
+        if not self._metrics:
+            return {}
+        batches = self._loop.in_order(self._outputs, split) if self._needs_outputs else []
 
         @heartbeat.doing("users", "in a metric of yours")
         def compute() -> dict[str, float]:
-            everything = [rows.joined(side) for side in zip(*batches, strict=True)]
+            outputs_and_targets = [rows.joined(side) for side in zip(*batches, strict=True)]
             return {
-                name: metric._finish(*sums[name]) if name in sums else float(metric(*everything))
-                for name, metric in self.metrics.items()
+                name: metric._finish(*totals[name]) if name in totals else float(metric(*outputs_and_targets))
+                for name, metric in self._metrics.items()
             }
 
-        return self.team.lead(compute) if self.metrics else {}
-
-    def in_order(self, mine: list[Any], split: Split) -> list[Any]:
-        """What all workers have made of their batches in `each_batch`."""
-        return rows.in_order(mine, self.team.cluster, adjacent=bool(split.cache))
-
-    def each_batch(self, split: Split, use: Callable[[Batch, int], None], stop: StopRequests | None = None) -> None:
-        """Goes through this worker's shard, in evaluation mode. Returns when all workers have finished theirs.
-
-        `use` gets each batch, and its number in the whole pass.
-        """
-        team, hardware = self.team, self.prefetcher.hardware
-        batches, is_done = self.prefetcher.shard(split, self.batch_size, team.cluster), False
-        with torch.no_grad(), evaluating(self.model):
-            own_buffers, numbers = (
-                buffers.Own(self.model, with_attributes=True),
-                self.prefetcher.batch_numbers(split, self.batch_size, team.cluster),
-            )
-            while True:
-                # Workers go at their own pace, with one vote always under way to spread a stop or an error.
-                pending = team.vote(Votes(done=is_done, stop=bool(stop and stop.is_requested)))
-                while not is_done and not team.has_failed:
-                    with team.guard():
-                        if (batch := next(batches, None)) is None:
-                            is_done = True
-                        else:
-                            number = next(numbers)
-                            hardware.seed(randomness.derive("validation", number))  # for a model that samples
-                            with hardware.computing(training=False, is_usual=batch.size == self.batch_size):
-                                use(batch, number)
-                            own_buffers.restore()  # so that every batch meets one model
-                    if pending.is_ready():
-                        break
-                votes = pending.result()
-                if votes.done == team.cluster.size:
-                    return
-                if votes.stop:
-                    raise Interrupted
+        return self._loop.team.lead(compute)

@@ -9,9 +9,10 @@ from hvdtrain.forecast import scaling
 from hvdtrain.forecast.calibration import Calibration
 from hvdtrain.forecast.scaling import GBIT, Communication, Network, Pace
 from hvdtrain.forecast.stand_in import StandIn
-from hvdtrain.forecast.timed_steps import Rehearsal
+from hvdtrain.forecast.timed_steps import Measurements
 from hvdtrain.plan.steps import Plan, Progress
-from hvdtrain.run.training import Run
+from hvdtrain.run.summary import count
+from hvdtrain.run.training import Training
 
 # A usual cluster's network; and what two CPU workers on one host achieve.
 FOR_GPUS, FOR_CPUS = Network(100 * GBIT, 1e-4), Network(10 * GBIT, 5e-4, copy_rate=10 * GBIT)
@@ -38,43 +39,46 @@ class Estimate(NamedTuple):
     assumptions: list[str]
 
 
-def estimate(run: Run, plan: Plan, progress: Progress, measured: Rehearsal, target: Target) -> Estimate:
-    job, cluster, steps = run.job, run.session.team.cluster, measured.steps
-    config, workers, pace, communication = job.config, cluster.size, steps.pace, Communication()
+def estimate(training: Training, plan: Plan, progress: Progress, measured: Measurements, target: Target) -> Estimate:
+    components, cluster, steps = training.components, training.session.team.cluster, measured.steps
+    config, workers, pace, communication = components.config, cluster.size, steps.pace, Communication()
     assumptions: list[str] = []
     computing = pace.image - steps.data_wait
-    if loaders := job.prefetcher.processes:  # a short rehearsal lives on what they have loaded ahead
+    if loaders := components.prefetcher.processes:  # a short rehearsal lives on what they have loaded ahead
         pace = dataclasses.replace(pace, image=max(pace.image, measured.loading / loaders))
     if isinstance(cluster, StandIn):
-        network, slowdown, assumptions = _cluster(target, cluster, on_gpu=job.hardware.device.type == "cuda")
+        network, slowdown, assumptions = _cluster(target, cluster, on_gpu=components.hardware.device.type == "cuda")
         blocking = round(steps.blocking_sums * plan.global_batch / workers)
         communication = scaling.communication(steps.buckets, blocking, network, workers)
         pace = dataclasses.replace(pace, exposed=communication.exposed, slowdown=slowdown)
     if config.adaptive_batch:
         assumptions.append("a batch that stays as it is now")
-    sides = getattr(job.data.train, "sides", ())
+    sides = getattr(components.data.train, "sides", ())
     if len(set(sides)) > 1:
         assumptions.append("smaller crops that are faster by their area")
 
     def scoring(images: int) -> float:
-        size = job.validator.batch_size
+        size = components.evaluation.batch_size
         return min(images, size * math.ceil(math.ceil(images / size) / workers)) * measured.validation * pace.slowdown
 
-    validation = scoring(len(job.data.val or ())) * len(run.train_step.weights_to_validate())
-    left, training = scaling.remainder(plan, progress, config.validate_every, sides), pace.epoch(plan, workers)
-    remaining = left.epochs * training + left.validations * validation + scoring(len(job.data.test or ()))
+    validation = scoring(len(components.data.val or ())) * len(training.train_step.weights_to_validate())
+    left = scaling.remainder(plan, progress, config.validate_every, sides)
+    epoch_seconds = pace.epoch(plan, workers)
+    remaining = left.epochs * epoch_seconds + left.validations * validation + scoring(len(components.data.test or ()))
     # last.pt, previous.pt, best.pt, and the one that is being written.
-    files = 3 + bool(job.data.val) + bool(config.checkpoint_format) * left.checkpoints
+    files = 4 if components.data.val else 3
+    if config.checkpoint_format:
+        files += left.checkpoints
     return Estimate(
-        pace,
-        communication,
-        pace.efficiency(plan, workers),
-        measured.loading / computing if computing > 0 else 0,
-        training,
-        validation / config.validate_every + measured.checkpoint_seconds,
-        remaining + left.checkpoints * measured.checkpoint_seconds,
-        files * measured.checkpoint_bytes,
-        assumptions,
+        pace=pace,
+        communication=communication,
+        efficiency=pace.efficiency(plan, workers),
+        loader_cores=measured.loading / computing if computing > 0 else 0,
+        training=epoch_seconds,
+        between_epochs=validation / config.validate_every + measured.checkpoint_seconds,
+        remaining=remaining + left.checkpoints * measured.checkpoint_seconds,
+        disk=files * measured.checkpoint_bytes,
+        assumptions=assumptions,
     )
 
 
@@ -92,15 +96,13 @@ def _cluster(target: Target, cluster: StandIn, *, on_gpu: bool) -> tuple[Network
     polls = not on_gpu and ("MPI" in known.engine if known else bool(shutil.which("mpirun")))
     if polls or (not on_gpu and known and len({worker.host for worker in known.workers}) == 1):
         network = network._replace(copy_rate=network.bandwidth)
-    return (
-        network,
-        slowdown,
-        [
-            f"{network.bandwidth / GBIT:.3g} Gbit/s and {1e3 * network.allreduce_seconds(0, cluster.size):.2g} ms for "
-            f"an allreduce ({source})",
-            *["MPI, whose polling lets a CPU worker hide no traffic; Gloo may hide some"] * polls,
-            f"hosts like this one, with {cluster.local_size} worker{'s' * (cluster.local_size > 1)} on each",
-            f"one worker {slowdown:.1f} times as slow, as calibrated" if slowdown > 1 else "no slow worker",
-            "storage that feeds all workers as it fed this one",
-        ],
-    )
+    milliseconds = 1e3 * network.allreduce_seconds(0, cluster.size)
+    assumptions = [f"{network.bandwidth / GBIT:.3g} Gbit/s and {milliseconds:.2g} ms for an allreduce ({source})"]
+    if polls:
+        assumptions.append("MPI, whose polling lets a CPU worker hide no traffic; Gloo may hide some")
+    assumptions += [
+        f"hosts like this one, with {count(cluster.local_size, 'worker')} on each",
+        f"one worker {slowdown:.1f} times as slow, as calibrated" if slowdown > 1 else "no slow worker",
+        "storage that feeds all workers as it fed this one",
+    ]
+    return network, slowdown, assumptions

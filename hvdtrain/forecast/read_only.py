@@ -1,18 +1,15 @@
 """A run's folder as a dry run meets it: with the real start's refusals, and without a write."""
 
-import contextlib
 import errno
 import os
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 from hvdtrain.config import TrainConfig
 from hvdtrain.errors import InputError
-from hvdtrain.plan.steps import Progress
 from hvdtrain.run.bucket_folder import download_run, require_bucket
 from hvdtrain.run.folder import RunFolder
-from hvdtrain.run.startup import Launch
 from hvdtrain.storage.lease import Lease
 from hvdtrain.storage.store import locate
 from hvdtrain.system.address import Address, is_address
@@ -56,19 +53,5 @@ class _InBucket(RunFolder):
         self._scratch.cleanup()
 
 
-class DryLaunch(Launch):
-    folder: RunFolder | None = None  # rank 0's
-
-    def open_folder(self, output: str | Path, lock_patience: float) -> RunFolder:
-        self.folder = _InBucket(Address(output)) if is_address(output) else _OnDisk(Path(output))
-        return self.folder
-
-    @contextlib.contextmanager
-    def telling_stalls(
-        self,
-        output: Path | Address,
-        folder: RunFolder | None,
-        progress: Callable[[], Progress],
-        has_begun: Callable[[], bool],
-    ) -> Iterator[None]:
-        yield
+def read_only_folder(output: str | Path, _lock_patience: float) -> RunFolder:
+    return _InBucket(Address(output)) if is_address(output) else _OnDisk(Path(output))

@@ -3,26 +3,27 @@
 import contextlib
 import dataclasses
 import io
+import itertools
 import re
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 
-from hvdtrain.checkpoint import copied
 from hvdtrain.cluster.team import Votes
 from hvdtrain.data.loading.steps import LoadedMicroBatch
+from hvdtrain.data.split import Batch
 from hvdtrain.forecast.scaling import Pace, SentBucket
 from hvdtrain.forecast.stand_in import StandIn
-from hvdtrain.models.modes import evaluating
-from hvdtrain.plan.steps import Progress, Step, validation_requests
-from hvdtrain.run.training import Run
+from hvdtrain.plan.steps import Progress, Step
+from hvdtrain.run.training import Training
 from hvdtrain.system import heartbeat
 from hvdtrain.system.timing import mark, seconds_between
+from hvdtrain.trainer import take_step
 
 SECONDS = 8.0  # of timed steps
 _WARM_STEPS, _LEAST_STEPS, _MOST_STEPS = 2, 3, 500  # the first two tune, compile and make the buckets
@@ -46,7 +47,7 @@ class Memory(NamedTuple):
     device: int | None
 
 
-class Rehearsal(NamedTuple):
+class Measurements(NamedTuple):
     steps: Steps
     loading: float  # CPU-seconds for an image
     validation: float  # seconds for an image
@@ -55,85 +56,109 @@ class Rehearsal(NamedTuple):
     memory: Memory
 
 
-class _Lap(NamedTuple):
+class _TimedStep(NamedTuple):
+    """The size of one step, and marks of the time on the device at each of its stages."""
+
     images: int
     began: Any
-    computed: Any
+    computed: Any  # after the last backward pass
     ended: Any
-    sent: list[tuple[int, Any]]
+    sent: list[tuple[int, Any]]  # each bucket's bytes, and when it was ready
 
 
-def rehearse(run: Run) -> Rehearsal:
-    """All workers call it together. It leaves the run's model and progress changed."""
-    team, device = run.session.team, run.job.hardware.device
-    steps = _steps(run)
-    loading, validation = team.each(lambda: (_loading(run), _validation(run)))
-    worker = _peak_memory()
-    size, seconds = team.each(lambda: _checkpoint(run) if team.is_leader else (0, 0.0))
+def measure(training: Training) -> Measurements:
+    """Times a run's steps, loading, validation and saving, which changes its model. All workers call it together."""
+    team, device = training.session.team, training.components.hardware.device
+    steps = _time_steps(training)
+    loading = team.each(lambda: _time_loading(training))
+    validation = _time_validation(training)
+    before_saving = _peak_memory()
+    size, seconds = team.each(lambda: _time_checkpoint(training) if team.is_leader else (0, 0.0))
     on_device = torch.cuda.max_memory_reserved(device) if device.type == "cuda" else None
-    memory = Memory(worker, _peak_memory(), _memory_of_loaders(), on_device)
-    return Rehearsal(steps, loading, validation, size, seconds, memory)
+    memory = Memory(worker=before_saving, leader=_peak_memory(), loaders=_memory_of_loaders(), device=on_device)
+    return Measurements(
+        steps=steps,
+        loading=loading,
+        validation=validation,
+        checkpoint_bytes=size,
+        checkpoint_seconds=seconds,
+        memory=memory,
+    )
 
 
-def _endless(run: Run) -> Iterator[tuple[Step, Iterator[LoadedMicroBatch]]]:
-    """The last epoch's, in which images have their full size."""
-    loader, plan = run.session.step_loader, run.session.plan
-    most = _MOST_MICRO_BATCHES * plan.batch_size * run.session.team.cluster.size
+def _endless_steps(training: Training) -> Iterator[tuple[Step, Iterator[LoadedMicroBatch]]]:
+    """Yields the steps of the last epoch over and over, since images have their full size there, with small batches."""
+    loader, plan = training.session.stepper.loader, training.session.stepper.plan
+    most = _MOST_MICRO_BATCHES * plan.batch_size * training.session.team.cluster.size
     loader.plan = dataclasses.replace(plan, global_batch=min(plan.global_batch, most), max_steps=None)
     while True:
-        yield from loader.steps(Progress(plan.epochs - 1), run.train_step.meter.waiting_for_data)
+        yield from loader.steps(Progress(plan.epochs - 1), training.train_step.meter.waiting_for_data)
 
 
-def _steps(run: Run) -> Steps:
-    session, train_step, device = run.session, run.train_step, run.job.hardware.device
-    cluster, schedule = session.team.cluster, train_step.lr.schedule
-    noted = cluster if isinstance(cluster, StandIn) else StandIn(1, 1)
-    laps: list[_Lap] = []
-    deadline = 0.0
-    for step, my_micro_batches in _endless(run):
-        began, images, timed = mark(device), 0, len(laps) + 1 - _WARM_STEPS
-        run.job.task.losses.begin_step(session.plan, step)
-        with train_step.computing():
-            for micro_batch in my_micro_batches:
-                train_step.backward(micro_batch)
-                images += micro_batch.batch.size
+def _time_steps(training: Training) -> Steps:
+    session, waiting_for_data = training.session, training.train_step.meter.waiting_for_data
+    device, cluster = training.components.hardware.device, session.team.cluster
+    traffic = cluster if isinstance(cluster, StandIn) else StandIn(1, 1)  # a real cluster's is not recorded
+    taken: list[_TimedStep] = []
+    deadline, images, computed = 0.0, 0, None
+
+    def counted(micro_batches: Iterable[LoadedMicroBatch]) -> Iterator[LoadedMicroBatch]:
+        nonlocal images
+        for micro_batch in micro_batches:
+            images += micro_batch.batch.size
+            yield micro_batch
+
+    def vote_after_passes() -> Votes:
+        nonlocal computed
         computed = mark(device)
+        timed = len(taken) + 1 - _WARM_STEPS
         is_enough = timed >= _MOST_STEPS or (timed >= _LEAST_STEPS and time.monotonic() > deadline)
-        votes = train_step.allreduce(Votes(stop=session.stop.is_requested, done=is_enough))
+        return Votes(stop=session.stop.is_requested, done=is_enough)
+
+    for step, my_micro_batches in _endless_steps(training):
+        began, images = mark(device), 0
+        micro_batches = counted(training.begin_step(step, my_micro_batches))
+        # With the learning rate of the run's beginning, which an untrained model can bear.
+        votes, _ = take_step(training.train_step, step, micro_batches, epochs_done=0.0, my_votes=vote_after_passes)
         if votes.stop:
             raise KeyboardInterrupt
         if votes.repeats_step:
-            run.repeat_step(votes)
+            training.repeat_step(votes)
             continue
-        train_step.update(step, schedule.lr(0), is_warming_up=False)
         heartbeat.beat()
-        laps.append(_Lap(images, began, computed, mark(device), noted.sent[:]))
-        noted.sent.clear()
-        if not timed:
-            train_step.meter.waiting_for_data.take_seconds()
-            deadline, noted.blocking_sums = time.monotonic() + SECONDS, 0
+        taken.append(_TimedStep(images, began, computed, ended=mark(device), sent=traffic.sent[:]))
+        traffic.sent.clear()
+        if len(taken) == _WARM_STEPS:
+            waiting_for_data.take_seconds()
+            deadline, traffic.blocking_sums = time.monotonic() + SECONDS, 0
         if votes.done:
             break
-    laps = laps[_WARM_STEPS:]
-    images = max(1, sum(lap.images for lap in laps))
-    passes = sum(seconds_between(lap.began, lap.computed) for lap in laps)
-    pace = Pace(passes / images, (seconds_between(laps[0].began, laps[-1].ended) - passes) / len(laps))
-    data_wait = train_step.meter.waiting_for_data.take_seconds() / images
-    return Steps(len(laps), pace, data_wait, _buckets(laps), noted.blocking_sums / images)
+    timed = taken[_WARM_STEPS:]
+    images = max(1, sum(one.images for one in timed))
+    in_passes = sum(seconds_between(one.began, one.computed) for one in timed)
+    in_updates = seconds_between(timed[0].began, timed[-1].ended) - in_passes
+    return Steps(
+        timed=len(timed),
+        pace=Pace(image=in_passes / images, update=in_updates / len(timed)),
+        data_wait=waiting_for_data.take_seconds() / images,
+        buckets=_buckets(timed),
+        blocking_sums=traffic.blocking_sums / images,
+    )
 
 
-def _buckets(laps: list[_Lap]) -> list[SentBucket]:
-    usual = statistics.mode(tuple(size for size, _ in lap.sent) for lap in laps)
-    alike = [lap for lap in laps if tuple(size for size, _ in lap.sent) == usual]
-    leads = ([seconds_between(lap.sent[n][1], lap.computed) for lap in alike] for n in range(len(usual)))
+def _buckets(steps: list[_TimedStep]) -> list[SentBucket]:
+    usual = statistics.mode(tuple(size for size, _ in step.sent) for step in steps)
+    alike = [step for step in steps if tuple(size for size, _ in step.sent) == usual]
+    leads = ([seconds_between(step.sent[n][1], step.computed) for step in alike] for n in range(len(usual)))
     return [SentBucket(size, max(0, statistics.median(own))) for size, own in zip(usual, leads, strict=True)]
 
 
-def _loading(run: Run) -> float:
-    split, plan, images = run.job.data.train, run.session.plan, 0
+def _time_loading(training: Training) -> float:
+    """Returns the CPU-seconds that reading, decoding and augmenting one training image takes."""
+    split, plan, images = training.components.data.train, training.session.stepper.plan, 0
     assert split
     began, cpu_began = time.monotonic(), time.thread_time()
-    for request in plan.requests(Progress(plan.epochs - 1), 0, run.session.team.cluster.size):
+    for request in plan.requests(Progress(plan.epochs - 1), 0, training.session.team.cluster.size):
         images += len(request.indices)
         split.load(request)
         if time.monotonic() - began > SECONDS / 8:
@@ -141,27 +166,29 @@ def _loading(run: Run) -> float:
     return (time.thread_time() - cpu_began) / images
 
 
-def _validation(run: Run) -> float:
-    """The first batch counts only if there is no other."""
-    job, size = run.job, run.job.validator.batch_size
-    if not (split := job.data.val or job.data.test):
+def _time_validation(training: Training) -> float:
+    """Returns the seconds that validating an image takes. The first batch warms up, and counts only if it is alone."""
+    components = training.components
+    split, loop, device = components.data.val or components.data.test, components.evaluation, components.hardware.device
+    if not split:
         return 0.0
-    requests, device = validation_requests(len(split), size, 0, 1)[:_MOST_STEPS], job.hardware.device
-    marks, sizes, deadline = [mark(device)], [], time.monotonic() + SECONDS / 4
-    with torch.no_grad(), evaluating(job.model):
-        for batch in job.prefetcher.batches(split, requests):
-            if batch.size:
-                with job.hardware.computing(training=False, is_usual=batch.size == size):
-                    job.task.loss(job.model, batch, training=False)
-                marks.append(mark(device))
-                sizes.append(batch.size)
-            if len(sizes) > 1 and time.monotonic() > deadline:
-                break
-    first = len(sizes) > 1
+    tally = components.validator.new_tally()
+    marks, deadline = [mark(device)], time.monotonic() + SECONDS / 4
+    sizes: list[int] = []
+
+    def score(batch: Batch, number: int) -> None:
+        tally.add(batch, number)
+        if batch.size:
+            marks.append(mark(device))
+            sizes.append(batch.size)
+
+    batches = loop.load(split, range(min(_MOST_STEPS, loop.batch_count(split))))
+    loop.run(itertools.takewhile(lambda _: len(sizes) < 2 or time.monotonic() <= deadline, batches), score)
+    first = 1 if len(sizes) > 1 else 0
     return seconds_between(marks[first], marks[-1]) / max(1, sum(sizes[first:]))
 
 
-class _Counting(io.RawIOBase):
+class _ByteCounter(io.RawIOBase):
     size = 0
 
     def write(self, data: Any) -> int:
@@ -169,9 +196,10 @@ class _Counting(io.RawIOBase):
         return len(data)
 
 
-def _checkpoint(run: Run) -> tuple[int, float]:
-    began, file = time.monotonic(), _Counting()
-    torch.save(run.snapshot(copied), file)  # type: ignore[arg-type]
+def _time_checkpoint(training: Training) -> tuple[int, float]:
+    """Returns the bytes of a checkpoint, and the seconds that copying and serialising it take."""
+    began, file = time.monotonic(), _ByteCounter()
+    torch.save(training.session.checkpointer.snapshot(training), file)  # type: ignore[arg-type]
     return file.size, time.monotonic() - began
 
 

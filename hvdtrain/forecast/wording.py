@@ -9,10 +9,10 @@ from hvdtrain.forecast import scaling
 from hvdtrain.forecast.estimate import Estimate
 from hvdtrain.forecast.read_only import nearest_existing
 from hvdtrain.forecast.stand_in import StandIn
-from hvdtrain.forecast.timed_steps import Rehearsal
+from hvdtrain.forecast.timed_steps import Measurements
 from hvdtrain.plan.steps import Plan
 from hvdtrain.run.summary import count
-from hvdtrain.run.training import Run
+from hvdtrain.run.training import Training
 from hvdtrain.schedule import Schedule
 from hvdtrain.system.limits import free_memory, shown
 from hvdtrain.system.terminal import duration
@@ -24,7 +24,7 @@ def span(seconds: float) -> str:
     return f"{seconds:.3g} s" if seconds < 60 else duration(seconds)
 
 
-def curve(schedule: Schedule) -> str:
+def lr_curve(schedule: Schedule) -> str:
     end = schedule.epochs
     turns = schedule.milestones[:4] if schedule.decay == "step" else (end / 4, end / 2, 3 * end / 4)
     epochs = sorted({epoch for epoch in (0, schedule.warmup, *turns) if epoch < end})
@@ -32,11 +32,11 @@ def curve(schedule: Schedule) -> str:
     return f"curve    by epoch: {', '.join(rates)}, {round(schedule.lr(end - 1e-6), 10):.3g} at the end"
 
 
-def forecast(run: Run, plan: Plan, measured: Rehearsal, found: Estimate) -> list[str]:
-    cluster, steps, memory = run.session.team.cluster, measured.steps, measured.memory
+def forecast(training: Training, plan: Plan, measured: Measurements, found: Estimate) -> list[str]:
+    cluster, steps, memory = training.session.team.cluster, measured.steps, measured.memory
     images = min(plan.global_batch, plan.epoch_images)
-    step, loaders = found.pace.step(plan, images, cluster.size), run.job.prefetcher.processes
-    whose = "worker 0's share of " * isinstance(cluster, StandIn)
+    step, loaders = found.pace.step(plan, images, cluster.size), training.components.prefetcher.processes
+    whose = "worker 0's share of " if isinstance(cluster, StandIn) else ""
     lines = [
         f"measured {whose}{count(steps.timed, 'step')}: {span(steps.pace.image * plan.batch_size)} for a micro-batch, "
         f"{steps.data_wait / steps.pace.image:.0%} of it waiting for data, and {span(steps.pace.update)} for an update",
@@ -53,26 +53,26 @@ def forecast(run: Run, plan: Plan, measured: Rehearsal, found: Estimate) -> list
     return [
         *lines,
         f"memory   {shown(memory.worker)} for a worker, and {shown(memory.leader)} for rank 0 while it saves"
-        + f"; {shown(memory.loaders)} for a worker's loaders" * bool(loaders)
+        + (f"; {shown(memory.loaders)} for a worker's loaders" if loaders else "")
         + (f"; {shown(memory.device)} on its GPU" if memory.device else ""),
         f"disk     {shown(measured.checkpoint_bytes)} for a checkpoint, and at most {shown(found.disk)} for all",
         f"time     {span(step)} a step ({images / step:,.0f} images/s); {span(found.training + found.between_epochs)} "
         f"an epoch, {span(found.between_epochs)} of it to validate and save; {span(found.remaining)} for the "
-        + ("rest of the run" if run.session.progress.step else "run"),
-        *(f"{'assumed' * (not number):9}{text}" for number, text in enumerate(found.assumptions)),
+        + ("rest of the run" if training.session.stepper.progress.step else "run"),
+        *(f"{'' if number else 'assumed':9}{text}" for number, text in enumerate(found.assumptions)),
     ]
 
 
-def shortages(run: Run, measured: Rehearsal, found: Estimate) -> list[str]:
-    """Notices, since the real run would start all the same."""
-    cluster, memory, path, notices = run.session.team.cluster, measured.memory, run.session.path, []
+def note_shortages(training: Training, measured: Measurements, found: Estimate) -> None:
+    """Warns if the disk or the host's memory looks too small. That is no error, since a real run would still start."""
+    session, memory = training.session, measured.memory
+    cluster, path, notices = session.team.cluster, session.output, session.notices
     if isinstance(path, Path) and (free := shutil.disk_usage(nearest_existing(path)).free) < found.disk:
-        notices.append(f"The disk of {path} has only {shown(free)} free. Free some space, or choose another --output.")
+        notices.add(f"The disk of {path} has only {shown(free)} free. Free some space, or choose another --output.")
     needed = cluster.local_size * (memory.worker + memory.loaders) + memory.leader - memory.worker
     at_hand = free_memory() + psutil.Process().memory_info().rss + memory.loaders
     if isinstance(cluster, StandIn) and needed > at_hand:
-        notices.append(
+        notices.add(
             f"{cluster.local_size} workers need {shown(needed)} of memory, and this host has {shown(at_hand)}. "
             "Lower --batch-size or --loader-workers, or run fewer workers on a host."
         )
-    return notices

@@ -7,15 +7,16 @@ from hvdtrain.data.classes import order
 from hvdtrain.data.formats.listing import is_number
 from hvdtrain.errors import InputError
 from hvdtrain.reporting.classes import Confusion
+from hvdtrain.system.notices import Notices
 
 _REMEDY = "list the classes in the order in which the model was trained, with --classes FILE."
 
 
-def assumed(classes: Sequence[str], file: str | None) -> str:
-    if file:
-        return f"The weights name no classes, so the order of {file} is assumed: {order(classes)}."
-    which = "numbers" if all(map(is_number, classes)) else "data's names"
-    return f"{assumed(classes, f'the {which}')} If theirs differs, {_REMEDY}"
+def assumption(classes: Sequence[str], file: str | None) -> str:
+    """Tells the user which order of classes is assumed for weights that name none. `file` is --classes, if given."""
+    source = file or ("the numbers" if all(map(is_number, classes)) else "the data's names")
+    sentence = f"The weights name no classes, so the order of {source} is assumed: {order(classes)}."
+    return sentence if file else f"{sentence} If theirs differs, {_REMEDY}"
 
 
 def _correct(confusion: Confusion, classes: Sequence[str], outputs: Sequence[str]) -> int:
@@ -40,12 +41,11 @@ def require_plausible(confusion: Confusion, classes: Sequence[str]) -> None:
         )
 
 
-def doubt(confusion: Confusion, classes: Sequence[str]) -> str | None:
+def note_if_near_chance(confusion: Confusion, classes: Sequence[str], notices: Notices) -> None:
     ours, total = _correct(confusion, classes, list(classes)), sum(confusion.values())
     chance, noise = 1 / len(classes), _noise(confusion, classes)
     if total and ours <= total * (chance + min(chance, 0.1)) + noise:
-        return (
+        notices.add(
             f"{ours:,} of {total:,} is near chance for {len(classes):,} classes. Unless the model is untrained, the "
             f"class order or the preprocessing is wrong. To set the order, {_REMEDY}"
         )
-    return None

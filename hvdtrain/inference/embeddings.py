@@ -21,7 +21,7 @@ Add = Callable[[list[str], NDArray[np.float32]], None]
 
 
 @contextlib.contextmanager
-def caught(model: nn.Module, classes: int) -> Iterator[list[Tensor]]:
+def capturing(model: nn.Module, classes: int) -> Iterator[list[Tensor]]:
     """Yields a list, which after each pass holds the input of the model's last layer, with a row for each image."""
     if not (head := heads.last_layer(model, classes)):
         raise InputError(f"The model has no linear layer with {classes} outputs, so it has no --embeddings to take.")

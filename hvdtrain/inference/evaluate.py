@@ -10,8 +10,8 @@ from hvdtrain.cluster import rows
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig, resolve
 from hvdtrain.data.own import streams
-from hvdtrain.data.split import Collate, Split
-from hvdtrain.errors import InputError
+from hvdtrain.data.split import Batch, Collate, Split
+from hvdtrain.evaluation.validator import Scores
 from hvdtrain.inference import class_order
 from hvdtrain.models.outputs import as_rows
 from hvdtrain.models.weights import load_state
@@ -20,102 +20,118 @@ from hvdtrain.reporting.console import scores
 from hvdtrain.reporting.records import METRICS, Records
 from hvdtrain.results import ValidationResult
 from hvdtrain.run import summary
-from hvdtrain.run.assembly import Job, assemble
+from hvdtrain.run.assembly import Components, assemble
 from hvdtrain.run.bucket_folder import run_folder
 from hvdtrain.run.folder import RunFolder, new_default_folder
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.storage import remote_tree
 from hvdtrain.system.device import on_host
+from hvdtrain.system.notices import Notices
 from hvdtrain.system.terminal import note, say
 
 
-def assemble_for_scoring(config: TrainConfig, overrides: Overrides, team: Team) -> Job:
+def assemble_for_scoring(config: TrainConfig, overrides: Overrides, team: Team, notices: Notices) -> Components:
+    """Builds the model and opens the data for a command that does not train. All workers must call it together."""
     remote_tree.begin(config.cache_size)
     configs = team.gather(config)
     team.each(lambda: resolve.require_same(configs))
-    return assemble(config, overrides, team, training=False)
+    return assemble(config, overrides, team, notices, training=False)
 
 
-def share_model(job: Job) -> None:
-    """Every shard is to be scored by rank 0's model."""
-    if (team := job.validator.team).cluster.size > 1:
-        state = team.lead(lambda: copied(job.model.state_dict()))
-        team.each(lambda: load_state(job.model, state))
+def share_model(components: Components) -> None:
+    """Copies rank 0's weights to the other workers, so that the same model scores every share of the data."""
+    team, model = components.team, components.model
+    if team.cluster.size > 1:
+        state = team.lead(lambda: copied(model.state_dict()))
+        team.each(lambda: load_state(model, state))
 
 
 @contextlib.contextmanager
-def loading(job: Job, split: Split) -> Iterator[None]:
-    with contextlib.closing(job.prefetcher):
-        job.notices += job.validator.team.each(
-            lambda: job.prefetcher.start([split], must=bool(job.config.loader_workers))
-        )
+def loading(components: Components, split: Split, notices: Notices) -> Iterator[None]:
+    """Keeps loader processes for the split running while the block lasts."""
+    prefetcher, needs_loaders = components.prefetcher, bool(components.config.loader_workers)
+    with contextlib.closing(prefetcher):
+        components.team.each(lambda: notices.extend(prefetcher.start([split], must=needs_loaders)))
         yield
 
 
-def _validation_split(job: Job) -> Split:
-    if job.data.val is None:
-        raise InputError("There is nothing to validate on. Give --val-dir, or val_data in Python.")
-    return job.data.val
+def _validation_split(components: Components) -> Split:
+    if components.data.val is None:
+        components.team.fail_together("There is nothing to validate on. Give --val-dir, or val_data in Python.")
+    assert components.data.val is not None
+    return components.data.val
 
 
-def validate(job: Job) -> ValidationResult:
-    with loading(job, split := job.validator.team.each(lambda: _validation_split(job))):
-        return job.validator.validate(split).result
+def validate(components: Components, notices: Notices) -> ValidationResult:
+    split = _validation_split(components)
+    with loading(components, split, notices):
+        return components.validator.validate(split).result
 
 
-def predict(job: Job, dataset: Any, collate: Collate | None) -> Any:
-    team = job.validator.team
-    split = team.each(lambda: streams.of_user(dataset, "The data set to predict", collate, job.config.seed))
-    streams.examine([split], streams.StreamSettings(job.config.streams, exact=False), team)
-    mine: list[Any] = []
-    with loading(job, split):
-        job.validator.each_batch(
-            split, lambda batch, _: mine.append(on_host(as_rows(job.task.outputs(job.model, batch))))
-        )
-    batches = rows.in_order(mine, team.cluster)
+def predict(components: Components, dataset: Any, collate: Collate | None, notices: Notices) -> Any:
+    """Returns the model's outputs for all samples of a user's data set, in order, on every worker."""
+    team, config, loop = components.team, components.config, components.evaluation
+    split = team.each(lambda: streams.of_user(dataset, "The data set to predict", collate, config.seed))
+    streams.examine([split], streams.StreamSettings(config.streams, exact=False), team)
+    my_outputs: list[Any] = []
+
+    def keep_outputs(batch: Batch, _number: int) -> None:
+        my_outputs.append(on_host(as_rows(components.task.outputs(components.model, batch))))
+
+    with loading(components, split, notices):
+        loop.run(loop.my_share(split), keep_outputs)
+    batches = loop.in_order(my_outputs, split)
     return team.each(lambda: rows.joined(batches))
 
 
 def evaluate(config: TrainConfig, team: Team) -> None:
-    """Scores --weights, prints the result and adds it to the folder's metrics."""
-    job = assemble_for_scoring(config, Overrides(), team)
-    share_model(job)
-    split = team.each(lambda: _validation_split(job))
-    cleanup = contextlib.ExitStack()
+    """Runs `hvdtrain eval`: scores --weights, prints the result, and records it in the output folder."""
+    notices, cleanup = Notices(), contextlib.ExitStack()
+    components = assemble_for_scoring(config, Overrides(), team, notices)
+    share_model(components)
+    split = _validation_split(components)
 
     @functools.cache
-    def own_folder() -> RunFolder:
-        path = config.output or new_default_folder(job.config.arch, team.cluster.group)
+    def output_folder() -> RunFolder:
+        path = config.output or new_default_folder(components.config.arch, team.cluster.group)
         return cleanup.enter_context(contextlib.closing(run_folder(path)))
 
     def announce() -> None:
-        if config.output:  # a folder that cannot be had should not cost a whole pass
-            own_folder().begin_scoring(config)
-        say("\n".join(summary.data_and_workers(job, team.cluster)))
-        for notice in job.notices + (
-            [] if job.origin.classes else [class_order.assumed(job.data.classes, config.classes)]
-        ):
-            note(notice)
+        if config.output:  # a folder that cannot be used should not cost a whole pass
+            output_folder().begin_scoring(config)
+        say("\n".join(summary.data_and_workers(components, team.cluster)))
+        if not components.origin.classes:
+            notices.add(class_order.assumption(components.data.classes, config.classes))
+        notices.show_with(note)
 
-    def record() -> None:
-        names, confusion = job.data.classes, scored.findings.confusion
-        if not (job.origin.classes or config.classes):
-            class_order.require_plausible(confusion, names)
-        say(scores(scored.result))
-        say(f"model_digest  {scored.model_digest}")
-        if confusion and not job.origin.classes and (doubt := class_order.doubt(confusion, names)):
-            note(doubt)
-        if flawed := classes.worst(confusion, names, 5):
-            say("worst classes  " + ", ".join(f"{one.name} ({one.correct} of {one.total})" for one in flawed))
-        folder = own_folder()
-        tables = folder.begin_scoring(config)
-        with folder.writing():
-            event = scored.event(job.origin.step, job.origin.epoch, names, command="eval")
-            Records(folder.path, tables).validated(event)
-        by_class, wrong = (tables.relative_to(folder.path) / name for name in (classes.TABLE, mistakes.TABLE))
-        say(f"Recorded in {folder.shown / METRICS}, each class in {by_class}, and the mistakes in {wrong}")
+    def report() -> None:
+        _print_scores(config, components, scored, notices)
+        _record_scores(config, components, scored, output_folder())
 
-    with cleanup, loading(job, split):
+    with cleanup, loading(components, split, notices):
         team.lead(announce)
-        scored = job.validator.validate(split)
-        team.lead(record)
+        scored = components.validator.validate(split)
+        team.lead(report)
+
+
+def _print_scores(config: TrainConfig, components: Components, scored: Scores, notices: Notices) -> None:
+    names, confusion = components.data.classes, scored.findings.confusion
+    is_order_assumed = not components.origin.classes
+    if is_order_assumed and not config.classes:
+        class_order.require_plausible(confusion, names)
+    say(scores(scored.result))
+    say(f"model_digest  {scored.model_digest}")
+    if confusion and is_order_assumed:
+        class_order.note_if_near_chance(confusion, names, notices)
+    worst = classes.worst(confusion, names, 5)
+    if worst:
+        say("worst classes  " + ", ".join(f"{one.name} ({one.correct} of {one.total})" for one in worst))
+
+
+def _record_scores(config: TrainConfig, components: Components, scored: Scores, folder: RunFolder) -> None:
+    tables = folder.begin_scoring(config)
+    with folder.writing():
+        event = scored.event(components.origin.step, components.origin.epoch, components.data.classes, command="eval")
+        Records(folder.path, tables).validated(event)
+    by_class, wrong = (tables.relative_to(folder.path) / name for name in (classes.TABLE, mistakes.TABLE))
+    say(f"Recorded in {folder.shown / METRICS}, each class in {by_class}, and the mistakes in {wrong}")

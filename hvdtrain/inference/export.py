@@ -30,6 +30,7 @@ from hvdtrain.models import modes, weights
 from hvdtrain.models.outputs import Logits
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.system import files
+from hvdtrain.system.notices import Notices
 from hvdtrain.system.terminal import note, say
 
 _TOLERANCE = 1e-3  # of the largest output
@@ -44,33 +45,34 @@ def export(config: TrainConfig, output: Path) -> None:
     destination = (ExportedFile if write else ExportedFolder)(output)
     destination.require_free(input_paths(config))
     overrides = Overrides(open_data=lambda _, classes, __: Data(None, None, classes, "", is_numbered=True))
-    job = evaluate.assemble_for_scoring(config, overrides, Team(Cluster()))
-    model, side = job.model.eval(), job.config.image_size
+    notices = Notices()
+    components = evaluate.assemble_for_scoring(config, overrides, Team(Cluster()), notices)
+    model, side = components.model.eval(), components.config.image_size
     assert side
-    unknown = {"pixel_range"} if job.origin.predates_pixel_range and not job.config.pixel_range else set()
+    unknown = {"pixel_range"} if components.origin.predates_pixel_range and not components.config.pixel_range else set()
     about = {
         "format_version": weights.EXPORT_VERSION,
-        "arch": job.config.arch,
-        **job.config.model_dump(include={"model_kwargs", "multi_label", "hold_out"}, exclude_defaults=True),
-        **({"held_out": job.origin.held_out} if job.origin.held_out and write is _safetensors else {}),
-        "classes": job.data.classes,
-        "preprocessing": job.config.model_dump(include=set(Preprocessing._fields) - unknown),
+        "arch": components.config.arch,
+        **components.config.model_dump(include={"model_kwargs", "multi_label", "hold_out"}, exclude_defaults=True),
+        **({"held_out": components.origin.held_out} if components.origin.held_out and write is _safetensors else {}),
+        "classes": components.data.classes,
+        "preprocessing": components.config.model_dump(include=set(Preprocessing._fields) - unknown),
     }
     images = torch.randn(5, 3, side, side, generator=torch.Generator().manual_seed(0))
-    scoring = Logits(model, len(job.data.classes)).eval()
+    scoring = Logits(model, len(components.data.classes)).eval()
     if not write:
-        folders.require_library(job.config.arch)
+        folders.require_library(components.config.arch)
     beside = os.path.dirname(os.path.realpath(output))
     with files.writing(output), tempfile.TemporaryDirectory(dir=beside, prefix=".export-") as folder:
         trial = Path(folder, output.name)
         with (
-            _quietly(f"{job.config.arch} cannot be exported as {output.suffix if write else 'a folder'}"),
+            _quietly(f"{components.config.arch} cannot be exported as {output.suffix if write else 'a folder'}"),
             torch.no_grad(),
         ):
             if write:
                 exported = write(scoring, images[:2].clone(), json.dumps(about), trial)
             else:
-                exported = folders.write(scoring, job.config, job.data.classes, trial)
+                exported = folders.write(scoring, components.config, components.data.classes, trial)
             # Other batch sizes than the traced one.
             difference = max(_difference(exported(batch), scoring(batch)) for batch in (images[:1], images[2:]))
         if not difference <= _TOLERANCE:
@@ -79,11 +81,10 @@ def export(config: TrainConfig, output: Path) -> None:
                 f"{output} was not written. Try another format."
             )
         destination.put_in_place(trial)
-    for notice in job.notices:
-        note(notice)
+    notices.show_with(note)
     say(f"Wrote {output}. Its outputs are within {difference:.1e} of the original's.")
     if not write:
-        say(f"Load it with {folders.usage(job.config.arch, output)}")
+        say(f"Load it with {folders.usage(components.config.arch, output)}")
 
 
 def _difference(actual: Tensor, expected: Tensor) -> float:

@@ -1,19 +1,19 @@
-"""`hvdtrain predict`: a row for each image of a folder, in the folder's order, written as the work goes on.
+"""Runs `hvdtrain predict`: a row for each image of a folder, in the folder's order, written as the work goes on.
 
-The images are cut into stretches, which the workers take in turn. So each holds one stretch's results at most.
+The images are cut into chunks, which the workers take in turn. So none holds more than one chunk's results.
 """
 
 import codecs
 import contextlib
 import itertools
 import json
+import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,22 +25,21 @@ from hvdtrain.data.classes import Known
 from hvdtrain.data.split import Batch, Data
 from hvdtrain.data.targets.base import Answer
 from hvdtrain.data.unlabelled import Unlabelled
+from hvdtrain.evaluation.loop import NumberedBatch
 from hvdtrain.inference import embeddings, evaluate
 from hvdtrain.inference.answers import answers
-from hvdtrain.models import buffers
 from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
-from hvdtrain.plan import randomness
-from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.run import summary
-from hvdtrain.run.assembly import Job
+from hvdtrain.run.assembly import Components
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.csv_files import writing_csv
+from hvdtrain.system.notices import Notices
 from hvdtrain.system.outputs import Output, beginning
 from hvdtrain.system.terminal import note, say
 
-_LONGEST_STRETCH = 2048  # images
+_LARGEST_CHUNK = 2048  # images
 _COLUMNS = re.compile(r"file(,labels)?,class,confidence(,class_\d+,confidence_\d+)*,error")
 
 Row = dict[str, Any]
@@ -64,74 +63,77 @@ def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> N
             None, split, classes, images, notices=split.notices, passed_over=split.passed_over, is_numbered=True
         )
 
-    job = evaluate.assemble_for_scoring(config, Overrides(open_data=opened), team)
-    evaluate.share_model(job)
-    split = job.data.val
+    notices = Notices()
+    components = evaluate.assemble_for_scoring(config, Overrides(open_data=opened), team, notices)
+    evaluate.share_model(components)
+    split = components.data.val
     assert isinstance(split, Unlabelled)
-    team.lead(
-        lambda: say("\n".join(summary.data_and_workers(job, team.cluster)).replace(" validation images", " images", 1))
-    )
+    team.lead(lambda: say("\n".join(summary.data_and_workers(components, team.cluster, names_splits=False))))
     unreadable = 0
-    with contextlib.ExitStack() as cleanup, evaluate.loading(job, split):
+    with contextlib.ExitStack() as cleanup, evaluate.loading(components, split, notices):
         write = team.each(lambda: cleanup.enter_context(_writing(outputs)) if team.is_leader else None)
-        for rows, features in _stretches(job, split, outputs, team):
+        for rows, features in _chunks(components, split, outputs):
             unreadable += sum(bool(row["error"]) for row in rows)
             with team.guard():
                 if write:
                     write(rows, features)
         team.check()
         team.each(cleanup.close)
+    if unreadable:
+        notices.add(f"{summary.count(unreadable, 'image')} could not be read. The error column says why.")
     if team.is_leader:
-        for notice in job.notices:
-            note(notice)
-        if unreadable:
-            note(f"{summary.count(unreadable, 'image')} could not be read. The error column says why.")
+        notices.show_with(note)
         say(f"Wrote {summary.count(len(split), 'row')} to {outputs.table}")
         if outputs.embeddings:
             say(f"Wrote {summary.count(len(split) - unreadable, 'embedding')} to {outputs.embeddings}")
 
 
-def _stretches(job: Job, split: Unlabelled, outputs: Outputs, team: Team) -> Iterator[tuple[list[Row], Tensor]]:
-    """All workers', in order. Batches are cut alike for any number of workers."""
-    cluster, size, classes = team.cluster, job.validator.batch_size, job.data.classes
-    batches, top_k = range(-(-len(split) // size)), min(outputs.top_k, len(classes))
-    length = max(1, min(_LONGEST_STRETCH // size, -(-len(batches) // cluster.size)))
-    starts = range(0, len(batches), length)
-    mine = [batches[start : start + length] for start in starts[cluster.rank :: cluster.size]]
-    requests = (BatchRequest(np.arange(n * size, min((n + 1) * size, len(split)))) for n in itertools.chain(*mine))
-    loaded, own_buffers = job.prefetcher.batches(split, requests), buffers.Own(job.model, with_attributes=True)
+def _chunks(components: Components, split: Unlabelled, outputs: Outputs) -> Iterator[tuple[list[Row], Tensor]]:
+    """Yields the table's rows and the embeddings for one chunk of images after another, in the folder's order."""
+    team, cluster, loop = components.team, components.team.cluster, components.evaluation
+    numbers = range(loop.batch_count(split))
+    length = max(1, min(_LARGEST_CHUNK // loop.batch_size, math.ceil(len(numbers) / cluster.size)))
+    chunks = [numbers[start : start + length] for start in range(0, len(numbers), length)]
+    # One request for all of this worker's chunks, so that the loaders read ahead from each into the next.
+    my_batches = loop.load(split, [number for chunk in chunks[cluster.rank :: cluster.size] for number in chunk])
 
-    def answered(number: int, batch: Batch) -> tuple[list[Row], Tensor]:
+    with contextlib.ExitStack() as cleanup, evaluating(components.model):
+        last_features: list[Tensor] = []
+        if outputs.embeddings:
+            capturing = embeddings.capturing(components.model, len(components.data.classes))
+            last_features = team.each(lambda: cleanup.enter_context(capturing))
+        for first in range(0, len(chunks), cluster.size):
+            in_this_round = chunks[first : first + cluster.size]
+            batch_count = len(in_this_round[cluster.rank]) if cluster.rank < len(in_this_round) else 0
+            batches = itertools.islice(my_batches, batch_count)
+            rows, features = _predict_chunk(components, split, batches, outputs.top_k, last_features)
+            for root in range(len(in_this_round)):
+                text, their_features = cluster.broadcast((json.dumps(rows), features), root)
+                yield json.loads(text), their_features
+
+
+def _predict_chunk(
+    components: Components, split: Unlabelled, batches: Iterable[NumberedBatch], top_k: int, last_features: list[Tensor]
+) -> tuple[list[Row], Tensor]:
+    """Returns a table row for each image in the batches, and the embeddings of those that could be read."""
+    classes, form = components.data.classes, components.task.form
+    top_k = min(top_k, len(classes))
+    rows: list[Row] = []
+    features: list[Tensor] = []
+
+    def predict_batch(batch: Batch, _number: int) -> None:
         found: list[Answer] = []
         if batch.size:
-            job.hardware.seed(randomness.derive("validation", number))
-            with job.hardware.computing(training=False, is_usual=batch.size == size):
-                scores = logits(job.model(batch.inputs), len(classes))
-            own_buffers.restore()
-            found = answers(job.task.form, scores, len(classes), top_k)
-        readable = iter(found)
-        rows = [
-            _row(split.name(index), None if problem else next(readable), top_k, job) | {"error": problem}
-            for index, problem in zip(*batch.targets, strict=True)
-        ]
-        return rows, features.pop().cpu() if features else torch.empty(0)
+            found = answers(form, logits(components.model(batch.inputs), len(classes)), len(classes), top_k)
+        of_readable = iter(found)
+        for index, problem in zip(*batch.targets, strict=True):
+            columns = form.answer_columns(None if problem else next(of_readable), classes, top_k)
+            rows.append({"file": split.name(index), **columns, "error": problem})
+        if last_features:
+            features.append(last_features.pop().cpu())
 
-    def stretch(numbers: range) -> tuple[list[Row], Tensor]:
-        done = [answered(number, next(loaded)) for number in numbers]
-        return [row for rows, _ in done for row in rows], torch.cat([x for _, x in done] or [torch.empty(0)])
-
-    with contextlib.ExitStack() as cleanup, torch.no_grad(), evaluating(job.model):
-        catching: Any = embeddings.caught(job.model, len(classes)) if outputs.embeddings else contextlib.nullcontext([])
-        features: list[Tensor] = team.each(lambda: cleanup.enter_context(catching))
-        for turn, first in enumerate(range(0, len(starts), cluster.size)):
-            own = team.each(partial(stretch, mine[turn] if turn < len(mine) else range(0)))
-            for root in range(min(cluster.size, len(starts) - first)):
-                text, values = cluster.broadcast((json.dumps(own[0]), own[1]), root)
-                yield json.loads(text), values
-
-
-def _row(name: str, answer: Answer | None, top_k: int, job: Job) -> Row:
-    return {"file": name} | job.task.form.answer_columns(answer, job.data.classes, top_k)
+    components.evaluation.run(batches, predict_batch)
+    return rows, torch.cat(features) if features else torch.empty(0)
 
 
 def _table_output(path: Path) -> Output:
@@ -160,11 +162,14 @@ def _writing(outputs: Outputs) -> Iterator[Callable[[list[Row], Tensor], None]]:
         def write(rows: list[Row], features: Tensor) -> None:
             nonlocal has_header
             with files.writing(outputs.table):
-                if not is_csv:
+                if is_csv:
+                    if not has_header:
+                        table(list(rows[0]))
+                        has_header = True
+                    for row in rows:
+                        table(["|".join(cell) if isinstance(cell, list) else cell for cell in row.values()])
+                else:
                     table.write("".join(json.dumps(row) + "\n" for row in rows).encode())
-                for cells in [rows[0].keys()] * (not has_header) + [row.values() for row in rows] if is_csv else ():
-                    table(["|".join(cell) if isinstance(cell, list) else cell for cell in cells])
-                has_header = True
                 if add_features and len(features):
                     add_features([row["file"] for row in rows if not row["error"]], features.numpy())
 

@@ -17,7 +17,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from hvdtrain import checkpoint
+from hvdtrain import checkpoint, upgrade
 from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.errors import InputError
 from hvdtrain.models import heads
@@ -30,43 +30,37 @@ from hvdtrain.system.files import missing
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 _WRAPPERS = re.compile(r"(?:module\.|_orig_mod\.|model\.)")
 _DESCRIBE_THE_MODEL = ("arch", "model_kwargs", "multi_label", "hold_out", *Preprocessing._fields)
-NEEDED_PREPROCESSING = ("image_size", "resize_size", "mean", "std")
 EXPORT_VERSION = 1
 _AUXILIARY_HEADS = tuple(f"{name}." for name in heads.AUXILIARY)
 
 
 @dataclass(frozen=True)
 class Origin:
-    """What one of our own checkpoints, or the hub, says about a model."""
+    """What a checkpoint, an export or the Hugging Face hub says about a model, besides its weights."""
 
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)  # that describe the model and its preprocessing
     classes: list[str] | None = None
     step: int = 0
     epoch: int = 0
-    is_average: bool = False
+    is_average: bool = False  # whether the weights are the moving average of a run
     unknown_preprocessing: tuple[str, ...] = ()  # settings whose values are mere defaults, since it had its own data
     run_settings: dict[str, Any] = field(default_factory=dict)  # all settings of the run, if it is a checkpoint
     held_out: str = ""  # the record of the images that it was validated on, if they lay among the training images
     is_from_hub: bool = False
     trained: tuple[str, ...] | None = None  # the parameters in the optimizer of a run that is resumed
+    predates_pixel_range: bool = False
 
     @classmethod
     def of_run(cls, saved: Mapping[str, Any]) -> "Origin":
-        """Takes the checkpoint of a run that is resumed."""
-        groups = saved.get("parameters", {}).get("groups", [])
-        trained = tuple(name for group in groups for name in group)
+        """Describes the model in the checkpoint from which a run is resumed."""
+        groups = saved["parameters"]["groups"] if saved["parameters"] else []
         return cls(
-            saved["settings"],
-            saved["classes"],
-            unknown_preprocessing=_unknown(saved),
-            held_out=saved.get("held_out", ""),
-            trained=trained,
+            settings=saved["settings"],
+            classes=saved["classes"],
+            unknown_preprocessing=tuple(saved["unknown_preprocessing"]),
+            held_out=saved["held_out"],
+            trained=tuple(name for group in groups for name in group),
         )
-
-    @property
-    def predates_pixel_range(self) -> bool:
-        """Then 16 bits were always read as 0 to 65535."""
-        return bool(self.settings) and "pixel_range" not in self.settings
 
 
 class _Exported(NamedTuple):
@@ -75,11 +69,11 @@ class _Exported(NamedTuple):
 
 
 def read(path: str, ema: bool | None = None, *, flag: str = "--weights") -> tuple[dict[str, Tensor], Origin]:
-    file = download(path, flag) if is_address(path) else Path(path)
-    try:
-        content = load_file(file, flag)
-    except InputError as error:
-        raise InputError(str(error).replace(str(file), path)) if is_address(path) else error from None
+    """Returns the state dict in a file or at an address, and what the file says about its model.
+
+    `ema` chooses between a checkpoint's own weights and their moving average. None takes those that scored better.
+    """
+    content = load_file(download(path, flag), flag, address=path) if is_address(path) else load_file(Path(path), flag)
     if ema and not (isinstance(content, dict) and content.get("state_dict_ema")):
         raise InputError(f"{flag} {path} has no averaged weights. Leave out --ema.")
     is_ours = isinstance(content, dict) and {"format_version", "settings"} <= content.keys()
@@ -88,9 +82,9 @@ def read(path: str, ema: bool | None = None, *, flag: str = "--weights") -> tupl
     candidates: list[Any]
     if isinstance(content, _Exported):
         candidates, origin = [content.tensors], content.origin
-    elif is_ours and "state_dict" in content:  # a Loop's has a list of models
+    elif is_ours and "state_dict" in content:  # a Loop's checkpoint has a list of models in its place
         try:
-            origin = _origin(content, ema)
+            origin = _origin(upgrade.upgrade(content), ema)
             candidates = [content["state_dict_ema" if origin.is_average else "state_dict"]]
         except KeyError as key:
             raise InputError(f"{flag} {path} is a checkpoint that lacks its {key}. Give the whole file.") from None
@@ -99,7 +93,7 @@ def read(path: str, ema: bool | None = None, *, flag: str = "--weights") -> tupl
         candidates = [parts["state_dict_ema"]] if ema else [*map(parts.get, _CONTAINERS), parts]
     for tensors in candidates:
         is_named = isinstance(tensors, Mapping) and tensors and all(isinstance(name, str) for name in tensors)
-        # Ours may hold a module's extra state, which is no tensor.
+        # Our own files may hold a module's extra state, which is no tensor.
         if is_named and (origin.settings or all(isinstance(x, Tensor) for x in tensors.values())):
             return dict(tensors), origin
     raise InputError(f"{flag} {path} holds no state dict, at the top or under {' or '.join(_CONTAINERS[:2])}.")
@@ -107,37 +101,31 @@ def read(path: str, ema: bool | None = None, *, flag: str = "--weights") -> tupl
 
 def _origin(saved: Mapping[str, Any], ema: bool | None) -> Origin:
     settings = {name: value for name, value in saved["settings"].items() if name in _DESCRIBE_THE_MODEL}
-    if not settings.get("multi_label"):  # which says nothing of other data
+    if not settings.get("multi_label"):  # the default must not overrule new data that asks for several labels
         settings.pop("multi_label", None)
-    epoch = Progress(saved["epoch"], saved["consumed"]).last_epoch
-    is_average = bool(saved.get("ema_is_better")) if ema is None else ema
     return Origin(
-        settings,
-        saved["classes"],
-        saved["step"],
-        epoch,
-        is_average,
-        unknown_preprocessing=_unknown(saved),
+        settings=settings,
+        epoch=Progress(saved["epoch"], saved["consumed"]).last_epoch,
+        classes=saved["classes"],
+        step=saved["step"],
+        is_average=bool(saved["ema_is_better"]) if ema is None else ema,
+        unknown_preprocessing=tuple(saved["unknown_preprocessing"]),
         run_settings=dict(saved["settings"]),
-        held_out=saved.get("held_out", ""),
+        held_out=saved["held_out"],
+        predates_pixel_range=upgrade.predates_pixel_range(settings),
     )
 
 
-def _unknown(saved: Mapping[str, Any]) -> tuple[str, ...]:
-    """A checkpoint without the key shows by its fingerprint whether it was trained on the user's own data set."""
-    data = saved.get("fingerprints", {}).get("training data") or ""
-    is_own_data = data == "a stream" or " samples, " in data
-    return tuple(saved.get("unknown_preprocessing", NEEDED_PREPROCESSING if is_own_data else ()))
-
-
 @heartbeat.doing("working", "reading weights")
-def load_file(path: Path, flag: str = "--weights") -> Any:
+def load_file(path: Path, flag: str = "--weights", *, address: str | None = None) -> Any:
+    """Loads a PyTorch or safetensors file without running any code in it. Errors name a download by its `address`."""
+    shown = f"{flag} {address or path}"
     if not path.exists():
         raise missing(path, flag)
     if not (path.is_file() or path.is_dir()):
-        raise InputError(f"{flag} {path} is not a regular file. Save it as one.")
+        raise InputError(f"{shown} is not a regular file. Save it as one.")
     if path.is_dir():
-        raise InputError(f"{flag} {path} is a folder. Name a file in it, such as {path / 'best.pt'}.")
+        raise InputError(f"{shown} is a folder. Name a file in it, such as {path / 'best.pt'}.")
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
@@ -147,9 +135,9 @@ def load_file(path: Path, flag: str = "--weights") -> Any:
                 if not is_safetensors and zipfile.is_zipfile(file)
                 else []
             )
-        limits.require_memory(sum(sizes) or path.stat().st_size, f"{flag} {path}", "Export its weights alone.")
+        limits.require_memory(sum(sizes) or path.stat().st_size, shown, "Export its weights alone.")
         if is_safetensors:
-            return _load_safetensors(path, flag)
+            return _load_safetensors(path, shown)
         # timm and torchvision's reference save their flags beside the weights.
         with torch.serialization.safe_globals([argparse.Namespace]):
             return torch.load(path, map_location="cpu", weights_only=True)
@@ -158,22 +146,30 @@ def load_file(path: Path, flag: str = "--weights") -> Any:
     except Exception as error:
         if isinstance(error, pickle.UnpicklingError) and (needs := re.search(r"GLOBAL (\S+)", str(error))):
             raise InputError(
-                f"{flag} {path} holds a Python object ({needs[1]}), and loading that could run code. "
+                f"{shown} holds a Python object ({needs[1]}), and loading that could run code. "
                 "Save the weights alone: torch.save(model.state_dict(), path)."
             ) from None
         reason = error.strerror if isinstance(error, OSError) else "it is damaged, or of another kind"
-        raise InputError(f"{flag} {path} cannot be read as a PyTorch or safetensors file: {reason}.") from None
+        raise InputError(f"{shown} cannot be read as a PyTorch or safetensors file: {reason}.") from None
 
 
-def _load_safetensors(path: Path, flag: str) -> dict[str, Tensor] | _Exported:
+def _load_safetensors(path: Path, shown: str) -> dict[str, Tensor] | _Exported:
     with safetensors.safe_open(path, "pt") as file:
-        tensors, text = {name: file.get_tensor(name) for name in file.keys()}, (file.metadata() or {}).get("hvdtrain")  # noqa: SIM118
-    if not text:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        description = (file.metadata() or {}).get("hvdtrain")
+    if not description:
         return tensors
-    if (about := json.loads(text))["format_version"] > EXPORT_VERSION:
-        raise InputError(f"{flag} {path} was exported by a newer hvdtrain. Upgrade hvdtrain to use it.")
+    about = json.loads(description)
+    if about["format_version"] > EXPORT_VERSION:
+        raise InputError(f"{shown} was exported by a newer hvdtrain. Upgrade hvdtrain to use it.")
     settings = {name: value for name, value in (about | about["preprocessing"]).items() if name in _DESCRIBE_THE_MODEL}
-    return _Exported(tensors, Origin(settings, about["classes"], held_out=about.get("held_out", "")))
+    origin = Origin(
+        settings=settings,
+        classes=about["classes"],
+        held_out=about.get("held_out", ""),
+        predates_pixel_range=upgrade.predates_pixel_range(settings),
+    )
+    return _Exported(tensors, origin)
 
 
 def _unwrapped(tensors: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -188,7 +184,7 @@ def _head_of_another_size(tensors: dict[str, Tensor], wanted: Mapping[str, Tenso
     return [name for name in differing if wanted[name].shape == (classes, *tensors[name].shape[1:])]
 
 
-def outputs(model: nn.Module, tensors: dict[str, Tensor], classes: int) -> int:
+def head_size(model: nn.Module, tensors: dict[str, Tensor], classes: int) -> int:
     """How many classes the weights score, if the model is theirs but for its head."""
     tensors = _unwrapped(tensors, wanted := model.state_dict())
     return next((len(tensors[name]) for name in _head_of_another_size(tensors, wanted, classes)), classes)

@@ -29,8 +29,8 @@ def _pairs(first: Path, second: Path) -> Iterator[tuple[Record, Record]]:
             yield record, other[1]
 
 
-def divergence(first: Path, second: Path) -> str:
-    """In a sentence or two."""
+def divergence(first: Path, second: Path, first_name: str, second_name: str) -> str:
+    """Says in a sentence or two at which step the runs in two folders first differ, in their weights or their loss."""
     same, differs, loss_differs = 0, 0, 0
     for mine, theirs in _pairs(first, second):
         if mine["event"] == "step":
@@ -41,7 +41,7 @@ def divergence(first: Path, second: Path) -> str:
                 differs = mine["step"]
                 break
             same = mine["step"]
-    both = f"{first} and {second}"
+    both = f"{first_name} and {second_name}"
     if differs:
         before = f"; at step {same:,} it was the same" if 0 < same < differs else ""
         models = f"{both} first differ in model_digest at step {differs:,}{before}."
@@ -49,4 +49,6 @@ def divergence(first: Path, second: Path) -> str:
         models = f"{both} have the same model_digest at every validation that both have, up to step {same:,}."
     else:
         models = f"{both} have no model_digest of the same step."
-    return models + f" Their losses first differ in the record of step {loss_differs:,}." * bool(loss_differs)
+    if loss_differs:
+        return f"{models} Their losses first differ in the record of step {loss_differs:,}."
+    return models

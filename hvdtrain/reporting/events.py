@@ -52,8 +52,8 @@ class Validated:
     confusion: Mapping[tuple[int, int], int] = field(default_factory=dict)
     classes: Sequence[str] = ()
     labels: Sequence[LabelResult] = ()
-    wrong: Sequence[Mistake] = ()
-    images: Images | None = None  # that `wrong` refers to
+    mistakes: Sequence[Mistake] = ()
+    images: Images | None = None  # the split whose rows the mistakes name
 
 
 class Reporter:

@@ -23,10 +23,12 @@ def write(folders: Sequence[Path], path: Path, addresses: Mapping[Path, str] | N
     names = dict.fromkeys(name for run in runs for name in run.settings if name != "format_version")
     settings = {name: [run.settings.get(name, "") for run in runs] for name in names}
     differing = {name: values for name, values in settings.items() if any(value != values[0] for value in values)}
-    divergences = [divergence(folders[0], other) for other in folders[1:]]
-    for folder, address in (addresses or {}).items():  # of which they are copies
+    for folder, address in (addresses or {}).items():
         runs[folders.index(folder)].name = address
-        divergences = [line.replace(str(folder), address) for line in divergences]
+    divergences = [
+        divergence(folders[0], folder, runs[0].name, run.name)
+        for folder, run in zip(folders[1:], runs[1:], strict=True)
+    ]
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
         runs=[_facts(run) | {"colour": charts.colour(number)} for number, run in enumerate(runs)],

@@ -64,7 +64,7 @@ class Records(Reporter):
             else:
                 classes.write(self._tables, event.confusion, event.classes, event.step)
             if event.images:
-                mistakes.write(self._tables, event.wrong, event.images, event.classes)
+                mistakes.write(self._tables, event.mistakes, event.images, event.classes)
 
 
 def _finite(record: Mapping[str, Any]) -> dict[str, Any]:

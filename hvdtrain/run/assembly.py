@@ -1,12 +1,13 @@
-"""Puts together what the loops work with: settings, data, hardware, a model and a validator."""
+"""Builds what training and scoring both work with: the final settings, the data, the hardware and the model."""
 
+import dataclasses
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.placement import HardwareSettings, claim
@@ -20,201 +21,167 @@ from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.own import checks, streams
 from hvdtrain.data.own.checks import SampledTargets
-from hvdtrain.data.split import Batch, Data
+from hvdtrain.data.split import Data
 from hvdtrain.data.targets.base import LossSettings
 from hvdtrain.data.targets.forms import target_form
 from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.evaluation.loop import EvaluationLoop
 from hvdtrain.evaluation.validator import Validator
 from hvdtrain.models import catalogue, factory, heads, modes, pretrained, surgery, weights
 from hvdtrain.models.modes import Modes
-from hvdtrain.plan.steps import BatchRequest
+from hvdtrain.models.weights import Origin
 from hvdtrain.run import balancing, best, consistency, defaults, epoch_files, fitting, memory_format, origins, teacher
 from hvdtrain.run.data import open_data
 from hvdtrain.step import mixing
-from hvdtrain.step.losses import Losses
+from hvdtrain.step.losses import ClassWeights, Losses
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.step.task import Task
 from hvdtrain.storage.patterns import is_pattern
 from hvdtrain.system.address import is_address
 from hvdtrain.system.device import Hardware
+from hvdtrain.system.notices import Notices
 
 
-@dataclass
-class Job:
-    config: TrainConfig
+@dataclass(frozen=True, kw_only=True)
+class Components:
+    """The model, the data and the hardware that a command works with, and what is known about them."""
+
+    config: TrainConfig  # with every default filled in
+    team: Team
+    hardware: Hardware
     data: Data
-    fingerprints: consistency.Fingerprints
+    prefetcher: Prefetcher
     model: nn.Module
     task: Task
-    hardware: Hardware
-    prefetcher: Prefetcher
+    evaluation: EvaluationLoop
     validator: Validator
-    origin: weights.Origin
-    notices: list[str]
+    origin: Origin  # what the starting weights say about themselves
+    fingerprints: consistency.Fingerprints  # of each split
     sampled_targets: SampledTargets
-    unknown_preprocessing: tuple[str, ...]
-    class_weights: list[float] | None = None
-    modes: Modes | None = None  # in training
+    unknown_preprocessing: tuple[str, ...]  # the settings that the transforms of a user's own data set may not follow
+    class_weights: list[float] | None
+    modes: Modes | None  # in training
+
+
+class _Request(NamedTuple):
+    """What a command has asked `assemble` for. It is the same in all the steps of building."""
+
+    given: TrainConfig  # before any default is filled in
+    overrides: Overrides
+    team: Team
+    notices: Notices
+    training: bool
+    resumed: Origin | None
+    planned: Cluster
 
 
 def assemble(
     config: TrainConfig,
     overrides: Overrides,
     team: Team,
+    notices: Notices,
     *,
     training: bool,
-    resumed: weights.Origin | None = None,
+    resumed: Origin | None = None,
     planned: Cluster | None = None,
-) -> Job:
-    """All workers call it together. Only rank 0 reads or downloads weights; the caller broadcasts the model.
+) -> Components:
+    """Builds whatever the user has not passed in from the settings. All workers must call it together.
 
-    A forecast names the cluster that it is `planned` for.
+    Only rank 0 reads or downloads weights, so the caller must broadcast the model. A forecast names the cluster that
+    it is `planned` for.
     """
-    workers, per_host = (planned or team.cluster).size, (planned or team.cluster).local_size
-    tensors: dict[str, torch.Tensor] = {}
-    origin, asked = weights.Origin(), given(config)
-    with team.guard():
-        if team.is_leader and not resumed and config.weights:
-            tensors, origin = weights.read(config.weights, config.ema)
-            if overrides.model is None and "arch" not in asked:
-                factory.refuse_unasked(origin.settings.get("arch"), f"--weights {config.weights}")
-            if not (training or overrides.has_own_data):
-                origins.require_preprocessing(origin, asked, f"--weights {config.weights}")
-        elif team.is_leader and not resumed and overrides.model is None:
-            origin = origins.of_hub_model(config, training=training)
-    origin = team.gather(origin)[0]
-    unknown = origins.unknown_preprocessing(asked) if overrides.has_own_data else ()
-    unknown = resumed.unknown_preprocessing if resumed else unknown
+    request = _Request(config, overrides, team, notices, training, resumed, planned or team.cluster)
 
-    def resolved() -> TrainConfig:
-        if config.ema and not config.weights:
-            raise InputError("--ema picks the averaged weights of --weights. To keep an average, give --ema-decay.")
-        brought = defaults.brought(config, overrides, origin, training=training)
-        if overrides.scheduler:  # it is the whole schedule, unless a warmup is asked for
-            brought = {"warmup_epochs": 0} | brought
-        whole = resolve.resolve(config, brought, workers, own_lr=overrides.optimizer is not None)
-        _require_known_metric(whole, overrides)
-        if overrides.model is None and factory.is_factory(whole.arch):
-            factory.find(whole.arch)
-        return whole
-
-    config = _with_absolute_paths(shard_index.together(team, resolved))
+    # The settings, which depend on the starting weights and on the data.
+    tensors, origin = _read_weights(request)
+    config = _with_absolute_paths(shard_index.together(team, partial(_resolve_settings, request, origin)))
     hardware = claim(part(config, HardwareSettings), team)
-    with team.guard():
-        if team.is_leader and not resumed and config.pretrained and not config.weights and overrides.model is None:
-            assert config.image_size
-            arguments = catalogue.arguments(config.arch, config.image_size, config.model_kwargs)
-            tensors = pretrained.download(config.arch, arguments)
-    known = Known(
-        classes=(resumed or origin).classes if resumed or not (training and config.new_head) else None,
-        pixel_range=None if "pixel_range" in asked else config.pixel_range,
-        predates_pixel_range=origin.predates_pixel_range and not training,
-        outputs=None if training or not config.weights else heads.size(overrides.model),
-        is_resumed=bool(resumed),
-        held_out=resumed.held_out if resumed else origins.held_out(origin, asked),
-        is_from_hub=origin.is_from_hub,
-        is_single_label="multi_label" in asked,
-        sorts_as_text=bool(
-            training and config.checkpoint_format and epoch_files.latest(config.checkpoint_format, config.epochs)
-        ),
-    )
-    team.check()
-    data, model = _data_and_model(config, overrides, known, tensors, team, hardware.device, per_host, training=training)
-    config = defaults.for_model(config, asked, model)
-    config = config.model_copy(update={"pixel_range": data.pixel_range or config.pixel_range})
-    if training and isinstance(data.train, ImageSplit):
-        config, data = team.each(partial(_with_shuffle, config, data, per_host / workers))
-    if training and config.gpu_decode and not overrides.has_data:
-        data = team.each(lambda: opening.decoded_on_device(data, hardware.device))
-    if overrides.has_data:
-        streams.examine([data.train, data.val, data.test], part(config, streams.StreamSettings), team)
+    tensors = _download_pretrained(request, config) or tensors
+
+    # The data, and a model with an output for each of its classes.
+    known = _known_of_data(request, config, origin)
+    data, model = _open_data_and_model(request, config, known, tensors, hardware.device)
+    config = defaults.for_model(config, given(request.given), model)
+    config, data = _settle_loading(request, config, data, hardware.device)
     fingerprints = consistency.agreed_data(data.fingerprints, team)
-    sampled = checks.require_same_samples(data.splits.values(), team, exact=training and config.exact)
-    origin = origins.beside(origin, data.classes)
+    sampled_targets = checks.require_same_samples(data.splits.values(), team, exact=training and config.exact)
+    notices.extend([*hardware.notices, *data.notices])
+    _note_replaced_settings(config, overrides, notices)
+
+    # The model on its device, with its starting weights.
+    origin = origins.matched_to_classes(origin, data.classes)
+    prefetcher = Prefetcher(hardware, request.planned.local_size)
+    _place_model(request, config, model, data, prefetcher)
     with team.guard():
-        model, prefetcher = model.to(hardware.device), Prefetcher(hardware, per_host)
-        loss = overrides.loss.to(hardware.device) if isinstance(overrides.loss, nn.Module) else overrides.loss
-        task = Task(Losses(target_form(config), part(config, LossSettings)), loss, overrides.step, len(data.classes))
-        size = config.val_batch_size or config.batch_size
-        validator = Validator(model, task, overrides.metrics, prefetcher, size, team)
-        notices = [*hardware.notices, *data.notices, *_without_effect(config, overrides)]
-        job = Job(
-            config, data, fingerprints, model, task, hardware, prefetcher, validator, origin, notices, sampled, unknown
-        )
-        _choose_layout(job, is_unknown=overrides.model is not None or ":" in config.arch)
-    # A worker with an empty stream has nothing to try the model on, and gradients must lie alike on all.
-    hardware.channels_last = all(team.gather(hardware.channels_last))
-    with team.guard():
-        hardware.lay_out_model(model)
         if training:
-            start = part(config, surgery.StartSettings)
-            job.notices += surgery.prepare(model, start, len(data.classes), resumed.trained if resumed else None)
-            job.notices += resolve.in_vain(config)
-            task.augmentations = mixing.augmentations(part(config, mixing.MixSettings), len(data.classes))
+            trained = resumed.trained if resumed else None
+            notices.extend(surgery.prepare(model, part(config, surgery.StartSettings), len(data.classes), trained))
+            notices.extend(resolve.in_vain(config))
         if tensors:
             with modes.training(model):
-                _load(job, tensors, training=training)
-        if training:
-            job.modes = Modes(model, surgery.frozen_norms(model, start))
+                _load_weights(request, config, model, tensors, origin, data.classes)
+        frozen_norms = surgery.frozen_norms(model, part(config, surgery.StartSettings))
+        layer_modes = Modes(model, frozen_norms) if training else None
     team.check()
-    if training and data.train and overrides.loss is None and overrides.step is None:
-        job.class_weights, remarks = balancing.class_weights(config, data, team)
-        job.notices += remarks
-        if job.class_weights:
-            task.losses.set_class_weights(job.class_weights, team.each(data.train.targets), hardware.device)
-    if training and config.teacher and overrides.step is None:
-        task.distillation = teacher.distillation(config, data.classes, unknown, hardware, team)
-        task.distillation.prepare(model)
-    return job
+
+    # The loss, and the validation.
+    unknown_preprocessing = _unknown_preprocessing(request)
+    class_weights = _class_weights(request, config, data, hardware.device)
+    if training:
+        task = _training_task(request, config, model, data, hardware, class_weights, unknown_preprocessing)
+    else:
+        task = _plain_task(config, overrides, data)
+    evaluation = EvaluationLoop(model, prefetcher, config.val_batch_size or config.batch_size, team)
+    return Components(
+        config=config,
+        team=team,
+        hardware=hardware,
+        data=data,
+        prefetcher=prefetcher,
+        model=model,
+        task=task,
+        evaluation=evaluation,
+        validator=Validator(evaluation, task, overrides.metrics),
+        origin=origin,
+        fingerprints=fingerprints,
+        sampled_targets=sampled_targets,
+        unknown_preprocessing=unknown_preprocessing,
+        class_weights=class_weights.of_classes if class_weights else None,
+        modes=layer_modes,
+    )
 
 
-def _with_shuffle(config: TrainConfig, data: Data, host_share: float) -> tuple[TrainConfig, Data]:
-    assert isinstance(data.train, ImageSplit)
-    shuffle, notices = shuffling.settle(data.train, part(config, shuffling.ShuffleSettings), host_share)
-    return config.model_copy(update={"shuffle": shuffle}), replace(data, notices=[*data.notices, *notices])
+def _read_weights(request: _Request) -> tuple[dict[str, Tensor], Origin]:
+    """Reads --weights on rank 0, and tells all workers what the file, or the hub, says about the model."""
+    config, overrides, team = request.given, request.overrides, request.team
+    tensors: dict[str, Tensor] = {}
+    origin = Origin()
+    is_reader = team.is_leader and not request.resumed
+    with team.guard():
+        if is_reader and config.weights:
+            tensors, origin = weights.read(config.weights, config.ema)
+            if overrides.model is None and "arch" not in given(config):
+                factory.refuse_unasked(origin.settings.get("arch"), f"--weights {config.weights}")
+            if not (request.training or overrides.has_own_data):
+                origins.require_preprocessing(origin, given(config), f"--weights {config.weights}")
+        elif is_reader and overrides.model is None:
+            origin = origins.of_hub_model(config, training=request.training)
+    return tensors, team.gather(origin)[0]
 
 
-def _data_and_model(
-    config: TrainConfig,
-    overrides: Overrides,
-    known: Known,
-    tensors: dict[str, torch.Tensor],
-    team: Team,
-    device: torch.device,
-    per_host: int,
-    *,
-    training: bool,
-) -> tuple[Data, nn.Module]:
-    def opened() -> tuple[Data, nn.Module]:
-        data = open_data(config, overrides, known, training=training)
-        if overrides.model is None and (not overrides.has_data or overrides.open_data):
-            fitting.require_room(config, data, partial(_model, config, overrides, data), device, per_host)
-        return data, _model(config, overrides, data)
-
-    data, model = shard_index.together(team, opened)
-    if training or not data.is_numbered or known.classes or config.classes or config.num_classes:
-        return data, model
-    # Numbers are indices into the head, whose size shows only beside a model that has the weights' other shapes.
-    if (outputs := team.lead(lambda: weights.outputs(model, tensors, len(data.classes)))) == len(data.classes):
-        return data, model
-    known = known._replace(outputs=outputs)
-    return team.each(opened)
-
-
-def _load(job: Job, tensors: dict[str, torch.Tensor], *, training: bool) -> None:
-    config, classes = job.config, len(job.data.classes)
-    afresh = surgery.head_tensors(job.model, classes) if training and config.new_head else set()
-    source = f"--weights {config.weights}" if config.weights else f"The pretrained {config.arch}"
-    rows, notices = heads.matched(None if afresh else job.origin.classes, job.data.classes, source, training=training)
-    notice = weights.load_into(job.model, tensors, source, classes=classes, training=training, afresh=afresh, rows=rows)
-    job.notices += [] if afresh else [notice] if notice else notices
-    if training and classes and not (afresh or notice or job.origin.classes):
-        job.notices.append(
-            f"{source} names no classes, so its head is kept as it is: {order(job.data.classes)}. "
-            "--new-head starts it afresh."
-        )
-    if job.origin.is_average and config.ema is None:
-        job.notices.append("The averaged weights scored better, and are used. --no-ema takes the others.")
+def _resolve_settings(request: _Request, origin: Origin) -> TrainConfig:
+    """Fills in the settings that the user has left open, from the data, the model, the recipe and the weights."""
+    config, overrides = request.given, request.overrides
+    if config.ema and not config.weights:
+        raise InputError("--ema picks the averaged weights of --weights. To keep an average, give --ema-decay.")
+    brought = defaults.brought(config, overrides, origin, training=request.training)
+    if overrides.scheduler:  # it is the whole schedule, unless a warmup is asked for
+        brought = {"warmup_epochs": 0} | brought
+    resolved = resolve.resolve(config, brought, request.planned.size, own_lr=overrides.optimizer is not None)
+    _require_known_metric(resolved, overrides)
+    if overrides.model is None and factory.is_factory(resolved.arch):
+        factory.find(resolved.arch)
+    return resolved
 
 
 def _require_known_metric(config: TrainConfig, overrides: Overrides) -> None:
@@ -225,13 +192,8 @@ def _require_known_metric(config: TrainConfig, overrides: Overrides) -> None:
     best.criterion(config)
 
 
-def _without_effect(config: TrainConfig, overrides: Overrides) -> list[str]:
-    own = (name for name, value in vars(overrides).items() if value is not None)
-    return [f"{flag} has no effect beside your own {name}." for name in own for flag in without_effect(config, name)]
-
-
 def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
-    """So that config.yaml and a resume work from any folder."""
+    """Makes the paths of the input files absolute, so that config.yaml and a resume work from any folder."""
     paths = {name: path for name, path in config if about(name).is_input and path and not is_address(path)}
     paths = {name: path for name, path in paths.items() if os.path.exists(path) or is_pattern(path)}
     if config.class_weights == balancing.BALANCED:  # whether or not a file has that name
@@ -239,7 +201,63 @@ def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
     return config.model_copy(update={name: os.path.abspath(path) for name, path in paths.items()})
 
 
-def _model(config: TrainConfig, overrides: Overrides, data: Data) -> nn.Module:
+def _download_pretrained(request: _Request, config: TrainConfig) -> dict[str, Tensor]:
+    """Returns the model's published weights on rank 0, if a new run has asked for them with --pretrained."""
+
+    def download() -> dict[str, Tensor]:
+        is_wanted = config.pretrained and not config.weights and request.overrides.model is None
+        if not (is_wanted and request.team.is_leader and not request.resumed):
+            return {}
+        assert config.image_size
+        arguments = catalogue.arguments(config.arch, config.image_size, config.model_kwargs)
+        return pretrained.download(config.arch, arguments)
+
+    return request.team.each(download)
+
+
+def _known_of_data(request: _Request, config: TrainConfig, origin: Origin) -> Known:
+    """Collects what the starting weights, or the run that is resumed, already settle about reading the data."""
+    resumed, training, asked = request.resumed, request.training, given(request.given)
+    return Known(
+        classes=(resumed or origin).classes if resumed or not (training and config.new_head) else None,
+        pixel_range=None if "pixel_range" in asked else config.pixel_range,
+        predates_pixel_range=origin.predates_pixel_range and not training,
+        outputs=None if training or not config.weights else heads.size(request.overrides.model),
+        is_resumed=bool(resumed),
+        held_out=resumed.held_out if resumed else origins.held_out(origin, asked),
+        is_from_hub=origin.is_from_hub,
+        is_single_label="multi_label" in asked,
+        sorts_as_text=bool(
+            training and config.checkpoint_format and epoch_files.latest(config.checkpoint_format, config.epochs)
+        ),
+    )
+
+
+def _open_data_and_model(
+    request: _Request, config: TrainConfig, known: Known, tensors: dict[str, Tensor], device: torch.device
+) -> tuple[Data, nn.Module]:
+    overrides, team, training = request.overrides, request.team, request.training
+
+    def opened() -> tuple[Data, nn.Module]:
+        data = open_data(config, overrides, known, training=training)
+        build = partial(_build_model, config, overrides, data)
+        if overrides.model is None and (not overrides.has_data or overrides.open_data):
+            fitting.require_room(config, data, build, device, request.planned.local_size)
+        return data, build()
+
+    data, model = shard_index.together(team, opened)
+    if training or not data.is_numbered or known.classes or config.classes or config.num_classes:
+        return data, model
+    # Labels that are numbers are indices into the head. Its size can be read from the weights only by comparing
+    # them with a built model, so the data and the model may have to be made a second time.
+    outputs = team.lead(lambda: weights.head_size(model, tensors, len(data.classes)))
+    if outputs == len(data.classes):
+        return data, model
+    known = known._replace(outputs=outputs)
+    return team.each(opened)
+
+
+def _build_model(config: TrainConfig, overrides: Overrides, data: Data) -> nn.Module:
     if overrides.model is not None:
         return overrides.model
     if not data.classes:
@@ -248,26 +266,126 @@ def _model(config: TrainConfig, overrides: Overrides, data: Data) -> nn.Module:
             "Give it that list, set num_classes, or pass model=."
         )
     assert config.image_size
-    sizes = filter(None, (config.train_size, config.start_size))
+    other_sizes = filter(None, (config.train_size, config.start_size))
     return catalogue.build(
         config.arch,
         len(data.classes),
         config.image_size,
         config.seed,
-        sizes,
+        other_sizes,
         model_kwargs=config.model_kwargs,
         drop_path=config.drop_path,
     )
 
 
-def _choose_layout(job: Job, *, is_unknown: bool) -> None:
-    def example() -> Batch:
-        if not (split := job.data.train or job.data.val):
-            return Batch(None, None, 0)
-        return next(job.prefetcher.batches(split, [BatchRequest(np.arange(min(2, len(split) or 2)))]))
+def _settle_loading(
+    request: _Request, config: TrainConfig, data: Data, device: torch.device
+) -> tuple[TrainConfig, Data]:
+    """Decides how the opened data is read: its pixel range, its shuffling, where it is decoded, and its streams."""
+    team, overrides = request.team, request.overrides
+    config = config.model_copy(update={"pixel_range": data.pixel_range or config.pixel_range})
+    if request.training and isinstance(data.train, ImageSplit):
+        host_share = request.planned.local_size / request.planned.size
+        settings = part(config, shuffling.ShuffleSettings)
+        shuffle, of_shuffle = team.each(partial(shuffling.settle, data.train, settings, host_share))
+        config = config.model_copy(update={"shuffle": shuffle})
+        data = dataclasses.replace(data, notices=[*data.notices, *of_shuffle])
+    if request.training and config.gpu_decode and not overrides.has_data:
+        data = team.each(partial(opening.decoded_on_device, data, device))
+    if overrides.has_data:
+        streams.examine([data.train, data.val, data.test], part(config, streams.StreamSettings), team)
+    return config, data
 
-    hardware, asked = job.hardware, job.config.channels_last
-    memory_format.give_shapes(job.model, job.task, example)
-    hardware.channels_last = memory_format.pays(job.model, hardware) if asked is None else asked
-    if asked is None and hardware.channels_last and is_unknown:
-        hardware.channels_last = memory_format.can_take_it(job.model, job.task, hardware, example)
+
+def _note_replaced_settings(config: TrainConfig, overrides: Overrides, notices: Notices) -> None:
+    for name, passed_in in vars(overrides).items():
+        if passed_in is not None:
+            for flag in without_effect(config, name):
+                notices.add(f"{flag} has no effect beside your own {name}.")
+
+
+def _place_model(request: _Request, config: TrainConfig, model: nn.Module, data: Data, prefetcher: Prefetcher) -> None:
+    """Moves the model and the user's loss to the device, in the memory format that all workers agree on."""
+    team, overrides, hardware = request.team, request.overrides, prefetcher.hardware
+    with team.guard():
+        model.to(hardware.device)
+        if isinstance(overrides.loss, nn.Module):
+            overrides.loss.to(hardware.device)
+        memory_format.choose(
+            model,
+            _plain_task(config, overrides, data),
+            data.train or data.val,
+            prefetcher,
+            asked=config.channels_last,
+            needs_trial=overrides.model is not None or ":" in config.arch,
+        )
+    # A worker with an empty stream has nothing to try the model on, and the gradients must have one layout on all.
+    hardware.channels_last = all(team.gather(hardware.channels_last))
+    team.each(partial(hardware.lay_out_model, model))
+
+
+def _load_weights(
+    request: _Request,
+    config: TrainConfig,
+    model: nn.Module,
+    tensors: dict[str, Tensor],
+    origin: Origin,
+    classes: list[str],
+) -> None:
+    """Loads the starting weights, matches their head to the data's classes, and says what became of the head."""
+    training, notices = request.training, request.notices
+    source = f"--weights {config.weights}" if config.weights else f"The pretrained {config.arch}"
+    afresh = surgery.head_tensors(model, len(classes)) if training and config.new_head else set()
+    rows, of_matching = heads.matched(None if afresh else origin.classes, classes, source, training=training)
+    of_head = weights.load_into(
+        model, tensors, source, classes=len(classes), training=training, afresh=afresh, rows=rows
+    )
+    if not afresh:  # with --new-head, the user knows what becomes of the head
+        notices.extend([of_head] if of_head else of_matching)
+        if training and classes and not (of_head or origin.classes):
+            notices.add(
+                f"{source} names no classes, so its head is kept as it is: {order(classes)}. "
+                "--new-head starts it afresh."
+            )
+    if origin.is_average and config.ema is None:
+        notices.add("The averaged weights scored better, and are used. --no-ema takes the others.")
+
+
+def _unknown_preprocessing(request: _Request) -> tuple[str, ...]:
+    if request.resumed:
+        return request.resumed.unknown_preprocessing
+    return origins.unknown_preprocessing(given(request.given)) if request.overrides.has_own_data else ()
+
+
+def _class_weights(request: _Request, config: TrainConfig, data: Data, device: torch.device) -> ClassWeights | None:
+    """Returns what --class-weights asks for, if the built-in loss is used for training."""
+    team, overrides = request.team, request.overrides
+    if not (request.training and data.train and overrides.loss is None and overrides.step is None):
+        return None
+    of_classes = team.lead(lambda: balancing.class_weights(config, data, request.notices))
+    return ClassWeights(of_classes, team.each(data.train.targets), device) if of_classes else None
+
+
+def _plain_task(config: TrainConfig, overrides: Overrides, data: Data) -> Task:
+    losses = Losses(target_form(config), part(config, LossSettings))
+    return Task(losses, overrides.loss, overrides.step, len(data.classes))
+
+
+def _training_task(
+    request: _Request,
+    config: TrainConfig,
+    model: nn.Module,
+    data: Data,
+    hardware: Hardware,
+    class_weights: ClassWeights | None,
+    unknown_preprocessing: tuple[str, ...],
+) -> Task:
+    """Builds the loss with all that only training adds to it: class weights, mixup and CutMix, and a teacher."""
+    team, overrides, classes = request.team, request.overrides, len(data.classes)
+    augmentations = team.each(lambda: mixing.augmentations(part(config, mixing.MixSettings), classes))
+    distillation = None
+    if config.teacher and overrides.step is None:
+        distillation = teacher.distillation(config, data.classes, unknown_preprocessing, hardware, team)
+        distillation.prepare(model)
+    losses = Losses(target_form(config), part(config, LossSettings), class_weights)
+    return Task(losses, overrides.loss, overrides.step, classes, augmentations=augmentations, distillation=distillation)

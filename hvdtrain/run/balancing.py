@@ -1,8 +1,7 @@
-"""Uneven classes: the weights that --class-weights stands for, and what the header says."""
+"""Works out the class weights that --class-weights asks for, and warns of classes that are very uneven."""
 
 import numpy as np
 
-from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
 from hvdtrain.data.classes import named
 from hvdtrain.data.images import ImageSplit
@@ -10,21 +9,19 @@ from hvdtrain.data.split import Data
 from hvdtrain.data.tables import weight_file
 from hvdtrain.data.targets.forms import target_form
 from hvdtrain.errors import InputError
+from hvdtrain.system.notices import Notices
 from hvdtrain.system.text import some
 
 BALANCED = "balanced"
 _VERY_UNEVEN = 10  # times as many images in the largest class as in the smallest
 
 
-def class_weights(config: TrainConfig, data: Data, team: Team) -> tuple[list[float] | None, list[str]]:
-    """And notices. Rank 0 alone reads a file."""
-    return team.lead(lambda: _class_weights(config, data))
-
-
-def _class_weights(config: TrainConfig, data: Data) -> tuple[list[float] | None, list[str]]:
+def class_weights(config: TrainConfig, data: Data, notices: Notices) -> list[float] | None:
+    """Returns each class's weight in the training loss, or None if the classes are not to be weighed."""
     assert data.train
     if not (config.class_weights or config.sampling == BALANCED):
-        return None, _remark(config, data)
+        _note_uneven_classes(config, data, notices)
+        return None
     counts = data.train.class_counts(len(data.classes))
     classes = data.classes or list(map(str, range(len(counts))))
     if len(counts) > len(classes):
@@ -37,28 +34,31 @@ def _class_weights(config: TrainConfig, data: Data) -> tuple[list[float] | None,
             "Add some, or take the class out of the class list."
         )
     if config.class_weights == BALANCED:
-        return target_form(config).balanced_weights(counts, len(data.train)).tolist(), []
+        return target_form(config).balanced_weights(counts, len(data.train)).tolist()
     if not config.class_weights:
-        return None, []
+        return None
     given = weight_file.read(config.class_weights, classes)
     weights = [given.get(index, 1.0) for index in range(len(classes))]
     if not np.dot(weights, counts):
         raise InputError(f"--class-weights {config.class_weights} gives every image the weight 0. Raise one.")
     unlisted = named([name for index, name in enumerate(classes) if index not in given])
-    return weights, [f"--class-weights does not list {some(unlisted)}, which weigh 1."] if unlisted else []
+    if unlisted:
+        notices.add(f"--class-weights does not list {some(unlisted)}, which weigh 1.")
+    return weights
 
 
-def _remark(config: TrainConfig, data: Data) -> list[str]:
-    """Only where all labels are at hand."""
-    if not isinstance(train := data.train, ImageSplit) or len(train.source.known_labels()) < len(train.source):
-        return []
+def _note_uneven_classes(config: TrainConfig, data: Data, notices: Notices) -> None:
+    """Suggests balancing if one class has far more images than another. It reads no shard just to count them."""
+    train = data.train
+    if not isinstance(train, ImageSplit) or len(train.source.known_labels()) < len(train.source):
+        return
     counts = train.class_counts(len(data.classes))
-    least, most = np.where(counts > 0, counts, counts.max()).argmin(), counts.argmax()
-    if counts[most] < _VERY_UNEVEN * counts[least]:
-        return []
+    smallest, largest = np.where(counts > 0, counts, counts.max()).argmin(), counts.argmax()
+    if counts[largest] < _VERY_UNEVEN * counts[smallest]:
+        return
     metric = target_form(config).metric_for_uneven_classes
     best = f", with --best-metric {metric}" if metric else ""
-    return [
-        f"The classes are very uneven: {data.classes[most]} has {counts[most]:,} training images, and "
-        f"{data.classes[least]} {counts[least]:,}. Try --class-weights balanced or --sampling balanced{best}."
-    ]
+    notices.add(
+        f"The classes are very uneven: {data.classes[largest]} has {counts[largest]:,} training images, and "
+        f"{data.classes[smallest]} {counts[smallest]:,}. Try --class-weights balanced or --sampling balanced{best}."
+    )

@@ -61,7 +61,10 @@ class BestTracker:
         if merit(better, by) > (merit(self.best, by) if self.best else (-math.inf, -math.inf)):
             self.best, self.best_step, self.best_epoch = better, at.step, at.epoch
 
-    def has_given_up(self, at: Progress, patience: int | None) -> bool:
+    def record_test(self, result: ValidationResult | None, step: int) -> None:
+        self.test, self.tested_step = result, step
+
+    def is_out_of_patience(self, at: Progress, patience: int | None) -> bool:
         is_judged = self.validated_step == at.step > 0 and not at.consumed
         return bool(patience and is_judged and at.epoch - self.best_epoch >= patience)
 
@@ -73,6 +76,6 @@ class BestTracker:
 
     @classmethod
     def of(cls, saved: Mapping[str, Any]) -> Self:
-        state = {field.name: saved[field.name] for field in dataclasses.fields(cls) if field.name in saved}
-        state |= {name: ValidationResult(**saved[name]) for name in _RESULTS if saved.get(name)}
+        state = {field.name: saved[field.name] for field in dataclasses.fields(cls)}
+        state |= {name: ValidationResult(**saved[name]) for name in _RESULTS if saved[name]}
         return cls(**state)

@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from hvdtrain.run.assembly import Job
+from hvdtrain.run.assembly import Components
 from hvdtrain.step.meter import Reading
 
 _WORTH_MENTIONING = 0.15  # of the time
@@ -22,20 +22,25 @@ def slowest(paces: Sequence[float]) -> tuple[int, float] | None:
 
 class Bottleneck:
     def __init__(self) -> None:
-        self.images, self.seconds = 0, 0.0
+        self._images, self._seconds = 0, 0.0
         self._data = self._communication = 0.0
         self._is_warm = False
         self._streak: list[tuple[int, float, float]] = []  # rank, ratio, seconds
         self._named: dict[int, str] = {}
         self._slow: str | None = None
 
+    @property
+    def images_per_s(self) -> float:
+        """The run's speed since its first steps, or 0 if it has taken no others."""
+        return self._images / self._seconds if self._seconds else 0.0
+
     def add(self, reading: Reading, hosts: Sequence[str]) -> str | None:
         """Returns a notice the first time that a worker has proved slow."""
         if not self._is_warm:  # the first steps compile, tune and start loaders
             self._is_warm = True
             return None
-        self.images += reading.images
-        self.seconds += reading.seconds
+        self._images += reading.images
+        self._seconds += reading.seconds
         self._data += reading.data_wait * reading.seconds
         self._communication += reading.communication_wait * reading.seconds
         if not (found := slowest(reading.paces)):
@@ -54,21 +59,21 @@ class Bottleneck:
         )
         return None if rank in self._named else self._named.setdefault(rank, self._slow)
 
-    def verdict(self, job: Job, utilisation: float) -> list[str]:
-        if not self.seconds:
+    def verdict(self, components: Components, utilisation: float) -> list[str]:
+        if not self._seconds:
             return []
-        data, communication = self._data / self.seconds, self._communication / self.seconds
+        data, communication = self._data / self._seconds, self._communication / self._seconds
         shares = f"data {data:.0%}, compute {1 - data - communication:.0%}, communication {communication:.0%}"
         if max(data, communication) < _WORTH_MENTIONING:
-            limit, advice = "Compute", _for_compute(job)
+            limit, advice = "Compute", _for_compute(components)
         elif self._slow:
             limit, advice = "One worker", self._slow
         elif data >= communication:
-            limit, advice = "Data", _for_data(job)
+            limit, advice = "Data", _for_data(components)
         elif utilisation < 1 - _WORTH_MENTIONING:
             limit, advice = "Uneven work", "Make the global batch a multiple of batch size x workers."
         else:
-            limit, advice = "Communication", _for_communication(job)
+            limit, advice = "Communication", _for_communication(components)
         return [f"{limit} limits this run ({shares}). {advice}"]
 
 
@@ -77,29 +82,29 @@ def _try(*remedies: str | bool | None) -> str:
     return f"Try {', '.join(first)}{' or ' if first else ''}{last}."
 
 
-def _for_compute(job: Job) -> str:
-    on_gpu = job.hardware.device.type == "cuda"
+def _for_compute(components: Components) -> str:
+    on_gpu = components.hardware.device.type == "cuda"
     return _try(
-        on_gpu and job.hardware.precision == "fp32" and "--precision auto",
-        on_gpu and not job.config.compile and "--compile",
+        on_gpu and components.hardware.precision == "fp32" and "--precision auto",
+        on_gpu and not components.config.compile and "--compile",
         "more workers" if on_gpu else "more workers, or GPUs",
     )
 
 
-def _for_data(job: Job) -> str:
-    on_gpu, files = job.hardware.device.type == "cuda", job.data.stored_as
-    could_decode_on_gpu = on_gpu and files in ("files", "jpeg pack") and not job.config.small_images
+def _for_data(components: Components) -> str:
+    on_gpu, files = components.hardware.device.type == "cuda", components.data.stored_as
+    could_decode_on_gpu = on_gpu and files in ("files", "jpeg pack") and not components.config.small_images
     return _try(
         files == "files" and "`hvdtrain pack`",
         files == "jpeg pack" and "`hvdtrain pack --raw`",
-        could_decode_on_gpu and not job.config.gpu_decode and "--gpu-decode",
-        f"more than {job.prefetcher.processes} --loader-workers, if cores are free",
+        could_decode_on_gpu and not components.config.gpu_decode and "--gpu-decode",
+        f"more than {components.prefetcher.processes} --loader-workers, if cores are free",
     )
 
 
-def _for_communication(job: Job) -> str:
+def _for_communication(components: Components) -> str:
     return _try(
-        not job.config.fp16_allreduce and job.hardware.device.type == "cuda" and "--fp16-allreduce",
+        not components.config.fp16_allreduce and components.hardware.device.type == "cuda" and "--fp16-allreduce",
         "a larger --batch-size",
-        f"--batches-per-allreduce {2 * job.config.batches_per_allreduce} in a new run",
+        f"--batches-per-allreduce {2 * components.config.batches_per_allreduce} in a new run",
     )

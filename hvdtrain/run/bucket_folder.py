@@ -171,7 +171,7 @@ class BucketFolder(RunFolder):
             super().close()
 
 
-def run_folder(output: str | Path, *, lock_patience: float = 0) -> RunFolder:
+def run_folder(output: str | Path, lock_patience: float = 0) -> RunFolder:
     if is_address(output):
         return BucketFolder(Address(output), lock_patience=lock_patience)
     return RunFolder(Path(output), lock_patience=lock_patience)

@@ -63,7 +63,7 @@ def require_same_run(saved: Mapping[str, str | None], present: Mapping[str, str 
 
 
 @contextlib.contextmanager
-def fitting(run: object) -> Iterator[None]:
+def explaining_misfit(run: object) -> Iterator[None]:
     """Around the loading of a saved state."""
     try:
         yield

@@ -30,6 +30,7 @@ from hvdtrain.storage.folder_lease import FolderLease
 from hvdtrain.storage.lease import Lost
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.address import Address
+from hvdtrain.system.notices import Notices
 from hvdtrain.system.resources import return_freed_memory
 from hvdtrain.system.terminal import say
 
@@ -99,7 +100,6 @@ class RunFolder:
     def __init__(self, path: Path, *, shown: Address | None = None, lock_patience: float = 0) -> None:
         self.path = path
         self.shown: Path | Address = shown or path  # as --output names it
-        self.notices: list[str] = []
         self._patience = lock_patience
         self._lock, self._files = FolderLease(path, self.shown), RunFiles(path, self.shown)
         self._is_new = False  # `latest` has found no checkpoint
@@ -140,7 +140,7 @@ class RunFolder:
         """Makes the logs and the status visible under --output, if they are written elsewhere."""
 
     @heartbeat.doing("working", "reading the checkpoint")
-    def latest(self) -> Checkpoint | None:
+    def latest(self, notices: Notices) -> Checkpoint | None:
         """Takes the folder, if there is one, and reads what it can resume from."""
         self._is_new = True
         if not self._exists():
@@ -158,7 +158,7 @@ class RunFolder:
         self._damaged = [self.path / name for name in CHECKPOINTS[: CHECKPOINTS.index(source.name)]]
         if self._damaged:
             problem = "damaged" if self._damaged[0].exists() else "missing"
-            self.notices.append(
+            notices.add(
                 f"{self.shown / checkpoint.LAST} is {problem}; resuming from {source.name}, at step {saved['step']}."
             )
         return saved

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.results import FitResult, ValidationResult
-from hvdtrain.run.assembly import Job
+from hvdtrain.run.assembly import Components
 from hvdtrain.step.meter import Reading
 
 _JUDGED_IMAGES = 512  # without a validation set, at least so many of the last training images are judged
@@ -26,14 +26,14 @@ class Score(NamedTuple):
         return gain < min(luck, room / 2) or gain < min(self.chance, room / 5)
 
 
-def _of_validation(job: Job, result: ValidationResult) -> Score | None:
-    classes, val = len(job.data.classes), job.data.val
+def _of_validation(components: Components, result: ValidationResult) -> Score | None:
+    classes, val = len(components.data.classes), components.data.val
     counts = val.class_counts(classes)[:classes] if isinstance(val, ImageSplit) else None
-    baseline = job.task.form.baseline(result.class_metrics, counts, len(val or ()), classes)
+    baseline = components.task.form.baseline(result.class_metrics, counts, len(val or ()), classes)
     return Score(f"best {baseline.name}", baseline.value, baseline.chance, result.total) if baseline else None
 
 
-class Learning:
+class LearningCheck:
     """Keeps the last training accuracies, by which a run without a validation set is judged."""
 
     def __init__(self) -> None:
@@ -52,11 +52,13 @@ class Learning:
         accuracy = sum(images * percentage for images, percentage in self._latest) / total / 100
         return Score("last training top-1", accuracy, 1 / classes, total)
 
-    def verdict(self, job: Job, result: FitResult) -> list[str]:
+    def verdict(self, components: Components, result: FitResult) -> list[str]:
         """Returns a line if the model is near chance. A run that --max-steps has cut short is not judged."""
-        if result.step == job.config.max_steps and result.epoch < job.config.epochs:
+        if result.step == components.config.max_steps and result.epoch < components.config.epochs:
             return []
-        score = _of_validation(job, result.best) if result.best else self._of_training(len(job.data.classes))
+        score = (
+            _of_validation(components, result.best) if result.best else self._of_training(len(components.data.classes))
+        )
         if not (score and score.is_near_chance):
             return []
         return [

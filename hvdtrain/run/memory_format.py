@@ -1,13 +1,16 @@
-"""Chooses channels_last where there are convolutions for oneDNN or for tensor cores, and the model can take it."""
+"""Chooses between the channels_last and the usual memory format, for a model and its inputs."""
 
 import copy
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import nn
 
-from hvdtrain.data.split import Batch
+from hvdtrain.data.loading.prefetch import Prefetcher
+from hvdtrain.data.split import Batch, Split
 from hvdtrain.models.modes import evaluating
+from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.step.task import Task
 from hvdtrain.system import seeding
 from hvdtrain.system.device import Hardware
@@ -15,16 +18,35 @@ from hvdtrain.system.device import Hardware
 Example = Callable[[], Batch]
 
 
-def pays(model: nn.Module, hardware: Hardware) -> bool:
+def choose(
+    model: nn.Module, task: Task, split: Split | None, prefetcher: Prefetcher, *, asked: bool | None, needs_trial: bool
+) -> None:
+    """Sets the hardware's `channels_last` as the user has asked, or else where it is faster and the model allows it."""
+    hardware = prefetcher.hardware
+
+    def example() -> Batch:
+        if not split:
+            return Batch(None, None, 0)
+        first_two = np.arange(min(2, len(split) or 2))  # a stream may have no length
+        return next(prefetcher.batches(split, [BatchRequest(first_two)]))
+
+    _initialise_lazy_layers(model, task, example)
+    hardware.channels_last = _is_faster(model, hardware) if asked is None else asked
+    if asked is None and hardware.channels_last and needs_trial:
+        hardware.channels_last = _works(model, task, hardware, example)
+
+
+def _is_faster(model: nn.Module, hardware: Hardware) -> bool:
+    """Tells whether the model has convolutions that channels_last speeds up: on a CPU, or on tensor cores."""
     has_convolutions = any(isinstance(module, nn.Conv2d) for module in model.modules())
     return has_convolutions and (hardware.device.type == "cpu" or hardware.precision != "fp32")
 
 
-def can_take_it(model: nn.Module, task: Task, hardware: Hardware, example: Example) -> bool:
-    """Tries a copy of a model that we do not know. As a rule, what fails is `x.view(len(x), -1)`.
+def _works(model: nn.Module, task: Task, hardware: Hardware, example: Example) -> bool:
+    """Tries channels_last on a copy of an unknown model. As a rule, what fails is `x.view(len(x), -1)`.
 
     A step function, a hook or a patched `forward` would reach from the copy into the user's own objects. A model
-    that has one is not tried, and keeps the usual layout.
+    that has one is not tried, and keeps the usual format.
     """
     is_patched = any(x._forward_hooks or x._forward_pre_hooks or "forward" in vars(x) for x in model.modules())
     if task.has_own_step or is_patched:
@@ -33,17 +55,17 @@ def can_take_it(model: nn.Module, task: Task, hardware: Hardware, example: Examp
     if not batch.size:
         return True
     try:
-        twin = copy.deepcopy(model)
-        hardware.lay_out_model(twin)
+        trial = copy.deepcopy(model)
+        hardware.lay_out_model(trial)
         with torch.no_grad(), seeding.preserved():
-            task.outputs(twin.eval(), batch)
-    except Exception:  # a fault that has nothing to do with the layout shows in the first real pass
+            task.outputs(trial.eval(), batch)
+    except Exception:  # a fault that has nothing to do with the format shows in the first real pass
         return False
     return True
 
 
-def give_shapes(model: nn.Module, task: Task, example: Example) -> None:
-    """Lazy layers have no parameters until their first pass, which a plain loop must take beforehand too."""
+def _initialise_lazy_layers(model: nn.Module, task: Task, example: Example) -> None:
+    """Runs one forward pass if the model has lazy layers, which have no parameters until then."""
     if any(isinstance(parameter, nn.UninitializedParameter) for parameter in model.parameters()):
         batch = example()
         with torch.no_grad(), evaluating(model):

@@ -9,7 +9,8 @@ from hvdtrain.data.classes import are_imagenet_ids
 from hvdtrain.errors import InputError
 from hvdtrain.models import hub
 from hvdtrain.models.factory import HUB
-from hvdtrain.models.weights import NEEDED_PREPROCESSING, Origin
+from hvdtrain.models.weights import Origin
+from hvdtrain.upgrade import NEEDED_PREPROCESSING
 
 _SPLIT_SETTINGS = ("hold_out", "val_split")
 
@@ -22,7 +23,7 @@ def of_hub_model(config: TrainConfig, *, training: bool) -> Origin:
     return dataclasses.replace(origin, settings={}) if training else origin
 
 
-def beside(origin: Origin, classes: Sequence[str]) -> Origin:
+def matched_to_classes(origin: Origin, classes: Sequence[str]) -> Origin:
     """A hub model calls ImageNet's classes by words, which data with WordNet's ids can match only by position."""
     is_by_position = origin.is_from_hub and are_imagenet_ids(classes) and len(classes) == len(origin.classes or ())
     return dataclasses.replace(origin, classes=None) if is_by_position and origin.classes != classes else origin

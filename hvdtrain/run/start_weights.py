@@ -24,7 +24,7 @@ def require_same(asked: str | None, saved: Checkpoint, folder: object) -> None:
         return
     first = saved["settings"].get("weights")
     has_same_name = first is not None and files.is_same(asked, first)
-    then, now = saved.get("weights_digest") or digest(first), digest(asked)
+    then, now = saved["weights_digest"] or digest(first), digest(asked)
     differs = bool(then and now and then != now)
     if not first or (differs and not has_same_name):
         start = f"from --weights {first}" if first else "without --weights"

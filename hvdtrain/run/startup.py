@@ -1,11 +1,9 @@
-"""Finds what a run starts from: nothing, its folder's checkpoint, or in an elastic job a worker's last commit."""
+"""Finds what a run starts from: nothing, the checkpoint in its folder, or in an elastic job the last commit."""
 
 import contextlib
 import os
-import secrets
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,141 +14,161 @@ from hvdtrain.cluster.stalls.watchdog import Watchdog
 from hvdtrain.cluster.start import connect
 from hvdtrain.cluster.stopping import StopRequests
 from hvdtrain.cluster.team import Team
-from hvdtrain.config import TrainConfig
-from hvdtrain.config.resolve import require_same
+from hvdtrain.config import resolve
+from hvdtrain.config.schema import TrainConfig, flag, given
 from hvdtrain.config.secrets import require_no_secrets
-from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.models import factory
+from hvdtrain.models.weights import Origin
 from hvdtrain.plan.steps import Progress
+from hvdtrain.run import start_weights
 from hvdtrain.run.bucket_folder import run_folder
+from hvdtrain.run.elastic import LastCommit
 from hvdtrain.run.folder import RunFolder, next_default_path, status_of
 from hvdtrain.run.run_files import STATUS
 from hvdtrain.storage import remote_tree
 from hvdtrain.system import seeding
 from hvdtrain.system.address import Address, is_address
+from hvdtrain.system.notices import Notices
 
 # After a regrouping, the former rank 0 may be slow to notice, and a network file system slower to free
 # the lock of a host that has died.
 _HANDOVER_SECONDS = 120
-_MOST_LOSSES_WITHOUT_PROGRESS = 3
+
+OpenFolder = Callable[[str | Path, float], RunFolder]  # from --output, and the seconds to wait for its lock
 
 
-@dataclass
-class LastCommit:
-    """What a worker of an elastic job carries from one attempt to the next."""
+@dataclass(frozen=True)
+class Worker:
+    """What this process keeps for as long as it trains, also when an elastic job restarts with other workers."""
 
-    checkpoint: Checkpoint | None = None
-    losses: int = 0  # of workers, since the last commit that got further
-
-    def newest(self, team: Team) -> Checkpoint | None:
-        """Of all workers. A death during a commit can leave some with the one before."""
-        mine = self.checkpoint
-        held = team.gather((mine["step"], mine["validated_step"], self.losses) if mine else (-1, -1, 0))
-        step, _, self.losses = max(held)
-        if self.losses >= _MOST_LOSSES_WITHOUT_PROGRESS:
-            team.fail_together(
-                f"Workers died {self.losses} times in a row without getting past step {step}, so the cause is not "
-                "chance. The launcher's output shows how they ended. Fix that, and run the same command again.",
-                HvdtrainError,
-            )
-        if step < 0:
-            return None
-        if team.cluster.rank != (root := held.index(max(held))):
-            mine = self.checkpoint = None  # so that it never holds two
-        self.checkpoint = team.cluster.broadcast(mine, root)
-        return self.checkpoint
-
-
-@dataclass
-class Launch:
-    """What all of this process's attempts at a run share."""
-
-    config: TrainConfig
     team: Team
     stop: StopRequests
-    default_output: Callable[[], Path]
-    last_commit: LastCommit
     watchdog: Watchdog
-
-    def take_folder(
-        self, cleanup: contextlib.ExitStack, committed: Checkpoint | None
-    ) -> tuple[Path | Address, RunFolder | None]:
-        """Only rank 0 gets the second."""
-        configs = self.team.gather(self.config)
-        self.team.each(lambda: require_same(configs))
-        output = committed["settings"]["output"] if committed else self.config.output
-        output = self.team.lead(lambda: output or self.default_output())
-        make = partial(self.open_folder, output, _HANDOVER_SECONDS if committed else 0)
-        folder = self.team.each(
-            lambda: cleanup.enter_context(contextlib.closing(make())) if self.team.is_leader else None
-        )
-        return Address(output) if is_address(output) else Path(output), folder
-
-    def open_folder(self, output: str | Path, lock_patience: float) -> RunFolder:
-        return run_folder(output, lock_patience=lock_patience)
+    is_dry_run: bool = False
+    last_commit: LastCommit = field(default_factory=LastCommit)
 
     @contextlib.contextmanager
-    def telling_stalls(
+    def recording_stalls(
         self,
         output: Path | Address,
         folder: RunFolder | None,
         progress: Callable[[], Progress],
-        has_begun: Callable[[], bool],
+        owns_status: Callable[[], bool],
     ) -> Iterator[None]:
-        """Has the watchdog write the run's status. It outlives the block, and must not keep the model alive."""
-        place = folder.path if folder else output if isinstance(output, Path) else None
+        """Lets the watchdog write the run's status.json if it has to end a job that has stalled."""
+        if self.is_dry_run:
+            yield
+            return
+        place = folder.path if folder else output
 
         def status(state: str, code: int, message: str) -> tuple[Path, dict[str, Any]] | None:
-            # Until this run has begun, a status in the folder is another run's.
-            if not place or (not has_begun() and os.path.lexists(place / STATUS)):
+            # Until this run owns the status, one that is in the folder is another run's.
+            if not isinstance(place, Path) or (not owns_status() and os.path.lexists(place / STATUS)):
                 return None
             return place / STATUS, status_of(state, code, progress(), message)
 
-        self.watchdog.status, self.watchdog.publish = status, folder.publish if folder else None
+        self.watchdog.status = status
+        self.watchdog.publish = folder.publish if folder else None
         try:
             yield
         finally:
-            progress, has_begun = partial(Progress, *progress()), partial(bool, has_begun())
+            # The watchdog outlives this block. It keeps the last values, and not the run that they came from.
+            progress, owns_status = partial(Progress, *progress()), partial(bool, owns_status())
             self.watchdog.publish = None
 
 
+@dataclass(frozen=True)
+class Start:
+    """Where a run is stored and what it begins with. It may hold a whole checkpoint, so do not keep it for long."""
+
+    config: TrainConfig  # the settings that were given, over those of the checkpoint
+    output: Path | Address
+    folder: RunFolder | None  # on rank 0
+    checkpoint: Checkpoint | None  # unless it is an elastic job's commit, only rank 0 has its tensors' values
+    is_regrouped: bool  # whether an elastic job is going on from its last commit
+    weights_digest: str | None  # of the --weights with which the run first began
+    origin: Origin | None  # what the checkpoint of a Trainer says about its model
+
+
 def join(config: TrainConfig, comm: Any) -> Team:
+    """Connects this process to the other workers of its job, if a launcher has started any."""
     require_no_secrets(config)
-    return Team(
-        connect(deterministic=config.deterministic, device=config.device, comm=comm, stall_timeout=config.stall_timeout)
+    cluster = connect(
+        deterministic=config.deterministic, device=config.device, comm=comm, stall_timeout=config.stall_timeout
     )
+    return Team(cluster)
 
 
 @contextlib.contextmanager
-def launching(
-    config: TrainConfig, team: Team, default_output: Callable[[], Path], kind: type[Launch] = Launch
-) -> Iterator[Launch]:
-    """It leaves the process's signals and generators as they were."""
+def working(config: TrainConfig, team: Team, *, is_dry_run: bool = False) -> Iterator[Worker]:
+    """Catches stop signals and watches for stalls. Afterwards signal handlers and random generators are as before."""
     remote_tree.begin(config.cache_size)
-    with reported_once(), StopRequests() as stop, seeding.preserved(), Watchdog(config.stall_timeout, stop) as dog:
-        yield kind(config, team, stop, default_output, LastCommit(), dog)
+    with (
+        reported_once(),
+        StopRequests() as stop,
+        seeding.preserved(),
+        Watchdog(config.stall_timeout, stop) as watchdog,
+    ):
+        yield Worker(team, stop, watchdog, is_dry_run)
     if not config.output:
         next_default_path()
 
 
-def require_shared_folder(path: Path | Address, team: Team) -> None:
-    """Any host of an elastic job may become rank 0."""
-    if isinstance(path, Address):
-        return
-    token = path / team.lead(lambda: f".shared-{secrets.token_hex(8)}")
+def find_start(
+    config: TrainConfig,
+    worker: Worker,
+    default_output: Callable[[], Path],
+    notices: Notices,
+    cleanup: contextlib.ExitStack,
+    open_folder: OpenFolder = run_folder,
+) -> Start:
+    """Opens the run's folder and reads what there is to resume from. All workers must call it together."""
+    team = worker.team
+    worker.watchdog.meet(team.cluster)
+    committed = worker.last_commit.newest(team)
+    configs = team.gather(config)
+    team.each(lambda: resolve.require_same(configs))
 
-    def look() -> None:
-        deadline = time.monotonic() + 5  # network file systems cache listings
-        while not token.exists():
-            if time.monotonic() > deadline:
-                raise InputError(
-                    f"This host does not see rank 0's {path}. An elastic job needs --output on a file system "
-                    "that all hosts share."
-                )
-            time.sleep(0.1)
-
-    try:
-        team.lead(token.touch)
-        team.each(look)
-    finally:
+    chosen = committed["settings"]["output"] if committed else config.output
+    chosen = team.lead(lambda: chosen or default_output())
+    output = Address(chosen) if is_address(chosen) else Path(chosen)
+    folder = None
+    with team.guard():
         if team.is_leader:
-            token.unlink(missing_ok=True)
+            folder = open_folder(chosen, _HANDOVER_SECONDS if committed else 0)
+            cleanup.callback(folder.close)
+    team.check()
+
+    saved = committed or team.cluster.outline(team.each(lambda: folder.latest(notices) if folder else None))
+    if saved:
+        run_config = _resumed_config(config, saved, output, team, notices, is_regrouped=bool(committed))
+        weights_digest = saved["weights_digest"]
+    else:
+        run_config = config
+        weights_digest = team.lead(lambda: start_weights.digest(config.weights))
+    cleanup.enter_context(worker.recording_stalls(output, folder, Progress, partial(bool, bool(saved))))
+    return Start(
+        config=run_config.replace(output=output),
+        output=output,
+        folder=folder,
+        checkpoint=saved,
+        is_regrouped=bool(committed),
+        weights_digest=weights_digest,
+        origin=Origin.of_run(saved) if saved and "classes" in saved else None,
+    )
+
+
+def _resumed_config(
+    asked: TrainConfig, saved: Checkpoint, output: Path | Address, team: Team, notices: Notices, *, is_regrouped: bool
+) -> TrainConfig:
+    """Merges the command's settings with the checkpoint's, and refuses those that a resume cannot change."""
+    without_weights = asked.replace(weights=None)  # the run goes on naming the weights that it began with
+    config, changes = team.each(lambda: resolve.resumed(without_weights, saved["settings"], output))
+    notices.extend(changes)
+    if not is_regrouped:
+        team.lead(lambda: start_weights.require_same(asked.weights, saved, output))
+    if "classes" in saved:  # a Trainer's checkpoint, which could name a module to import as its model
+        for name in ("arch", "teacher"):
+            if name not in given(asked):
+                team.each(partial(factory.refuse_unasked, getattr(config, name), f"The run in {output}", flag(name)))
+    return config

@@ -1,10 +1,11 @@
-"""Puts Trainer's step together: the optimizer, its learning rate, and the sum over the workers."""
+"""Builds the training step of `Trainer`: the optimizer, its learning rate, and the sum over the workers."""
 
+import torch
 from torch import nn
 
 from hvdtrain.config.schema import part
 from hvdtrain.errors import InputError
-from hvdtrain.run.assembly import Job
+from hvdtrain.run.assembly import Components
 from hvdtrain.run.session import Session
 from hvdtrain.schedule import ScheduleSettings, peak_lr
 from hvdtrain.step import optimizers
@@ -13,51 +14,65 @@ from hvdtrain.step.groups import GroupSettings, decay_groups
 from hvdtrain.step.lr import LearningRate
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.step.train_step import StepSettings, TrainStep
+from hvdtrain.system.notices import Notices
 
 
-def assemble_step(job: Job, overrides: Overrides, session: Session) -> TrainStep:
-    config, model, grouping = job.config, job.model, part(job.config, GroupSettings)
+def assemble_step(components: Components, overrides: Overrides, session: Session) -> TrainStep:
+    config, model = components.config, components.model
+    assert components.modes
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("The model has no parameter that requires a gradient, so there is nothing to train.")
-    factory, scheduler = overrides.optimizer, overrides.scheduler
-    of_lr = part(config, ScheduleSettings)
-    if factory:
-        optimizer = factory(list(model.parameters()))
-    else:
-        peak, _ = peak_lr(of_lr) or (1.0, "")
-        optimizer = optimizers.build(decay_groups(model, grouping), part(config, optimizers.OptimizerSettings), peak)
-        if any(p.requires_grad for p in {*nn.ModuleList(job.task.modules).parameters()} - {*model.parameters()}):
-            job.notices.append("The loss has parameters that the optimizer lacks. To train them, pass optimizer=.")
-    lr = LearningRate(optimizer, of_lr, scheduler)
-    assert job.data.train and job.modes
-    session.load(config, job.data.train, job.prefetcher)
-    lr.fit_to(session.plan)
-    update = session.distribute(model, optimizer, whole_model=True)
-    statistics = (
-        session.exactness.buffers(model) if session.exactness else RunningStatistics(model, session.team.cluster)
-    )
-    step = TrainStep(
-        model, job.modes, job.task, update, lr, statistics, job.hardware, session.team, part(config, StepSettings)
-    )
-    session.cleanup.callback(step.close)
-    if not factory:
-        step.before_update.append(optimizers.Unfreezing(model, optimizer, grouping, can_grow=not scheduler))
     if config.sync_bn:
-        _require_lockstep(session)
+        _require_equal_shares(session)
+    if overrides.optimizer:
+        optimizer = overrides.optimizer(list(model.parameters()))
+    else:
+        optimizer = _built_in_optimizer(components, session.notices)
+    lr = LearningRate(optimizer, part(config, ScheduleSettings), overrides.scheduler)
+    lr.fit_to(session.stepper.plan)
+    update = session.distribute(model, optimizer, whole_model=True)
+    exactness, team = session.exactness, session.team
+    step = TrainStep(
+        model=model,
+        modes=components.modes,
+        task=components.task,
+        update=update,
+        lr=lr,
+        statistics=exactness.buffers(model) if exactness else RunningStatistics(model, team.cluster),
+        hardware=components.hardware,
+        team=team,
+        settings=part(config, StepSettings),
+    )
+    if not overrides.optimizer:
+        grouping = part(config, GroupSettings)
+        step.before_update.append(optimizers.Unfreezing(model, optimizer, grouping, can_grow=not overrides.scheduler))
     return step
 
 
-def _require_lockstep(session: Session) -> None:
-    """Synchronised BatchNorm communicates in every forward pass, so a worker with one pass less would hang them all."""
-    plan, cluster = session.plan, session.team.cluster
+def _built_in_optimizer(components: Components, notices: Notices) -> torch.optim.Optimizer:
+    config, model = components.config, components.model
+    peak, _ = peak_lr(part(config, ScheduleSettings)) or (1.0, "")
+    groups = decay_groups(model, part(config, GroupSettings))
+    only_in_loss = {*nn.ModuleList(components.task.modules).parameters()} - {*model.parameters()}
+    if any(parameter.requires_grad for parameter in only_in_loss):
+        notices.add("The loss has parameters that the optimizer lacks. To train them, pass optimizer=.")
+    return optimizers.build(groups, part(config, optimizers.OptimizerSettings), peak)
+
+
+def _require_equal_shares(session: Session) -> None:
+    """Refuses --sync-bn unless all workers get equally many micro-batches, since each forward pass communicates."""
+    plan, cluster = session.stepper.plan, session.team.cluster
     if cluster.elastic or session.config.compile:
         other = "an elastic job" if cluster.elastic else "--compile"
         raise InputError(f"--sync-bn does not work with {other}. Leave one of them out.")
-    whole, last = (count % cluster.size for count in plan.micro_batch_counts())
-    if whole or last:
-        remedy = f"Make the global batch a multiple of {plan.batch_size * cluster.size}" if whole else "Add --drop-last"
-        which = "those of a step" if whole else "those of an epoch's short last step"
-        raise InputError(
-            f"--sync-bn needs equally many micro-batches on all workers, and {which} cannot be shared evenly by "
-            f"{cluster.size}. {remedy}."
-        )
+    in_whole_step, in_last_step = plan.micro_batch_counts()
+    if in_whole_step % cluster.size:
+        which, remedy = "those of a step", f"Make the global batch a multiple of {plan.batch_size * cluster.size}"
+    elif in_last_step % cluster.size:
+        which, remedy = "those of an epoch's short last step", "Add --drop-last"
+    else:
+        return
+    raise InputError(
+        f"--sync-bn needs equally many micro-batches on all workers, and {which} cannot be shared evenly by "
+        f"{cluster.size}. {remedy}."
+    )

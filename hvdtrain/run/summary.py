@@ -17,7 +17,7 @@ from hvdtrain.data.split import Data, Split
 from hvdtrain.plan.steps import Plan, Progress, even_batch_size
 from hvdtrain.reporting.console import scores
 from hvdtrain.results import FitResult
-from hvdtrain.run.assembly import Job
+from hvdtrain.run.assembly import Components
 from hvdtrain.step.lr import LearningRate
 from hvdtrain.system import limits
 from hvdtrain.system.terminal import duration
@@ -30,28 +30,29 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
-def data_and_workers(job: Job, cluster: Cluster) -> list[str]:
-    data, hardware = job.data, job.hardware
-    sizes = [_size(name, split) for name, split in data.splits.items()]
+def data_and_workers(components: Components, cluster: Cluster, *, names_splits: bool = True) -> list[str]:
+    """Returns the header's lines on the data, the model, the preprocessing and the workers."""
+    data, hardware = components.data, components.hardware
+    sizes = [_size(name, split) if names_splits else f"{len(split):,}" for name, split in data.splits.items()]
     noun = "samples" if isinstance(data.train or data.val, UserSplit | Stream) else "images"
     classes = f", {count(len(data.classes), 'class')}" if data.classes else ""
-    parameters = sum(parameter.numel() for parameter in job.model.parameters())
+    parameters = sum(parameter.numel() for parameter in components.model.parameters())
     precision = hardware.precision if data.train else hardware.validation_precision
     return [
         *([DEMO] if data.is_demo else []),
         f"data     {data.description}: {' and '.join(sizes)} {noun}{classes}{passed_over(data)}",
-        f"model    {job.config.arch}, {parameters:,} parameters, {precision}"
-        + (f", recipe {job.config.recipe}" if job.config.recipe and data.train else "")
+        f"model    {components.config.arch}, {parameters:,} parameters, {precision}"
+        + (f", recipe {components.config.recipe}" if components.config.recipe and data.train else "")
         + (", channels_last" if hardware.channels_last else ""),
-        *_input(job),
-        workers(cluster, job.prefetcher),
+        *_input(components),
+        workers_line(cluster, components.prefetcher),
     ]
 
 
-def _input(job: Job) -> list[str]:
+def _input(components: Components) -> list[str]:
     """Says how images are prepared. Of a user's own data set that is not known."""
-    config, train = job.config, job.data.train
-    if isinstance(train or job.data.val, UserSplit | Stream):
+    config, train = components.config, components.data.train
+    if isinstance(train or components.data.val, UserSplit | Stream):
         return []
     size = f"{config.image_size} px"
     if config.squash or config.resize_size != config.image_size:
@@ -100,7 +101,7 @@ def _size(name: str, split: Split) -> str:
     return f"{'one shared stream' if split.is_shared else 'a stream for each worker'} of {name}"
 
 
-def workers(cluster: Cluster, prefetcher: Prefetcher) -> str:
+def workers_line(cluster: Cluster, prefetcher: Prefetcher) -> str:
     hardware = prefetcher.hardware
     return (
         f"workers  {cluster.size} ({cluster.engine}{', elastic' if cluster.elastic else ''}) on {hardware.name}, "
@@ -108,7 +109,7 @@ def workers(cluster: Cluster, prefetcher: Prefetcher) -> str:
     ) + "; exact" * hardware.is_exact
 
 
-def shuffle(plan: Plan, split: Split | None) -> list[str]:
+def shuffle_lines(plan: Plan, split: Split | None) -> list[str]:
     """Only where there is a choice."""
     cache = f"; a cache of {limits.shown(split.cache.limit)}" if split and split.cache else ""
     if lanes := plan.lanes:
@@ -117,7 +118,7 @@ def shuffle(plan: Plan, split: Split | None) -> list[str]:
     return [f"shuffle  global{cache}"] if cache or (split and split.shard_sizes() is not None) else []
 
 
-def batch(plan: Plan, workers: int, may_reach: int | None) -> str:
+def batch_line(plan: Plan, workers: int, may_reach: int | None) -> str:
     utilisation = plan.utilisation(workers)
     line = (
         f"batch    {plan.global_batch:,} a step, in micro-batches of {plan.batch_size}; utilisation {utilisation:.0%}"
@@ -131,7 +132,7 @@ def batch(plan: Plan, workers: int, may_reach: int | None) -> str:
     return line
 
 
-def lr(of_run: LearningRate, head_factor: float | None = None) -> str:
+def lr_line(of_run: LearningRate, head_factor: float | None = None) -> str:
     schedule = of_run.schedule
     factor = "a tenth" if schedule.decay_rate == 0.1 else f"times {schedule.decay_rate:g}"
     milestones = " ".join(f"{epoch:.4g}" for epoch in schedule.milestones[:6]) or "none"
@@ -149,7 +150,7 @@ def lr(of_run: LearningRate, head_factor: float | None = None) -> str:
     return f"lr       {schedule.peak:.4g} ({of_run.derivation}){head}; {warmup}{decay}{pace}"
 
 
-def run(plan: Plan, progress: Progress, folder: object) -> str:
+def run_line(plan: Plan, progress: Progress, folder: object) -> str:
     resumed = f", resumed after step {progress.step:,}" if progress.step else ""
     steps = f", {count(last, 'step')}" if (last := plan.last_step(progress)) else ""
     return f"run      {folder}: {count(plan.epochs, 'epoch')}{steps}{resumed}"

@@ -35,7 +35,7 @@ def distillation(
         if arch == "small_cnn" or factory.is_factory(arch):
             raise InputError(f"The teacher {arch} has no published weights. Give --teacher-weights FILE.")
         is_named = arch.startswith(factory.HUB) and not all(map(is_number, classes))
-        origin = origins.beside(hub.origin(arch), classes) if is_named else weights.Origin()
+        origin = origins.matched_to_classes(hub.origin(arch), classes) if is_named else weights.Origin()
         return pretrained.download(arch, catalogue.arguments(arch, side, ()), "--teacher-weights"), origin
 
     def build() -> Distillation:
@@ -45,7 +45,7 @@ def distillation(
         model = catalogue.build(arch, len(classes), side, 0, sizes, model_kwargs=own.model_kwargs)
         if missing := [name for name in classes if origin.classes and name not in origin.classes]:
             raise InputError(f"{source} has no output for {some(missing)}. Train the teacher on these classes.")
-        if not origin.classes and (outputs := weights.outputs(model, tensors, len(classes))) != len(classes):
+        if not origin.classes and (outputs := weights.head_size(model, tensors, len(classes))) != len(classes):
             raise InputError(
                 f"{source} scores {outputs:,} classes, but the data has {len(classes):,}. "
                 "Train the teacher on these classes, and give its best.pt as --teacher-weights."

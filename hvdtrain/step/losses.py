@@ -1,6 +1,6 @@
 """The built-in loss of a run, with its class weights. The formulas belong to the form of the targets."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,18 +11,24 @@ from hvdtrain.data.targets.base import Integers, LossSettings, LossWeights, Targ
 from hvdtrain.plan.steps import Plan, Step
 
 
+class ClassWeights(NamedTuple):
+    """The weight of each class in the training loss, with what is needed to find the mean weight of a batch."""
+
+    of_classes: list[float]
+    codes: Integers  # of each training sample's target
+    device: torch.device
+
+
 class Losses:
     """Computes the training loss and the validation loss from class scores, when the user has passed no loss."""
 
-    def __init__(self, form: type[Targets], settings: LossSettings) -> None:
+    def __init__(self, form: type[Targets], settings: LossSettings, class_weights: ClassWeights | None = None) -> None:
         self.form, self._settings = form, settings
         self._weights = LossWeights()
         self._sample_weights: NDArray[np.float64] | None = None
-
-    def set_class_weights(self, class_weights: Sequence[float], codes: Integers, device: torch.device) -> None:
-        """Weighs the classes in the training loss from now on. `codes` has the target of each training sample."""
-        self._weights = LossWeights(torch.tensor(class_weights, device=device))
-        self._sample_weights = self.form.sample_weights(class_weights, codes)
+        if class_weights:
+            self._weights = LossWeights(torch.tensor(class_weights.of_classes, device=class_weights.device))
+            self._sample_weights = form.sample_weights(class_weights.of_classes, class_weights.codes)
 
     def begin_step(self, plan: Plan, step: Step) -> None:
         """Works out the mean class weight in the step's global batch, by which a weighted loss is divided.

@@ -24,13 +24,26 @@ def _without_column(targets: Any, scores: Tensor) -> Any:
 
 
 class Task:
-    def __init__(self, losses: Losses, loss: Loss | None, step: StepFunction | None, classes: int) -> None:
-        self._step, self.classes, self.has_own_step = step, classes, step is not None
-        self._has_own_loss, self._model_has_loss, self._is_first_pass = loss is not None, True, True
+    """Computes a batch's outputs and loss, with the user's `step` or `loss` function or else the built-in `losses`."""
+
+    def __init__(
+        self,
+        losses: Losses,
+        loss: Loss | None,
+        step: StepFunction | None,
+        classes: int,
+        *,
+        augmentations: Sequence[Augment] = (),
+        distillation: Distillation | None = None,
+    ) -> None:
+        self.losses, self.form, self.classes = losses, losses.form, classes
+        self.distillation = distillation
+        self.has_own_step = step is not None
         self.modules = [part for part in (loss, step) if isinstance(part, nn.Module)]
-        self.augmentations: Sequence[Augment] = ()
-        self.distillation: Distillation | None = None
-        self.losses, self.form = losses, losses.form
+        self._step, self._augmentations = step, augmentations
+        self._has_own_loss = loss is not None
+        self._model_has_loss = True  # which is assumed until the first training pass shows otherwise
+        self._is_first_pass = True
 
         def built_in(outputs: Any, targets: Any) -> Tensor:
             scores = logits(outputs, classes)
@@ -44,7 +57,7 @@ class Task:
         self._validation_loss = exact if loss is None else loss
 
     def mix(self, batch: Batch) -> Batch:
-        for augment in self.augmentations:
+        for augment in self._augmentations:
             batch = augment(batch)
         return batch
 

@@ -219,15 +219,15 @@ class TrainStep:
         return state
 
     def restore(self, saved: Checkpoint) -> None:
-        self._divisors.must_measure = saved.get("measures_divisors", False)
+        self._divisors.must_measure = saved["measures_divisors"]
         if self.ema:
             with self.ema.applied():
                 load_state(self._model, saved["state_dict_ema"])
         load_state(self._model, saved["state_dict"])
-        self._update.restore(saved["optimizer"], saved.get("parameters"), saved["scaler"])
-        self.lr.load_state_dict(saved.get("scheduler"))
+        self._update.restore(saved["optimizer"], saved["parameters"], saved["scaler"])
+        self.lr.load_state_dict(saved["scheduler"])
         self.statistics.restart()
-        self.meter.carried = saved.get("unlogged")
+        self.meter.carried = saved["unlogged"]
 
     def close(self) -> None:
         self.is_open = False

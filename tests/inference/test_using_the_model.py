@@ -66,7 +66,7 @@ def test_mistakes_name_the_wrong_images_and_the_report_shows_them(run):
 @pytest.mark.launch
 def test_predict_writes_the_same_rows_and_embeddings_on_any_workers(run, monkeypatch):
     words = ["predict", str(run.parent / "data"), "--weights", str(run / "best.pt"), "-b", "3"]
-    monkeypatch.setattr("hvdtrain.inference.predict._LONGEST_STRETCH", 6)
+    monkeypatch.setattr("hvdtrain.inference.predict._LARGEST_CHUNK", 6)
     assert main([*words, "-o", "alone.csv", "--embeddings", "alone.npz"]) == 0
     jobs.hvdtrain(3, *words, "-o", "three.csv", "--embeddings", "three.parquet")
     rows, arrays, columns = (
