@@ -41,7 +41,7 @@ if __name__ == "__main__":
     gather([rank])  # with the flag, a worker that is late for the run would count
     config = TrainConfig(data=data, arch="small_cnn", image_size=8, epochs=1, stall_timeout=TIMEOUT, output="honest")
     with (
-        mock.patch.object(folders, "_walk", slowly(image_files._walk) if rank else image_files._walk),
+        mock.patch.object(image_files, "_walk", slowly(image_files._walk) if rank else image_files._walk),
         mock.patch.object(checkpoint, "write", slowly(checkpoint.write)),
     ):
         Trainer(config).fit()

@@ -12,7 +12,7 @@ from hvdtrain.storage import remote_tree
 from hvdtrain.system import heartbeat
 
 # The first to recognise the data has it. Those after `archive` see only folders, and the last takes any.
-SOURCES = (named, archive, pack, kaggle, idx, split_folders, class_folders)
+SOURCES = (torchvision_sets, archive, pack, kaggle, idx, named_splits, one_folder)
 
 
 def _recognised(data: str, settings: DataSettings, above: tuple[Path, ...] = ()) -> Layout:
