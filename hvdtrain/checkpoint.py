@@ -1,4 +1,4 @@
-"""The checkpoint format, and how its files are replaced so that a kill at any moment loses nothing."""
+"""Defines what a checkpoint holds, and replaces its files in such a way that a kill at any moment loses nothing."""
 
 import contextlib
 import copy
@@ -26,6 +26,8 @@ StateDict = dict[str, Any]  # as some object's state_dict() has made it
 
 
 class ParametersState(TypedDict):
+    """Which parameters an optimizer trains, and what the run has frozen or unfrozen since it began."""
+
     groups: list[list[str]]
     outside: dict[str, Tensor]
     requires_grad: dict[str, bool]
@@ -33,7 +35,7 @@ class ParametersState(TypedDict):
 
 
 class Checkpoint(TypedDict, total=False):
-    """Also what is broadcast, and rolled back to. docs/formats.md describes each key."""
+    """The whole state of a run, as it is saved to disk and sent to other workers. docs/formats.md has each key."""
 
     format_version: int
     epoch: int
@@ -75,7 +77,7 @@ class Checkpoint(TypedDict, total=False):
 
 
 def copied(value: Any) -> Any:
-    """A deep copy with plain numbers and contiguous CPU tensors, which training can no longer change."""
+    """Returns a deep copy with plain numbers and contiguous CPU tensors, which further training cannot change."""
     if isinstance(value, Tensor):
         heartbeat.beat()
         return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
@@ -92,7 +94,7 @@ def copied(value: Any) -> Any:
 
 
 def plain_state(owner: Any) -> Any:
-    """A copy of its state. One that could not be read back would make the whole checkpoint unreadable."""
+    """Returns a copy of an object's `state_dict()`, and refuses one that would make a checkpoint unreadable."""
     state, buffer = copied(owner.state_dict()), io.BytesIO()
     try:
         torch.save(state, buffer)
@@ -113,7 +115,7 @@ def require_readable_version(version: object, path: Path) -> None:
 
 
 def write(folder: Path, checkpoint: Checkpoint, *, is_best: bool) -> None:
-    """When this returns, the checkpoint is on the disk. Until then, the earlier ones are whole."""
+    """Saves a checkpoint as last.pt, and keeps the one before as previous.pt. Until it returns, both stay whole."""
     with files.draft_of(folder / _NEW) as new:
         with files.open_syncing(new) as file:
             files.keep_permissions(new, folder / LAST)
@@ -138,7 +140,7 @@ def remove_drafts(folder: Path) -> None:
 
 
 def _also_name(source: Path, target: Path) -> None:
-    """Makes a hard link, or a copy where the two names have different permissions to keep."""
+    """Gives a file a second name by a hard link, or by a copy if the two names must keep different permissions."""
     if not target.exists() or files.permissions(target) == files.permissions(source):
         link = target.with_name(".link.pt")
         link.unlink(missing_ok=True)
@@ -148,12 +150,12 @@ def _also_name(source: Path, target: Path) -> None:
             link.replace(target)
             link.unlink(missing_ok=True)  # a rename does nothing if both names are of one file
             return
-    with files.replacing(target) as twin, source.open("rb") as original:
-        shutil.copyfileobj(original, twin)
+    with files.replacing(target) as duplicate, source.open("rb") as original:
+        shutil.copyfileobj(original, duplicate)
 
 
 def read_latest(folder: Path) -> tuple[Checkpoint | None, Path | None]:
-    """The newest whole checkpoint and its path, or Nones if the run has never saved."""
+    """Returns the newest undamaged checkpoint in a folder and its path, or two Nones if the run has never saved."""
     paths = [folder / name for name in (LAST, PREVIOUS, BEST) if (folder / name).exists()]
     for path in paths:
         if checkpoint := _read(path):
@@ -167,6 +169,7 @@ def read_latest(folder: Path) -> tuple[Checkpoint | None, Path | None]:
 
 
 def _read(path: Path) -> Checkpoint | None:
+    """Loads and upgrades one checkpoint, or returns None if the file is damaged."""
     # A file that cannot be opened is not thereby damaged, so that error is left to the caller.
     with path.open("rb") as file:
         try:

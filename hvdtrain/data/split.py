@@ -1,4 +1,4 @@
-"""What the loops need of a data set, and a user's own data set in that form."""
+"""The interface through which the training and evaluation loops read any data set, and the batches that they get."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,24 +21,26 @@ _TARGET_KEYS = ("target", "targets", "label", "labels")
 
 
 class Batch(NamedTuple):
+    """The inputs and targets of some samples, and a record of those that could not be read."""
+
     inputs: Any
     targets: Any
     size: int
     skipped: tuple[str, ...] = ()  # unreadable images, each with its reason
     gaps: tuple[int, ...] = ()  # their places in the request
-    has_negative_target: bool = False  # as torch's losses take for "ignore this one"
+    has_negative_target: bool = False  # such as -100, which tells torch's losses to ignore a sample
 
 
 class Loadable(ABC):
-    """What a loader can work on."""
+    """Anything on which a loader process can do work for a request of sample indices."""
 
     @property
     def cache(self) -> Cache | None:
-        """If it is read through one."""
+        """The disk cache through which remote data is read, or None for local data."""
         return None
 
     def pieces(self, request: BatchRequest) -> Iterable[Piece]:
-        """What that should hold before the request is loaded."""
+        """Lists the parts of remote files that must be in the cache before the request can be loaded."""
         return ()
 
     @abstractmethod
@@ -46,7 +48,7 @@ class Loadable(ABC):
 
 
 class Split(Loadable):
-    """Numbered samples. What `load` returns depends on its argument alone, in any process."""
+    """A data set whose samples have indices. A request gives the same batch in any process and at any time."""
 
     needs_thread = False  # whether `to_device` keeps the host too long to run in the training thread
 
@@ -58,13 +60,13 @@ class Split(Loadable):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Tells this data from other data, wherever it lies."""
+        """Returns a short text that tells this data from other data, and stays the same if the data is moved."""
 
     def name(self, index: int) -> str:
         return str(index)
 
     def targets(self) -> NDArray[np.int64]:
-        """Each sample's class, without loading it."""
+        """Returns the class of every sample, or for images its target's code, without loading the samples."""
         raise InputError(
             "Balancing and weighing classes need each sample's class beforehand. "
             "Give train_data a list of them called .targets, as torchvision's data sets have."
@@ -74,18 +76,18 @@ class Split(Loadable):
         return np.bincount(self.targets(), minlength=classes)
 
     def strata(self) -> NDArray[np.int64]:
-        """For each sample, the class as which it is drawn by a balanced sampling."""
+        """Returns, for each sample, the class under which `--sampling balanced` draws it."""
         return self.targets()
 
     def thumbnail(self, index: int, side: int) -> Any:
-        """A PIL image, if the sample is known to be one."""
+        """Returns a small PIL image of a sample for the report, or None if the samples are not known to be images."""
 
     def shard_sizes(self) -> NDArray[np.int64] | None:
-        """How many neighbouring samples each shard holds, if it has shards."""
+        """Returns how many consecutive samples each shard holds, or None if the data is not in shards."""
         return None
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
-        """Starts the copy, and the last part of preprocessing, which runs there."""
+        """Starts copying a batch to the device, and does the last part of its preprocessing there."""
         batch = moved(batch, device)
         return batch._replace(targets=batch.inputs.targets()) if isinstance(batch.inputs, Collated) else batch
 
@@ -95,11 +97,14 @@ SplitT = TypeVar("SplitT", bound=Split, covariant=True)
 
 
 def most_unreadable(images: int, share: float) -> int:
+    """Returns how many of a split's images may be unreadable before --max-unreadable ends the command."""
     return math.ceil(images * share)
 
 
 @dataclass(frozen=True)
 class Data(Generic[SplitT]):
+    """An opened data set: its training, validation and test splits, its classes, and what to tell the user of it."""
+
     train: SplitT | None
     val: SplitT | None
     classes: list[str]
@@ -109,13 +114,13 @@ class Data(Generic[SplitT]):
     stored_as: Storage = "other"
     test: SplitT | None = None
     passed_over: Mapping[str, int] = field(default_factory=dict)  # files that are no images, by their extension
-    pixel_range: tuple[float, ...] | None = None  # of its deep images
-    is_numbered: bool = False  # its labels are
+    pixel_range: tuple[float, ...] | None = None  # that its images of more than 8 bits are read with
+    is_numbered: bool = False  # whether its labels are numbers, which are then indices into the model's head
     held_out: str = ""  # a record of the validation images, if they were picked from among the training images
 
     @property
     def splits(self) -> dict[str, SplitT]:
-        """Those that there are."""
+        """The splits that this data set has, under the names "training", "validation" and "test"."""
         named = {"training": self.train, "validation": self.val, "test": self.test}
         return {name: split for name, split in named.items() if split}
 
@@ -124,7 +129,7 @@ class Data(Generic[SplitT]):
 
 
 class Collated(NamedTuple):
-    """A batch of the user's own samples, as it came: one value, a tuple or a dict."""
+    """A batch of the user's own samples as their collate function has made it: one value, a tuple or a dict."""
 
     whole: Any
 
@@ -137,7 +142,7 @@ class Collated(NamedTuple):
         return None if (key := self._target_key()) is None else self.whole[key]
 
     def arguments(self) -> tuple[list[Any], dict[str, Any]]:
-        """For the model: all but the target. Several entries of a dict go by keyword."""
+        """Returns the model's positional and keyword arguments, which are all of the batch but its target."""
         key = self._target_key()
         if isinstance(self.whole, Mapping):
             rest = {name: value for name, value in self.whole.items() if name != key}

@@ -1,1 +1,1 @@
-"""What a run will take, before it is queued: the dry run, its forecast, and `calibrate`."""
+"""Predicts the time, memory and disk that a run will take before it is queued: `--dry-run` and `calibrate`."""

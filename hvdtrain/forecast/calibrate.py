@@ -1,4 +1,4 @@
-"""`hvdtrain calibrate`: checks a cluster's sums, and times its network, its workers and their reading."""
+"""Runs `hvdtrain calibrate`, which checks a cluster's sums and times its network, its workers and their reading."""
 
 import statistics
 import time
@@ -65,7 +65,10 @@ def calibrate(config: TrainConfig, path: Path, team: Team) -> None:
 
 
 def _allreduces(hardware: Hardware, team: Team) -> Iterator[Allreduce]:
-    """The way that gradients go. Whole numbers that differ by place, worker and repeat have one right sum."""
+    """Times allreduces of growing sizes on the path that gradients take, and checks each sum.
+
+    The values are small whole numbers that differ by place, worker and repeat, so there is exactly one right sum.
+    """
     cluster, device = team.cluster, hardware.device
     cluster.prepare("calibration", Reduction(), device)
     of_ranks = sum(1 + rank % 7 for rank in range(cluster.size))
@@ -94,7 +97,7 @@ def _allreduces(hardware: Hardware, team: Team) -> Iterator[Allreduce]:
 
 
 def _product(hardware: Hardware) -> Callable[[], float]:
-    """Work that returns its floating-point operations."""
+    """Returns a function that multiplies two matrices on the device, and returns how many operations that took."""
     side, device = 8192 if hardware.device.type == "cuda" else 768, hardware.device
     matrix = torch.rand(side, side, device=device, generator=torch.Generator(device).manual_seed(0))
 
@@ -107,7 +110,7 @@ def _product(hardware: Hardware) -> Callable[[], float]:
 
 
 def _reading(split: ImageSplit, rank: int) -> Callable[[], float]:
-    """Work that returns its images. Each worker reads others, so that a neighbour's reading has not cached them."""
+    """Returns a function that loads a few images and returns their number. Each worker reads different ones."""
     chance = np.random.default_rng(rank)
     place = int(chance.integers(len(split)))
 
@@ -122,7 +125,7 @@ def _reading(split: ImageSplit, rank: int) -> Callable[[], float]:
 
 
 def _rates(work: Callable[[], float], team: Team) -> list[Sequence[float]]:
-    """Each worker's, by round. All work at the same time, as in training."""
+    """Measures how much work each worker does in a second, in several rounds. All work at once, as in training."""
 
     def one_round() -> float:
         began, done = time.perf_counter(), 0.0
@@ -136,7 +139,7 @@ def _rates(work: Callable[[], float], team: Team) -> list[Sequence[float]]:
 
 
 def slowdowns(rates: Sequence[Sequence[float]]) -> list[float | None]:
-    """For each worker that is behind in all rounds but one, how many times as long as the usual worker it takes."""
+    """Returns for each worker how many times as long as the median one it takes, or None unless it is always behind."""
     usual = [statistics.median_high(of_round) for of_round in zip(*rates, strict=True)]
     ratios = [sorted(theirs / mine for theirs, mine in zip(usual, own, strict=True)) for own in rates]
     return [statistics.median(own) if own[1] > SLOWER else None for own in ratios]

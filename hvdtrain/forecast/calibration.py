@@ -1,4 +1,4 @@
-"""What `hvdtrain calibrate` has found, and its file."""
+"""Defines the file in which `hvdtrain calibrate` stores what it has measured, and reads that file."""
 
 import math
 from typing import Annotated, Literal
@@ -34,7 +34,7 @@ class Calibration(BaseModel):
 
     @property
     def latency(self) -> float:
-        """For each doubling of the workers."""
+        """The seconds that each doubling of the workers adds to an allreduce, however small."""
         return min(allreduce.seconds for allreduce in self.allreduces) / math.log2(len(self.workers))
 
     @property
@@ -42,7 +42,7 @@ class Calibration(BaseModel):
         return self.bandwidth_of(self.allreduces[-1])
 
     def bandwidth_of(self, allreduce: Allreduce) -> float:
-        """NCCL's tests call it the bus bandwidth. It does not depend on the number of workers."""
+        """Returns an allreduce's bus bandwidth, as NCCL's tests call it, which does not depend on the worker count."""
         return traffic(allreduce.bytes, len(self.workers)) / allreduce.seconds
 
 

@@ -1,4 +1,4 @@
-"""From a rehearsal to the whole run, with what had to be assumed on the way."""
+"""Extrapolates from a dry run's measurements to the whole run, and lists what that had to assume."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ FOR_GPUS, FOR_CPUS = Network(100 * GBIT, 1e-4), Network(10 * GBIT, 5e-4, copy_ra
 
 
 class Target(NamedTuple):
-    """The cluster that a forecast is for."""
+    """The cluster for which the user has asked a dry run to forecast."""
 
     workers: int | None = None
     workers_per_host: int | None = None
@@ -83,7 +83,7 @@ def estimate(training: Training, plan: Plan, progress: Progress, measured: Measu
 
 
 def _cluster(target: Target, cluster: StandIn, *, on_gpu: bool) -> tuple[Network, float, list[str]]:
-    """Its network, the slowness of its slowest worker, and the assumptions."""
+    """Returns the target's network, how many times as slow its slowest worker is, and what was assumed for both."""
     network, slowdown, source = FOR_GPUS if on_gpu else FOR_CPUS, 1.0, "a guess: give --bandwidth or --calibration"
     known = target.calibration
     if known and len(known.workers) > 1:

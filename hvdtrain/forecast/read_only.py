@@ -1,4 +1,4 @@
-"""A run's folder as a dry run meets it: with the real start's refusals, and without a write."""
+"""Gives a dry run a run's folder that refuses whatever the real one would, and is never written to."""
 
 import errno
 import os
@@ -21,7 +21,7 @@ def nearest_existing(path: Path) -> Path:
 
 class _OnDisk(RunFolder):
     def _take_lock(self) -> None:
-        """Only looks, since the real job may start meanwhile."""
+        """Checks that the folder's lock is free without taking it, since the real job may start meanwhile."""
         with self.disk_errors(InputError):
             self._lock.probe()
 

@@ -1,4 +1,4 @@
-"""How long a step takes on any number of workers, from one worker's times. Pure arithmetic."""
+"""Calculates how long a step takes on any number of workers, from the times that one worker has measured."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,12 +16,12 @@ class Network(NamedTuple):
     copy_rate: float = math.inf  # bytes a second that a CPU worker sums, on the cores that it computes on
 
     def allreduce_seconds(self, size: int, workers: int) -> float:
-        """A tree's latency, and a ring's traffic."""
+        """Estimates the time of one allreduce, with the latency of a tree and the traffic of a ring."""
         return self.latency * math.log2(workers) + traffic(size, workers) / self.bandwidth
 
 
 def traffic(size: float, workers: int) -> float:
-    """The bytes that each worker sends in an allreduce, and receives."""
+    """Returns how many bytes each worker sends, and also receives, in a ring allreduce of `size` bytes."""
     return 2 * size * (workers - 1) / workers
 
 
@@ -31,7 +31,7 @@ class SentBucket(NamedTuple):
 
 
 class Communication(NamedTuple):
-    """Seconds of a step."""
+    """The seconds that summing the gradients takes in one step, and how many of them the step has to wait for."""
 
     total: float = 0.0
     exposed: float = 0.0  # that the backward pass does not hide
@@ -42,7 +42,7 @@ class Communication(NamedTuple):
 
 
 def communication(buckets: Sequence[SentBucket], blocking_sums: int, network: Network, workers: int) -> Communication:
-    """The buckets go one after another, each once it is ready. Times count from the end of the backward pass."""
+    """Simulates sending a step's gradient buckets in turn, each as soon as the backward pass has filled it."""
     total, free_at = 0.0, -math.inf
     for size, lead in buckets:
         total += (seconds := network.allreduce_seconds(size, workers))
@@ -54,7 +54,7 @@ def communication(buckets: Sequence[SentBucket], blocking_sums: int, network: Ne
 
 @dataclass(frozen=True)
 class Pace:
-    """A worker's seconds."""
+    """The seconds that one worker needs for each part of a training step."""
 
     image: float  # for its forward and backward pass
     update: float  # for the rest of a step
@@ -62,7 +62,7 @@ class Pace:
     slowdown: float = 1.0  # of the slowest worker
 
     def step(self, plan: Plan, images: int, workers: int) -> float:
-        """Everyone waits for the worker with the most images."""
+        """Estimates the seconds of a step with that many images, in which all wait for the worker that has the most."""
         pieces = list(plan.cut(range(images), plan.batch_size))
         busiest = max(sum(map(len, assign(pieces, rank, workers))) for rank in range(min(workers, len(pieces))))
         return self.slowdown * (busiest * self.image + self.update) + self.exposed
@@ -73,13 +73,13 @@ class Pace:
         return (len(steps) - 1) * first + last
 
     def efficiency(self, plan: Plan, workers: int) -> float:
-        """Against workers that each have an equal share, and wait for nothing."""
+        """Returns the speed as a share of the ideal, in which the workers have equal shares and wait for nothing."""
         images = min(plan.global_batch, plan.epoch_images)
         return (images / workers * self.image + self.update) / self.step(plan, images, workers)
 
 
 class Remainder(NamedTuple):
-    """Of a run."""
+    """The training, the validations and the checkpoints that a run still has ahead of it."""
 
     epochs: float  # as many whole ones at full size would take as long
     validations: int
@@ -87,7 +87,7 @@ class Remainder(NamedTuple):
 
 
 def remainder(plan: Plan, progress: Progress, validate_every: int, sides: Iterable[int] = ()) -> Remainder:
-    """`sides` are the training crops', by epoch, if they grow. An image's time goes with its area."""
+    """Counts what is left of a run. If the crops grow, `sides` has each epoch's, and time goes with their area."""
     steps = plan.steps_per_epoch
     taken = steps - len(plan.cut(range(progress.consumed, plan.epoch_images), plan.global_batch))  # of this epoch
     first = progress.epoch * steps + taken

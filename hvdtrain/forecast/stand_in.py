@@ -1,4 +1,4 @@
-"""Lets one process take a step as worker 0 of many would: with its share of the host, its batches and its buckets."""
+"""Lets one process take a step as worker 0 of a large cluster would, with its share of the cores and the batch."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class StandIn(Cluster):
-    """The other workers agree with this one, and add nothing to a sum. It notes what would have been sent."""
+    """A pretended cluster whose other workers always agree and add nothing to a sum. It records what would be sent."""
 
     engine = "forecast"
 
@@ -35,10 +35,10 @@ class StandIn(Cluster):
         return tensor
 
     def channel(self, flat: Tensor, name: str, bucket: str, reduction: Reduction) -> Channel:
-        return _Noting(self.sent, 2 * flat.numel() if reduction.fp16_allreduce else flat.nbytes, flat.device)
+        return _RecordingChannel(self.sent, 2 * flat.numel() if reduction.fp16_allreduce else flat.nbytes, flat.device)
 
 
-class _Noting(Channel):
+class _RecordingChannel(Channel):
     def __init__(self, sent: list[tuple[int, Any]], size: int, device: torch.device) -> None:
         self._sent, self._size, self._device = sent, size, device
 
@@ -48,7 +48,7 @@ class _Noting(Channel):
 
 @contextlib.contextmanager
 def share_of_cores(per_host: int) -> Iterator[list[int]]:
-    """Keeps this thread, and what it starts, to one worker's cores. Yields those of its neighbours."""
+    """Confines this thread, and what it starts, to one worker's cores. Yields the cores of the host's other workers."""
     allowed = sorted(os.sched_getaffinity(0))
     usable = allowed[: usable_cores()]
     share = max(1, len(usable) // per_host)
@@ -61,7 +61,7 @@ def share_of_cores(per_host: int) -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def kept_busy(cores: list[int]) -> Iterator[None]:
-    """A worker is slower beside its neighbours, with whom it shares hyperthreads, caches and a power budget."""
+    """Keeps the given cores computing, since real neighbours slow a worker through shared caches and hyperthreads."""
     is_over, threads = threading.Event(), torch.get_num_threads()
 
     def compute(core: int) -> None:

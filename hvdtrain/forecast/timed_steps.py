@@ -1,4 +1,4 @@
-"""Takes a few real steps of a run, a few validation batches and a checkpoint, and measures them."""
+"""Takes a few real training steps, a few validation batches and a checkpoint, and measures them for a dry run."""
 
 import contextlib
 import dataclasses
@@ -31,6 +31,8 @@ _MOST_MICRO_BATCHES = 2  # of a worker in a timed step
 
 
 class Steps(NamedTuple):
+    """What a dry run has measured in its training steps."""
+
     timed: int
     pace: Pace  # with the waiting for data, and under a launcher for the other workers
     data_wait: float  # seconds for an image
@@ -39,7 +41,7 @@ class Steps(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """In bytes, at the peak."""
+    """The most memory, in bytes, that each kind of process has used during a dry run."""
 
     worker: int
     leader: int  # rank 0, which copies the state to save it
@@ -48,6 +50,8 @@ class Memory(NamedTuple):
 
 
 class Measurements(NamedTuple):
+    """All that a dry run has measured, from which the whole run is estimated."""
+
     steps: Steps
     loading: float  # CPU-seconds for an image
     validation: float  # seconds for an image
@@ -204,13 +208,13 @@ def _time_checkpoint(training: Training) -> tuple[int, float]:
 
 
 def _peak_memory() -> int:
-    """getrusage would count the process that started this one."""
+    """Returns this process's peak resident memory. getrusage would also count the process that started it."""
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kibibytes) << 10
 
 
 def _memory_of_loaders() -> int:
-    """What they share counts once."""
+    """Returns the memory of all loader processes together. Pages that they share count once."""
     total = 0
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

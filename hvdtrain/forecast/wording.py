@@ -1,4 +1,4 @@
-"""A dry run's findings, in words."""
+"""Words what a dry run has measured and estimated."""
 
 import shutil
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""Using a model without training it."""
+"""Uses a trained model without training it: `eval`, `predict`, `export` and `hvdtrain.load`."""

@@ -1,4 +1,4 @@
-"""Weights that bring no class names score against an assumed order. These say which, and when it looks wrong."""
+"""Checks the order of classes that is assumed for weights that name none, since a wrong one spoils the score."""
 
 import math
 from collections.abc import Sequence
@@ -20,19 +20,19 @@ def assumption(classes: Sequence[str], file: str | None) -> str:
 
 
 def _correct(confusion: Confusion, classes: Sequence[str], outputs: Sequence[str]) -> int:
-    """Counts the right answers, if the model's outputs stand for `outputs`."""
+    """Counts how many answers would be right if the model's outputs stood for the class names in `outputs`."""
     pairs = confusion.items()
     return sum(count for (truth, answer), count in pairs if outputs[answer : answer + 1] == [classes[truth]])
 
 
 def _noise(confusion: Confusion, classes: Sequence[str]) -> float:
-    """Returns the deviation of the number of right answers by chance."""
+    """Returns the standard deviation of the number of right answers that random guessing would get."""
     chance = 1 / len(classes)
     return math.sqrt(sum(confusion.values()) * chance * (1 - chance))
 
 
 def require_plausible(confusion: Confusion, classes: Sequence[str]) -> None:
-    """Refuses a score that the order of torchvision's ImageFolder would clearly beat."""
+    """Refuses to give a score if it would be clearly better with the classes sorted as ImageFolder sorts them."""
     ours, as_text = (_correct(confusion, classes, order) for order in (list(classes), sorted(classes)))
     if as_text > ours + 4 * _noise(confusion, classes):
         raise InputError(

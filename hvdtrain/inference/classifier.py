@@ -1,4 +1,4 @@
-"""`hvdtrain.load`: a trained model with its classes and preprocessing. It needs no Horovod and no launcher."""
+"""Implements `hvdtrain.load`, which opens a trained model for predicting. It needs no Horovod and no launcher."""
 
 import itertools
 import os
@@ -36,6 +36,8 @@ _BATCH = 32
 
 @dataclass(frozen=True)
 class Prediction:
+    """What a classifier says about one image."""
+
     label: str  # the likeliest class
     confidence: float  # its probability
     labels: tuple[str, ...]  # of a multi-label model, all with a probability above a half. Or else that one
@@ -43,7 +45,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Transform:
-    """From a path or a PIL image to the model's input, as in validation: a float tensor of 3 x side x side."""
+    """Turns a path or a PIL image into the model's input as validation does: a float tensor of 3 x side x side."""
 
     _of_model: Preprocessing
     _unknown: tuple[str, ...] = ()  # settings that neither the file nor the caller has stated
@@ -78,13 +80,15 @@ def _picture(image: ImageLike, decoding: Decoding) -> Picture:
 
 @dataclass
 class Classifier:
+    """A trained model together with its class names and the preprocessing that it expects."""
+
     model: nn.Module
     classes: list[str]
     transform: Transform
     _form: type[Targets]
 
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
-        """One for each image, in order. It computes on whichever device the model is."""
+        """Returns a prediction for each image, in order. It computes on whichever device the model is on."""
         waiting = iter([images] if isinstance(images, str | os.PathLike | Image.Image) else images)
         some_weight, found = next(self.model.parameters()), []
         with torch.no_grad(), evaluating(self.model):
@@ -98,7 +102,7 @@ class Classifier:
 
 
 def _file_of(path: str) -> str:
-    """A run's best checkpoint, or without validation its last."""
+    """Picks the file to load: the path itself, or in a run's folder best.pt, or last.pt if there is no best."""
     names = (checkpoint.BEST, checkpoint.LAST)
     if is_address(path):
         if Path(path).suffix in (".pt", ".safetensors"):

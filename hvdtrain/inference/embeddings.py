@@ -1,4 +1,4 @@
-"""Each image's features before the head, written as they come."""
+"""Captures the features that a model feeds to its head for each image, and writes them as .npz or Parquet."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ Add = Callable[[list[str], NDArray[np.float32]], None]
 
 @contextlib.contextmanager
 def capturing(model: nn.Module, classes: int) -> Iterator[list[Tensor]]:
-    """Yields a list, which after each pass holds the input of the model's last layer, with a row for each image."""
+    """Yields a list that after each forward pass holds the input of the model's last layer, one row an image."""
     if not (head := heads.last_layer(model, classes)):
         raise InputError(f"The model has no linear layer with {classes} outputs, so it has no --embeddings to take.")
     last: list[Tensor] = []
@@ -57,7 +57,7 @@ def writing(path: Path) -> contextlib.AbstractContextManager[Add]:
 
 @contextlib.contextmanager
 def _npz(result: Output) -> Iterator[Add]:
-    """An array's header has its shape, which is known only at the end. Until then the rows wait on the disk."""
+    """Yields a function that adds rows to an .npz file. They wait on disk, since its header needs their number."""
     count = width = longest = 0
     folder = result.target.parent
     with tempfile.TemporaryFile(dir=folder) as values, tempfile.TemporaryFile("w+", dir=folder) as texts:

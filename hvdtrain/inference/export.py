@@ -1,4 +1,4 @@
-"""`hvdtrain export`: a model in a file for other programs, with its classes and preprocessing."""
+"""Runs `hvdtrain export`, which writes a model for other programs, with its classes and preprocessing."""
 
 import contextlib
 import copy
@@ -49,7 +49,9 @@ def export(config: TrainConfig, output: Path) -> None:
     components = evaluate.assemble_for_scoring(config, overrides, Team(Cluster()), notices)
     model, side = components.model.eval(), components.config.image_size
     assert side
-    unknown = {"pixel_range"} if components.origin.predates_pixel_range and not components.config.pixel_range else set()
+    # An export of old weights leaves the key out too, so that it is read as they are.
+    is_range_unknown = components.origin.predates_pixel_range and not components.config.pixel_range
+    unknown = {"pixel_range"} if is_range_unknown else set()
     about = {
         "format_version": weights.EXPORT_VERSION,
         "arch": components.config.arch,
@@ -93,7 +95,7 @@ def _difference(actual: Tensor, expected: Tensor) -> float:
 
 @contextlib.contextmanager
 def _quietly(failure: str) -> Iterator[None]:
-    """The exporters print pages about their own workings."""
+    """Silences the logs and warnings of torch's exporters, and turns their errors into one line after `failure`."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
@@ -113,15 +115,15 @@ def _safetensors(scoring: Logits, _example: Tensor, about: str, path: Path) -> F
         # Copies, because safetensors refuses tied weights.
         tensors = {name: x.clone(memory_format=torch.contiguous_format) for name, x in model.state_dict().items()}
     path.write_bytes(safetensors.torch.save(tensors, {KEY: about}))
-    twin = copy.deepcopy(scoring).train()
-    for parameter in twin.parameters():
+    reloaded = copy.deepcopy(scoring).train()
+    for parameter in reloaded.parameters():
         parameter.zero_()
-    weights.load_state(twin.model, weights.read(str(path))[0])
-    return twin.eval()
+    weights.load_state(reloaded.model, weights.read(str(path))[0])
+    return reloaded.eval()
 
 
 def _traced(scoring: Logits, example: Tensor) -> nn.Module:
-    """The model itself if it returns a plain tensor, so that its parameters keep their names."""
+    """Chooses the module to trace: the bare model if it returns a plain tensor, so that parameters keep their names."""
     return scoring.model if isinstance(scoring.model(example), Tensor) else scoring
 
 

@@ -1,4 +1,4 @@
-"""Where an export goes: a file that replaces only an earlier export, or a folder that is new or empty."""
+"""Puts a finished export in its place: a file that replaces only an earlier export, or a new or empty folder."""
 
 import os
 import zipfile
@@ -42,14 +42,14 @@ class ExportedFolder:
         self._path = path
 
     def require_free(self, _inputs: Iterable[str] = ()) -> None:
-        """A folder that is empty holds no input."""
+        """Refuses a place that is anything but a missing or an empty folder, which therefore holds no input either."""
         files.require_writable(self._path)
         with files.writing(self._path):
             if self._path.exists() and (not self._path.is_dir() or any(self._path.iterdir())):
                 raise InputError(f"{self._path} is not an empty folder. Delete it, or choose another --output.")
 
     def put_in_place(self, trial: Path) -> None:
-        """The kernel renames a folder only onto an empty one, so of two exports at once the second fails."""
+        """Renames the finished export to its folder. If two exports aim at one folder, the second one fails."""
         for written in trial.rglob("*"):
             files.sync(written)
         files.put_in_place(trial, Path(os.path.realpath(self._path)))

@@ -1,4 +1,4 @@
-"""A model as a folder that its own library loads, with our class names and preprocessing."""
+"""Exports a model as a folder that timm or transformers can load, with our class names and preprocessing."""
 
 import json
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def usage(arch: str, folder: Path) -> str:
 
 
 def write(scoring: Logits, config: TrainConfig, classes: list[str], folder: Path) -> Forward:
-    """Returns the model as its library reads it back."""
+    """Writes the model's folder, and returns the model as timm or transformers loads it from there."""
     folder.mkdir()
     return (_for_transformers if config.arch.startswith(HUB) else _for_timm)(scoring, config, classes, folder)
 

@@ -141,7 +141,7 @@ def _table_output(path: Path) -> Output:
 
 
 def _has_our_columns(path: Path) -> bool:
-    """A spreadsheet drops the quotes around the titles, so a table that was corrected in one is not taken for ours."""
+    """Tells whether a file is an untouched table of predictions. A spreadsheet drops the quotes around our titles."""
     line = beginning(path).removeprefix(codecs.BOM_UTF8).partition(b"\n")[0]
     titles = json.loads(line if line.startswith(b"{") else b"[%b]" % line)
     return bool(_COLUMNS.fullmatch(",".join(titles)))
@@ -149,7 +149,7 @@ def _has_our_columns(path: Path) -> bool:
 
 @contextlib.contextmanager
 def _writing(outputs: Outputs) -> Iterator[Callable[[list[Row], Tensor], None]]:
-    """The files appear when they are whole."""
+    """Yields a function that adds rows and embeddings to the output files, which appear only once they are whole."""
     is_csv, has_header = outputs.table.suffix.lower() == ".csv", False
     with files.writing(outputs.table), contextlib.ExitStack() as cleanup:
         output = _table_output(outputs.table)

@@ -1,4 +1,4 @@
-"""Weights from a file: ours, another trainer's, or safetensors. No code in the file is ever run."""
+"""Loads weights from our own checkpoints, other trainers' and safetensors files. No code in a file is ever run."""
 
 import argparse
 import contextlib
@@ -173,7 +173,7 @@ def _load_safetensors(path: Path, shown: str) -> dict[str, Tensor] | _Exported:
 
 
 def _unwrapped(tensors: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Without the prefixes that DDP, torch.compile and the like add, unless the model has them too."""
+    """Strips the prefixes that DDP, torch.compile and the like add to tensor names, unless the model has them too."""
     while not tensors.keys() & wanted.keys() and all(_WRAPPERS.match(name) for name in tensors):
         tensors = {name.split(".", 1)[1]: tensor for name, tensor in tensors.items()}
     return {name if name in wanted else name.replace("_orig_mod.", ""): x for name, x in tensors.items()}
@@ -185,8 +185,9 @@ def _head_of_another_size(tensors: dict[str, Tensor], wanted: Mapping[str, Tenso
 
 
 def head_size(model: nn.Module, tensors: dict[str, Tensor], classes: int) -> int:
-    """How many classes the weights score, if the model is theirs but for its head."""
-    tensors = _unwrapped(tensors, wanted := model.state_dict())
+    """Returns how many classes the weights score, by finding the head whose size differs from the model's."""
+    wanted = model.state_dict()
+    tensors = _unwrapped(tensors, wanted)
     return next((len(tensors[name]) for name in _head_of_another_size(tensors, wanted, classes)), classes)
 
 
@@ -201,14 +202,16 @@ def load_into(
     rows: Mapping[int, int] | None = None,
     flag: str = "--arch",
 ) -> str | None:
-    """Loads the weights. For training, `afresh` and a head of another size are left as they are.
+    """Loads weights into a model, and refuses those that do not fit. Returns a notice if the head needs one.
 
-    With `rows`, only those classes take a row of the head, each the one that it is mapped to.
+    In training, the tensors named in `afresh` and a head of another size keep their initial values. `rows` maps a class
+    of the model to its row in the weights' head; the other classes keep their initial rows.
     """
     wanted = model.state_dict()
     tensors = _unwrapped(tensors, wanted)
     lacking = [n for n in wanted if n not in tensors and not (n.startswith(_AUXILIARY_HEADS) or "num_batches" in n)]
-    if is_headless := training and bool(lacking) and set(lacking) == set(heads.tensor_names(model, classes)):
+    is_headless = training and bool(lacking) and set(lacking) == set(heads.tensor_names(model, classes))
+    if is_headless:
         lacking, rows = [], None  # as after self-supervised training
     extra = [name for name in tensors if name not in wanted]
     kept = tensors.keys() & wanted.keys() - set(afresh)
@@ -223,7 +226,8 @@ def load_into(
                 f"Give the {flag} and --image-size that it was trained with."
             )
     if rows is not None:
-        if not (head := head or [name for name in heads.tensor_names(model, classes) if name in tensors]):
+        head = head or [name for name in heads.tensor_names(model, classes) if name in tensors]
+        if not head:
             problem = f"{path} has other classes than the data, and no linear layer whose rows could follow them"
             if not training:
                 raise InputError(f"{problem}. List its classes, in its order, with --classes FILE.")
@@ -242,7 +246,7 @@ def load_into(
 
 
 def load_state(model: nn.Module, tensors: Mapping[str, Any]) -> None:
-    """`load_state_dict` for a plain dict. Some models, such as MNASNet, insist on their layers' versions."""
+    """Loads a plain dict of tensors into a model, adding the layer versions that models such as MNASNet insist on."""
     state = OrderedDict(tensors)
     state._metadata = getattr(model.state_dict(), "_metadata", None)  # type: ignore[attr-defined]
     model.load_state_dict(state)
@@ -250,7 +254,7 @@ def load_state(model: nn.Module, tensors: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def borrowed(model: nn.Module, tensors: Mapping[str, Any]) -> Iterator[None]:
-    """The model holds these weights, and afterwards its own again."""
+    """Puts other weights into the model while the block lasts, and then gives it its own back."""
     own = copy.deepcopy(model.state_dict())
     load_state(model, tensors)
     try:

@@ -1,1 +1,1 @@
-"""Trainer's parts, for those who write the loop themselves."""
+"""Offers the parts of `Trainer` to users who write the training loop themselves."""

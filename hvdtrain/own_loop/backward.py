@@ -1,4 +1,4 @@
-"""A backward pass for one optimizer's parameters alone, as the two of a GAN need."""
+"""Runs a backward pass for one optimizer's parameters alone, as each of a GAN's two optimizers needs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from hvdtrain.step.update import Update
 
 
 def _leaves_and_reentrance(loss: Tensor) -> tuple[set[Tensor], bool]:
-    """The tensors that get a gradient from the graph, and whether it has a reentrant checkpoint, which hides more."""
+    """Finds the tensors that get a gradient from a loss, and whether a reentrant checkpoint may hide further ones."""
     waiting: list[Any] = [loss.grad_fn]
     seen, leaves, is_reentrant = {None, loss.grad_fn}, set(), False
     while waiting and (node := waiting.pop()):

@@ -1,4 +1,4 @@
-"""What workers do together. Each of these works in any script, and must be called by all workers."""
+"""Lets the workers of any script gather rows, take turns and add up values. All workers must make each call."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,14 +16,19 @@ from hvdtrain.system.device import on_host
 
 
 def gather(mine: Any) -> Any:
-    """All workers' rows, in rank order, on every worker's CPU.
+    """Returns the rows of all workers, joined in rank order, on every worker's CPU.
 
-    `mine` is a tensor or array, a tuple or dict of them, a list of such batches, or a list of plain rows.
-    A worker with no rows may pass None or an empty list. Objects that are not plain data are refused.
+    `mine` is a tensor or array, a tuple or dict of them, a list of such batches, or a list of plain rows. A worker with
+    no rows may pass None or an empty list. Objects that are not plain data are refused.
     """
     cluster = connect()
     has_arrays = any(isinstance(leaf, Tensor | np.ndarray) for leaf in leaves(mine))
-    batches = [] if mine is None else mine if isinstance(mine, list) and (has_arrays or not mine) else [mine]
+    if mine is None:
+        batches = []
+    elif isinstance(mine, list) and (has_arrays or not mine):
+        batches = mine
+    else:
+        batches = [mine]
     everyones = [batch for root in range(cluster.size) for batch in cluster.broadcast(on_host(batches), root)]
     # A shard with no rows may have any shape and type, as torch.tensor([]) has.
     filled = [batch for batch in everyones if any(getattr(x, "shape", (1,))[:1] != (0,) for x in leaves(batch))]
@@ -32,7 +37,10 @@ def gather(mine: Any) -> Any:
 
 @contextlib.contextmanager
 def rank_zero_first(*, on_each_host: bool = False) -> Iterator[None]:
-    """The others enter the block when rank 0 has left it. If it fails there, all raise. Use no collective inside."""
+    """Runs the block on rank 0 first, and then on the others, as for a download. Use no collective inside.
+
+    If the block fails on rank 0, all workers raise. With `on_each_host`, the first worker of each host goes first.
+    """
     team = Team(connect())
     if (team.cluster.local_rank if on_each_host else team.cluster.rank) == 0:
         with team.guard():
@@ -44,7 +52,7 @@ def rank_zero_first(*, on_each_host: bool = False) -> Iterator[None]:
 
 
 class Accumulator:
-    """Adds up named values where they are, without waiting for a GPU, and over all workers when it is read."""
+    """Adds up named values such as losses without waiting for the GPU, and over all workers when it is read."""
 
     def __init__(self) -> None:
         self.reset()
@@ -54,7 +62,7 @@ class Accumulator:
         self._counts: dict[str, Any] = {}
 
     def add(self, count: Any = 1, /, **means: Any) -> None:
-        """Each value is a mean over `count` things, such as a batch's samples or tokens."""
+        """Adds values that are each a mean over `count` things, such as the samples or the tokens of a batch."""
         for name, mean in means.items():
             value = mean.detach().to(torch.float64).reshape(()) if isinstance(mean, Tensor) else float(mean)
             self._sums[name] = self._sums.get(name, 0.0) + value * count
@@ -77,5 +85,6 @@ class Accumulator:
 
     def load_state_dict(self, state: dict[str, tuple[float, float]]) -> None:
         self.reset()
-        for name, (total, count) in state.items() if connect().rank == 0 else ():
-            self._sums[name], self._counts[name] = total, count
+        if connect().rank == 0:  # the saved sums are those of all workers, so only one may hold them
+            for name, (total, count) in state.items():
+                self._sums[name], self._counts[name] = total, count

@@ -1,4 +1,4 @@
-"""`Loop`: a run's session and data, around a loop that is the user's."""
+"""Defines `Loop`, which adds sharded data, summed gradients and checkpoints to a training loop of the user's."""
 
 import contextlib
 from collections.abc import Iterator
@@ -32,7 +32,10 @@ from hvdtrain.system.terminal import say
 
 
 class Loop:
-    """Use it in a `with` block, on all workers alike. Hand in every optimizer and other state before `epochs`."""
+    """Runs the user's own training loop on many workers, with checkpoints and resuming.
+
+    Use it in a `with` block, on all workers alike. Hand in every optimizer and other state before calling `epochs`.
+    """
 
     def __init__(
         self, config: TrainConfig, train_data: Any, *, collate: Collate | None = None, comm: Any = None
@@ -131,7 +134,7 @@ class Loop:
         return DistributedOptimizer(update, Backward(update, state.updates), lr, self._micro_batches)
 
     def keep(self, **parts: Any) -> None:
-        """Further objects with `state_dict` and `load_state_dict`, such as a scheduler or an Accumulator."""
+        """Saves and restores further objects with the run, such as a scheduler. Each needs the state dict methods."""
         self._require_early("keep")
         for name, kept in parts.items():
             if not (hasattr(kept, "state_dict") and hasattr(kept, "load_state_dict")):
@@ -143,7 +146,7 @@ class Loop:
             raise InputError(f"{method}() comes too late: epochs() has begun, and restored the state. Call it earlier.")
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        """Around a forward pass: the config's precision, which inside `shard` is that of validation."""
+        """Returns the context for a forward pass in the config's precision, or inside `shard` in validation's."""
         self._knows_autocast = True
         return self._hardware.autocast(training=not self._is_sharding)
 
@@ -219,7 +222,7 @@ class Loop:
         return pending.result() if pending else Votes()
 
     def shard(self, dataset: Any) -> Iterator[Any]:
-        """This worker's batches of a data set, with no padding. `gather` puts results back in the data set's order."""
+        """Yields this worker's batches of a data set, with no padding. `gather` puts the results back in order."""
         self._state.merge()
         cluster, config = self._team.cluster, self._session.config
         split = self._split(dataset, "The data set to shard", config)
@@ -239,7 +242,7 @@ class Loop:
                 yield batch.inputs.whole
 
     def log(self, **values: Any) -> None:
-        """Rank 0's values go to the screen, metrics.jsonl and the dashboards, at the present step."""
+        """Writes rank 0's values to the screen, metrics.jsonl and the dashboards, under the present step."""
         session = self._session
         if session.is_running and self._team.is_leader:
             numbers = {name: float(value) for name, value in values.items()}

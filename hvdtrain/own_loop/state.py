@@ -1,4 +1,4 @@
-"""Everything that an own loop has handed in, as the session's `State`."""
+"""Saves and restores everything that the user has handed to a `Loop`."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -69,7 +69,7 @@ class LoopState:
         return {"training data": self._data, "parts": ", ".join([*kinds, *sorted(self._kept)])}
 
     def merge(self) -> None:
-        """BatchNorm's statistics become the workers' mean, each weighed by what it has seen; other buffers rank 0's."""
+        """Averages BatchNorm's statistics over the workers, by their samples. Other buffers become rank 0's."""
         if total := sum(self._team.gather(self._samples)):
             named = itertools.chain(*(module.named_buffers() for module in self.modules))
             means = dict.fromkeys(x for name, x in named if name.endswith(("running_mean", "running_var")))
@@ -92,7 +92,7 @@ class LoopState:
         )
 
     def prepare(self, saved: Checkpoint) -> None:
-        """The models' modes are the user's, so there is nothing to do."""
+        """Does nothing before a checkpoint is loaded, since in a `Loop` the user sets the models' training modes."""
 
     def restore(self, saved: Checkpoint) -> None:
         checks.require_same_targets(saved["sampled_targets"], self._sampled_targets, "--output")

@@ -1,4 +1,4 @@
-"""A step as the user's loop sees it, and the optimizer that sums its gradients."""
+"""Defines a step as the user's loop sees it, and the optimizer that sums its gradients over the workers."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from hvdtrain.system.device import Hardware
 
 
 class MicroBatches:
-    """This worker's of the present step: several, one or none. They can be gone through again."""
+    """This worker's micro-batches of one step: several, one or none. They can be iterated over more than once."""
 
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
@@ -26,13 +26,9 @@ class MicroBatches:
         self._begin((), 0, 0.0, 0)
 
     def _begin(self, mine: Sequence[LoadedMicroBatch], usual_size: int, epochs_done: float, seed: int) -> None:
-        self._mine, self._usual_size, self._epochs_done, self._seed, self._passes = (
-            mine,
-            usual_size,
-            epochs_done,
-            seed,
-            0,
-        )
+        self._mine, self._usual_size = mine, usual_size
+        self._epochs_done, self._seed = epochs_done, seed
+        self._passes = 0
         self._present: LoadedMicroBatch | None = None
 
     def __len__(self) -> int:
@@ -57,7 +53,7 @@ class MicroBatches:
 
 
 class DistributedOptimizer:
-    """`backward` for each micro-batch, then `step`. `Loop.optimizer` makes one."""
+    """An optimizer whose gradients are summed over the workers. Call `backward` for each micro-batch, then `step`."""
 
     def __init__(self, update: Update, backward: Backward, lr: LearningRate | None, step: MicroBatches) -> None:
         self.optimizer = update.optimizer
@@ -78,7 +74,7 @@ class DistributedOptimizer:
         self._update.backward(loss, micro_batch.batch.size, is_last=micro_batch.is_last, run=self._backward)
 
     def synchronize(self) -> None:
-        """Waits until the gradients are the global batch's, and unscaled. Call it before you clip or read them."""
+        """Waits until the gradients are summed over all workers and unscaled. Call it before you clip or read them."""
         self._sum(unscale=True)
 
     def _sum(self, *, unscale: bool) -> None:

@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. None holds any of the user's text: the page has the legend."""
+"""Draws the report's charts as SVG. The legend is in the page, so no chart holds any text of the user's."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -53,6 +53,13 @@ def colour(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
 
 
+def _restart_epochs(run: History) -> list[float]:
+    epochs, steps = run.series("step", "step")
+    if not steps:
+        return []
+    return [float(np.interp(step, steps, epochs)) for step, _ in run.changes()]
+
+
 def charts(runs: Sequence[History]) -> Iterator[Chart]:
     own = {
         name: None
@@ -73,10 +80,10 @@ def charts(runs: Sequence[History]) -> Iterator[Chart]:
             style: dict[str, Any] = {"marker": "o" if len(points[0]) == 1 else "", **_STYLES[event]}
             style |= {"alpha": 0.45, "linewidth": 1} if is_compared and event == "step" else {}
             axes.plot(*points, color=colour(number), markersize=3.5, **style)
-        for number, run in enumerate(runs if name == "images_per_s" else ()):
-            steps, epochs = run.series("step", "step")[::-1]
-            for step, _ in run.changes() if steps else ():
-                axes.axvline(float(np.interp(step, steps, epochs)), color=colour(number), linestyle=":", linewidth=1)
+        if name == "images_per_s":
+            for number, run in enumerate(runs):
+                for epoch in _restart_epochs(run):
+                    axes.axvline(epoch, color=colour(number), linestyle=":", linewidth=1)
         if (
             name not in ("loss", "acc1", "balanced_acc", "mAP", "macro_f1", "micro_f1")
             and min(min(values) for *_, values in lines) >= 0

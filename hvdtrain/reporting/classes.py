@@ -1,4 +1,4 @@
-"""Results for each class, from the counts of (true class, answer) pairs."""
+"""Works out and stores the results for each class, from the counts of (true class, answer) pairs."""
 
 import json
 from collections import Counter
@@ -25,7 +25,7 @@ class ClassResult(NamedTuple):
 
 
 def by_class(confusion: Confusion, classes: Sequence[str]) -> list[ClassResult]:
-    """Those that have images, in index order."""
+    """Returns the number of images and of right answers for each class that has images, in index order."""
     totals: Counter[int] = Counter()
     for (truth, _), count in confusion.items():
         totals[truth] += count
@@ -65,7 +65,7 @@ def write_labels(folder: Path, labels: Sequence[LabelResult], classes: Sequence[
 
 
 def matrix(confusion: Confusion, classes: Sequence[str]) -> list[list[int]]:
-    """A row for each true class."""
+    """Returns the confusion matrix, with a row for each true class and a column for each answer."""
     return [[confusion.get((truth, answer), 0) for answer in range(len(classes))] for truth in range(len(classes))]
 
 

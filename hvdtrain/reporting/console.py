@@ -1,4 +1,4 @@
-"""The run on the screen: lines that read well under a launcher's prefixes, and a bar on a terminal."""
+"""Shows a run on the screen, in lines that read well under a launcher's prefixes, or as a bar on a terminal."""
 
 import dataclasses
 import time
@@ -11,6 +11,7 @@ from hvdtrain.system.terminal import duration, is_live, note, say
 
 
 def scores(result: ValidationResult) -> str:
+    """Words a validation's result in one line, with the metrics that it has."""
     left_out = f"  {result.skipped:,} unreadable left out" if result.skipped else ""
     own = "".join(f"  {name} {value:.6g}" for name, value in result.custom.items())
     shares = "".join(f"{name} {value:.2f}%  " for name, value in result.class_metrics.items())

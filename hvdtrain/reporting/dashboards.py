@@ -1,4 +1,4 @@
-"""TensorBoard, Weights & Biases and MLflow. All show the values of metrics.jsonl, and none can end a run."""
+"""Sends the values of metrics.jsonl to TensorBoard, Weights & Biases and MLflow. Their errors never end a run."""
 
 import contextlib
 import dataclasses
@@ -20,12 +20,12 @@ from hvdtrain.system.terminal import note
 
 
 class Dashboard(Reporter):
-    """A subclass opens, logs and closes. After its first error it is left out."""
+    """The base of reporters that log to an outside service. After its first error, a dashboard is left out."""
 
     _has_failed = False
 
     def open(self, step: int) -> None:
-        """Values after this step are of work that was lost."""
+        """Connects to the dashboard for a run that begins after `step`. Its values for later steps are outdated."""
 
     def log(self, step: int, values: Mapping[str, float]) -> None: ...
 
@@ -60,7 +60,7 @@ class Dashboard(Reporter):
 
 
 class TensorBoard(Dashboard):
-    """It writes as it is called. SummaryWriter's thread would take its errors elsewhere, and lose values to a kill."""
+    """Writes TensorBoard's event files directly. SummaryWriter's thread would lose errors and the last values."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -90,7 +90,7 @@ class TensorBoard(Dashboard):
 
 @contextlib.contextmanager
 def _redacted_command_line() -> Iterator[None]:
-    """W&B records `sys.argv` when a run starts, and has no setting that takes its place."""
+    """Masks the secrets in `sys.argv` during the block, since W&B records it when a run starts."""
     typed, sys.argv = sys.argv, [redacted(word) for word in sys.argv]
     try:
         yield
@@ -129,7 +129,7 @@ class Wandb(Dashboard):
 
 
 class Mlflow(Dashboard):
-    """MLFLOW_TRACKING_URI says where, as for any program. It uses a client of its own, and no active run."""
+    """Logs to the MLflow server in MLFLOW_TRACKING_URI through its own client, and leaves any active run alone."""
 
     _LONGEST_VALUE, _MOST_AT_ONCE = 500, 100
 

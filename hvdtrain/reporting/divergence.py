@@ -1,4 +1,4 @@
-"""Where two runs first differ, from their records."""
+"""Finds the step at which two runs first differ, from their metrics.jsonl."""
 
 import itertools
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def _placed(folder: Path) -> Iterator[tuple[tuple[int, int], Record]]:
 
 
 def _pairs(first: Path, second: Path) -> Iterator[tuple[Record, Record]]:
-    """Records of the same kind and step. Both files are in that order, so neither is held in memory."""
+    """Pairs the two runs' records of the same kind and step. Both files are in step order, so neither is read whole."""
     others = _placed(second)
     other = next(others, None)
     for place, record in _placed(first):

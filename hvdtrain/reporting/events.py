@@ -1,4 +1,4 @@
-"""What happens in a run, as reporters hear of it. They run on rank 0 only."""
+"""Defines the events of a run, and the interface of the reporters that receive them on rank 0."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ from hvdtrain.results import ValidationResult
 
 @dataclass(frozen=True)
 class Started:
+    """Tells the reporters that a run begins or resumes, and at which step."""
+
     header: list[str]
     step: int
     validated_step: int
@@ -22,7 +24,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Trained:
-    """Means over the steps since the last such event."""
+    """Tells the reporters the mean loss, accuracy and speed of the steps since the last such event."""
 
     step: int
     epoch: int
@@ -42,6 +44,8 @@ class Trained:
 
 @dataclass(frozen=True)
 class Validated:
+    """Tells the reporters the result of scoring the validation split or the test split."""
+
     step: int
     epoch: int
     result: ValidationResult
@@ -57,22 +61,24 @@ class Validated:
 
 
 class Reporter:
+    """Receives the events of a run, to show or store them. A subclass overrides the methods that it needs."""
+
     def started(self, event: Started) -> None: ...
 
     def notice(self, text: str) -> None: ...
 
     def stepped(self, step: int) -> None:
-        """After every update, so it must be quick."""
+        """Is called after every optimizer update, so it must be quick."""
 
     def replanned(self, last_step: int | None) -> None:
-        """The batch size has changed, and with it the number of steps."""
+        """Is called when the batch size has changed, and with it the number of the run's last step."""
 
     def trained(self, event: Trained) -> None: ...
 
     def logged(self, step: int, values: Mapping[str, float]) -> None:
-        """The user's own values."""
+        """Receives named values to record at a step, such as those that a user passes to `Loop.log`."""
 
     def validated(self, event: Validated) -> None: ...
 
     def ended(self, summary: list[str], exit_code: int) -> None:
-        """Also after a failure, with no summary."""
+        """Is called once when the run ends, with its closing lines. After a failure there are none."""

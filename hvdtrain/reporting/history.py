@@ -1,4 +1,4 @@
-"""What a run's folder says about it, read back for the report."""
+"""Reads a run's folder back into the curves and tables that the report shows."""
 
 import contextlib
 import itertools
@@ -28,7 +28,7 @@ SHARES = ("data_wait", "compute", "communication_wait")
 
 
 class Events:
-    """What is kept of the records of one kind: their curves, their extremes and the last."""
+    """Sums up the records of one kind in metrics.jsonl in bounded memory: their curves, the best and the last."""
 
     def __init__(self) -> None:
         self.curves: defaultdict[str, Series] = defaultdict(Series)
@@ -65,7 +65,7 @@ class Events:
         return self._sums[1]
 
     def steady(self) -> list[float] | None:
-        """Images a second, and each share of the time. Without the first record, which includes start-up."""
+        """Returns the images a second and each share of the time, leaving out the first record with its start-up."""
         images, seconds, *shares = self._sums - self._first if self._sums[1] > self._first[1] else self._sums
         return [value / seconds for value in (images, *shares)] if seconds else None
 
@@ -83,6 +83,8 @@ def _column(records: list[Record], name: str) -> NDArray[np.float64]:
 
 @dataclass
 class History:
+    """Everything that the report shows about one run."""
+
     name: str
     events: dict[tuple[str, bool], Events]  # by their kind, and whether they are of `eval`
     starts: list[Record]
@@ -95,20 +97,20 @@ class History:
     confusion_step: int = 0
 
     def of(self, event: str) -> Events:
-        """A run's own records, or if it has only been evaluated, those of `eval`."""
+        """Returns the run's records of one kind. Those that `eval` has written are used only if training wrote none."""
         return self.events.get((event, False)) or self.events.get((event, True)) or Events()
 
     def series(self, event: str, name: str) -> tuple[list[float], list[float]]:
-        """Epochs and values."""
+        """Returns the curve of one value in one kind of record, as a list of epochs and a list of values."""
         return self.of(event).curves.get(name, Series()).points()
 
     def changes(self) -> list[tuple[int, str]]:
-        """Each restart's step, and what happened."""
-        return [
-            (now["step"], "restarted" if was == new else f"resized from {was} to {new} workers")
-            for before, now in zip(self.starts, self.starts[1:], strict=False)
-            for was, new in [(before["world_size"], now["world_size"])]
-        ]
+        """Lists the step of each restart of the run, with words that say whether the number of workers changed."""
+        changes = []
+        for before, now in itertools.pairwise(self.starts):
+            was, new = before["world_size"], now["world_size"]
+            changes.append((now["step"], "restarted" if was == new else f"resized from {was} to {new} workers"))
+        return changes
 
 
 def _records(path: Path) -> Iterator[list[Record]]:

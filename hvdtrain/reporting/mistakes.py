@@ -1,4 +1,4 @@
-"""The images that a validation got wrong: all of them in a table, and the worst as thumbnails for the report."""
+"""Stores the images that a validation got wrong: all of them in a table, and the worst as thumbnails."""
 
 import base64
 import contextlib
@@ -40,7 +40,7 @@ def write(folder: Path, wrong: Sequence[Mistake], images: Images, classes: Seque
 
 
 def _thumbnail(images: Images, row: int) -> str:
-    """A JPEG, in base64. A run does not end for want of one."""
+    """Returns a small JPEG of an image in base64, or an empty string if that fails, which must not end a run."""
     with contextlib.suppress(Exception):
         if image := images.thumbnail(row, _SIDE):
             image.info.clear()
@@ -50,7 +50,7 @@ def _thumbnail(images: Images, row: int) -> str:
 
 
 def read(folder: Path) -> tuple[int, list[dict[str, Any]]]:
-    """Their number, and the worst."""
+    """Returns how many images the stored validation got wrong, and the worst of them with their thumbnails."""
     content = json.loads((folder / WORST).read_bytes())
     texts = ("file", "class", "answer", "thumbnail")
     worst = [

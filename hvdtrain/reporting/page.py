@@ -1,4 +1,4 @@
-"""`hvdtrain report`: one HTML file, with no script and nothing to fetch."""
+"""Writes the page of `hvdtrain report`: one HTML file, with no script and nothing to fetch."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,7 +16,10 @@ _MOST_ROWS, _FEW_CLASSES = 10, 25
 
 
 def write(folders: Sequence[Path], path: Path, addresses: Mapping[Path, str] | None = None) -> list[str]:
-    """Returns where each further run departs from the first, which the page says too."""
+    """Writes the report on some runs, and returns for each run after the first a line on where it departs from that.
+
+    `addresses` names the folders that are local copies of runs in a bucket.
+    """
     runs = [history.read(folder) for folder in folders]
     output = Output(path, "--output", "a report", _is_report)
     output.require_free()

@@ -1,4 +1,4 @@
-"""--profile: a PyTorch trace of a few of rank 0's steps."""
+"""Implements --profile, which writes a PyTorch trace of a few of rank 0's steps."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The run's own records. metrics.jsonl has each step once, however often the run was resumed."""
+"""Writes and reads metrics.jsonl, which has each step once, however often the run was resumed."""
 
 import dataclasses
 import itertools
@@ -20,8 +20,9 @@ METRICS, STARTS = "metrics.jsonl", "starts.jsonl"
 
 
 class Records(Reporter):
+    """Appends a run's events to its logs. The tables of classes and mistakes go into `tables`, or else beside them."""
+
     def __init__(self, folder: Path, tables: Path | None = None) -> None:
-        """The tables of classes and mistakes go into `tables`, by default beside the logs."""
         self._folder, self._path, self._tables = folder, folder / METRICS, tables or folder
 
     @heartbeat.doing("working", "reading the records")
@@ -30,6 +31,7 @@ class Records(Reporter):
         _append(self._folder / STARTS, {"step": event.step, "world_size": event.world_size})
 
     def _drop_lost_work(self, start: Started) -> None:
+        """Removes the records of steps after the checkpoint, which the resumed run will take again."""
         end, has_more = None, False  # where the first line to drop begins, and whether any after it is to stay
         position = 0
         for line, record in itertools.chain.from_iterable(batches(self._path)):
@@ -68,7 +70,7 @@ class Records(Reporter):
 
 
 def _finite(record: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN."""
+    """Replaces NaN and the infinities in a record by None, since JSON cannot hold them."""
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
 
 
@@ -80,7 +82,7 @@ def _append(path: Path, record: dict[str, Any]) -> None:
 
 
 def batches(path: Path) -> Iterator[list[tuple[bytes, dict[str, Any]]]]:
-    """The file's lines with their records, some thousands at a time."""
+    """Yields the lines of a JSON Lines file, each with its parsed record, some thousands at a time."""
     if not path.exists():
         return
     with path.open("rb") as file:
@@ -95,12 +97,12 @@ def batches(path: Path) -> Iterator[list[tuple[bytes, dict[str, Any]]]]:
 
 
 def _some_lines(file: BinaryIO) -> list[bytes]:
-    """A crash can leave gigabytes of zeros without a line's end."""
+    """Reads the next lines of a file, but only so many bytes: a crash can leave gigabytes of zeros with no newline."""
     return (file.read(limits.LINE_CHARACTERS) + file.readline(limits.LINE_CHARACTERS)).splitlines(keepends=True)
 
 
 def _parsed(line: bytes) -> dict[str, Any]:
-    """Empty for a line that was torn by a kill."""
+    """Parses one line of the log, or returns an empty record if a kill has cut the line short."""
     try:
         return dict(json.loads(line))
     except (ValueError, TypeError, RecursionError):

@@ -1,4 +1,4 @@
-"""The reporters that a run's settings ask for."""
+"""Creates the reporters that a run's settings ask for."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +13,12 @@ from hvdtrain.reporting.records import Records
 
 def reporters(settings: Mapping[str, Any], folder: Path, *, has_bar: bool) -> list[Reporter]:
     chosen = [Console(has_bar=has_bar), Records(folder)]
-    chosen += [TensorBoard(Path(settings["log_dir"] or folder / "tensorboard"))] * settings["tensorboard"]
-    chosen += [Wandb(folder, settings["wandb"], settings)] if settings["wandb"] else []
-    chosen += [Mlflow(folder, settings["mlflow"], settings)] if settings["mlflow"] else []
-    return chosen + [Profile(folder / TRACE)] * settings["profile"]
+    if settings["tensorboard"]:
+        chosen.append(TensorBoard(Path(settings["log_dir"] or folder / "tensorboard")))
+    if settings["wandb"]:
+        chosen.append(Wandb(folder, settings["wandb"], settings))
+    if settings["mlflow"]:
+        chosen.append(Mlflow(folder, settings["mlflow"], settings))
+    if settings["profile"]:
+        chosen.append(Profile(folder / TRACE))
+    return chosen

@@ -1,4 +1,4 @@
-"""A curve of any length in bounded memory."""
+"""Keeps a curve of any length in bounded memory."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,14 +7,14 @@ _MOST_POINTS = 600
 
 
 class Series:
-    """Past the most points that a chart can show, each becomes the mean of 2, 4, 8 or more neighbours."""
+    """The points of one curve. If there are too many for a chart, each becomes the mean of some neighbours."""
 
     def __init__(self) -> None:
         self._sums = np.zeros((0, 3))  # of x, y and 1
         self._count, self._width = 0, 1
 
     def extend(self, x: NDArray[np.float64], y: NDArray[np.float64]) -> None:
-        """Values that are not finite are left out."""
+        """Appends points to the curve, and leaves out those that are not finite."""
         points = np.stack([x, y, np.ones(len(x))], 1)[np.isfinite(x + y)]
         before, self._count = self._count, self._count + len(points)
         places = np.arange(len(self._sums)) * self._width

@@ -1,1 +1,1 @@
-"""A run: its parts put together, its folder, and how it starts, saves and ends."""
+"""Builds a run from its settings, keeps its folder, and starts, saves, resumes and ends it."""

@@ -1,4 +1,4 @@
-"""How a run has scored so far: its latest and best validations, and its test."""
+"""Keeps a run's latest and best validation results, and decides which of two results is better."""
 
 import dataclasses
 import math
@@ -17,12 +17,12 @@ _RESULTS = ("validation", "best", "test")
 
 
 def standard_metrics(config: TrainConfig) -> tuple[str, ...]:
-    """The first is the usual one."""
+    """Lists the built-in metrics that can pick the best model. The first is the default."""
     return *target_form(config).metrics, "loss"
 
 
 def criterion(config: TrainConfig) -> tuple[str, str]:
-    """The metric that picks the best model, and whether its "min" or its "max" is best."""
+    """Returns the name of the metric that picks the best model, and whether its "min" or its "max" is best."""
     name = config.best_metric or standard_metrics(config)[0]
     if name not in standard_metrics(config) and not config.best_mode:
         raise InputError(f"Is more {name} better, or less? Set best_mode to 'max' or 'min'.")
@@ -30,12 +30,12 @@ def criterion(config: TrainConfig) -> tuple[str, str]:
 
 
 def signed(value: float, mode: str) -> float:
-    """Larger is better."""
+    """Negates a metric's value if less is better, so that a larger result is always the better one."""
     return value if mode == "max" else -value
 
 
 def merit(result: ValidationResult, criterion: tuple[str, str]) -> tuple[float, float]:
-    """Larger is better. The lower loss breaks a tie, and so decides where there are no classes to get right."""
+    """Returns a key by which better validation results sort later. The lower loss breaks a tie."""
     name, mode = criterion
     value = signed(result.metrics.get(name, 0.0), mode)  # as with accuracy where there are no classes
     return (value, -result.loss) if math.isfinite(value + result.loss) else (-math.inf, -math.inf)
@@ -43,7 +43,7 @@ def merit(result: ValidationResult, criterion: tuple[str, str]) -> tuple[float, 
 
 @dataclass
 class BestTracker:
-    """Its fields are keys of the checkpoint."""
+    """A run's latest validation, its best one and its test result. Each field is also a key of the checkpoint."""
 
     validated_step: int = 0
     validation: ValidationResult | None = None
@@ -55,6 +55,7 @@ class BestTracker:
     test: ValidationResult | None = None
 
     def record(self, plain: ValidationResult, ema: ValidationResult | None, at: Progress, by: tuple[str, str]) -> None:
+        """Notes a validation, and makes the model or its moving average the best so far if either has earned that."""
         self.validation, self.validated_step = plain, at.step
         better = max(filter(None, (plain, ema)), key=lambda result: merit(result, by))
         self.ema_is_better = better is not plain
@@ -65,6 +66,7 @@ class BestTracker:
         self.test, self.tested_step = result, step
 
     def is_out_of_patience(self, at: Progress, patience: int | None) -> bool:
+        """Tells whether the epoch that was just validated is at least --patience epochs after the best one."""
         is_judged = self.validated_step == at.step > 0 and not at.consumed
         return bool(patience and is_judged and at.epoch - self.best_epoch >= patience)
 

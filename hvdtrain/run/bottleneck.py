@@ -1,5 +1,6 @@
-"""Works out from the meter's readings what limits a run, and what would help."""
+"""Works out from the measured times of its steps what limits a run's speed, and what would help."""
 
+import math
 import statistics
 from collections.abc import Sequence
 
@@ -12,7 +13,7 @@ SLOWER, _READINGS, _SECONDS = 1.25, 3, 5.0
 
 
 def slowest(paces: Sequence[float]) -> tuple[int, float] | None:
-    """The rank that clearly takes longest for an image, and how many times as long as the others."""
+    """Finds a worker that clearly takes longer for an image than the others. Returns its rank, and by what factor."""
     busy = sorted((pace, rank) for rank, pace in enumerate(paces) if pace)
     if len(busy) < 2:
         return None
@@ -21,12 +22,14 @@ def slowest(paces: Sequence[float]) -> tuple[int, float] | None:
 
 
 class Bottleneck:
+    """Adds up how long a run waits for data and for communication, and watches for one slow worker."""
+
     def __init__(self) -> None:
         self._images, self._seconds = 0, 0.0
         self._data = self._communication = 0.0
         self._is_warm = False
         self._streak: list[tuple[int, float, float]] = []  # rank, ratio, seconds
-        self._named: dict[int, str] = {}
+        self._named: set[int] = set()  # the ranks that a notice has called slow
         self._slow: str | None = None
 
     @property
@@ -35,7 +38,7 @@ class Bottleneck:
         return self._images / self._seconds if self._seconds else 0.0
 
     def add(self, reading: Reading, hosts: Sequence[str]) -> str | None:
-        """Returns a notice the first time that a worker has proved slow."""
+        """Counts the times of some steps. Returns a notice the first time that a worker has proved to be slow."""
         if not self._is_warm:  # the first steps compile, tune and start loaders
             self._is_warm = True
             return None
@@ -43,8 +46,10 @@ class Bottleneck:
         self._seconds += reading.seconds
         self._data += reading.data_wait * reading.seconds
         self._communication += reading.communication_wait * reading.seconds
-        if not (found := slowest(reading.paces)):
-            del self._streak[: -(-len(self._streak) // 2)]  # one even reading does not clear a long record
+        found = slowest(reading.paces)
+        if not found:
+            # One even reading halves the record of a slow worker, and does not clear it.
+            del self._streak[: math.ceil(len(self._streak) / 2)]
             self._slow = self._slow if len(self._streak) >= _READINGS else None
             return None
         rank, ratio = found
@@ -57,9 +62,13 @@ class Bottleneck:
             f"Worker {rank} on {hosts[rank]} takes {usual:.1f} times as long as the others, who wait for it. "
             "Check its device, its disk, and what else runs there."
         )
-        return None if rank in self._named else self._named.setdefault(rank, self._slow)
+        if rank in self._named:
+            return None
+        self._named.add(rank)
+        return self._slow
 
     def verdict(self, components: Components, utilisation: float) -> list[str]:
+        """Returns a line for the closing summary that says what has limited the run's speed, and what to try."""
         if not self._seconds:
             return []
         data, communication = self._data / self._seconds, self._communication / self._seconds

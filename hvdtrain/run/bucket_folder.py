@@ -1,4 +1,4 @@
-"""A run's folder in a bucket. Rank 0 works in a folder on its own disk, and uploads what changes there."""
+"""Keeps a run's folder in a bucket. Rank 0 works in a folder on its own disk, and uploads what changes there."""
 
 import contextlib
 import shutil
@@ -44,7 +44,7 @@ def download_run(store: Store, folder: str, into: Path) -> list[str]:
 
 
 class BucketFolder(RunFolder):
-    """The bucket alone says what the run is: nothing that an earlier job has left on this disk is used."""
+    """A run's folder at an s3://, gs:// or az:// address. Files that an earlier job left on this disk are not used."""
 
     def __init__(self, address: Address, *, lock_patience: float = 0) -> None:
         require_bucket(address)
@@ -67,7 +67,7 @@ class BucketFolder(RunFolder):
         return super()._has(name) or bool(self._store.stat(key) or next(self._store.list(key), None))
 
     def _keep_copy(self, name: str, copy: str) -> None:
-        """Uploads the copy at once, since the original is overwritten next."""
+        """Keeps a copy of a file and uploads it at once, since the original is overwritten next."""
         super()._keep_copy(name, copy)
         with self._uploading:
             self._upload(copy)
@@ -93,7 +93,7 @@ class BucketFolder(RunFolder):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def _every(self, seconds: float, task: Callable[[], None]) -> None:
-        """A store that is down ends no run from here. The next checkpoint waits for it."""
+        """Repeats a background task until the folder is closed. If the store is down, the task is tried again later."""
         while not self._closing.wait(seconds):
             try:
                 with retries.time_limit(lease.RENEW_SECONDS):
@@ -117,7 +117,7 @@ class BucketFolder(RunFolder):
                 self._uploaded[name] = stamp
 
     def _upload_logs(self) -> None:
-        """The status is last, so that whoever finds `finished` finds the rest."""
+        """Uploads the records that have changed. status.json goes last, so whoever reads `finished` finds the rest."""
         with self._uploading:
             paths = [*self.path.glob("*"), *self.path.glob("tensorboard/*"), *self.path.glob("eval*/*")]
             names = [
@@ -129,7 +129,7 @@ class BucketFolder(RunFolder):
                 self._upload(name)
 
     def _write(self, snapshot: Checkpoint, is_best: bool) -> None:
-        """last.pt is what a resume takes, so it goes last. Each object is whole or as it was."""
+        """Writes a checkpoint and uploads it. last.pt goes last, since it is what a resume starts from."""
         super()._write(snapshot, is_best)
         self._upload_logs()
         for name in _CHECKPOINTS:
@@ -178,7 +178,7 @@ def run_folder(output: str | Path, lock_patience: float = 0) -> RunFolder:
 
 
 def copy_of_logs(address: str, folder: Path) -> Path:
-    """Each as it is at one moment, since the run may be going."""
+    """Downloads the records of a run in a bucket, which may still be training, into a new local folder."""
     store, key = locate(address)
     folder.mkdir()
     for name in (METRICS, STARTS, STATUS, "config.yaml", "confusion.json", "mistakes.json"):

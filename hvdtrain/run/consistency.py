@@ -1,4 +1,4 @@
-"""What must hold before a run starts, resumes or saves: the same data and model everywhere, and finite weights."""
+"""Checks that all workers have the same data and the same finite weights, and that a checkpoint fits the run."""
 
 import contextlib
 import zlib
@@ -20,23 +20,29 @@ DIVERGED = (
 
 
 def require_sound(models: Sequence[nn.Module], step: int, team: Team) -> None:
-    """Buffers that training does not change, such as attention masks, may be infinite on purpose."""
+    """Refuses to go on if a trained weight or a BatchNorm statistic is not finite, or the workers' weights differ.
+
+    Other buffers are not checked, since some, such as attention masks, are infinite on purpose.
+    """
     checksum = 0
     with team.guard():
         for model in models:
             learns = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
             for name, live in model.state_dict().items():
                 is_statistic = name.endswith(("running_mean", "running_var"))
-                x = live.cpu().contiguous() if name in learns or is_statistic else None
-                if x is not None and (learns.get(name) or is_statistic) and not x.isfinite().all():
-                    raise HvdtrainError(f"{name} is no longer finite at step {step}. {DIVERGED}")
-                if x is not None and name in learns and x.numel():
-                    checksum = zlib.crc32(x.view(-1).view(torch.uint8).numpy().data, checksum)
                 heartbeat.beat()
+                if not (name in learns or is_statistic):
+                    continue
+                values = live.cpu().contiguous()
+                if (learns.get(name) or is_statistic) and not values.isfinite().all():
+                    raise HvdtrainError(f"{name} is no longer finite at step {step}. {DIVERGED}")
+                if name in learns and values.numel():
+                    checksum = zlib.crc32(values.view(-1).view(torch.uint8).numpy().data, checksum)
     checksums = team.gather(checksum)
-    if strays := [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]:
+    differing = [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]
+    if differing:
         team.fail_together(
-            f"At step {step}, worker {strays[0]}'s parameters differ from worker 0's, so nothing "
+            f"At step {step}, worker {differing[0]}'s parameters differ from worker 0's, so nothing "
             "was saved. Code that changes parameters on some workers only, or faulty hardware, causes this. "
             "Run the same command again to resume from the last checkpoint.",
             HvdtrainError,
@@ -44,6 +50,7 @@ def require_sound(models: Sequence[nn.Module], step: int, team: Team) -> None:
 
 
 def agreed_data(fingerprints: Callable[[], Fingerprints], team: Team) -> Fingerprints:
+    """Returns the fingerprint of each split, after checking that all workers have the same data."""
     everyones = team.gather(team.each(fingerprints))
     for rank, theirs in enumerate(everyones):
         for name, first in everyones[0].items():
@@ -54,8 +61,10 @@ def agreed_data(fingerprints: Callable[[], Fingerprints], team: Team) -> Fingerp
 
 
 def require_same_run(saved: Mapping[str, str | None], present: Mapping[str, str | None], folder: object) -> None:
+    """Refuses a resume with other data, another optimizer or the like. Only the test data may change."""
     for name in {**present, **saved}:
-        if (then := saved.get(name)) != (now := present.get(name)) and name != "test data":
+        then, now = saved.get(name), present.get(name)
+        if then != now and name != "test data":
             raise InputError(
                 f"{folder} holds a run with other {name} ({then or 'none'}, and now {now or 'none'}). "
                 "Give it its own again to resume, or use another --output."
@@ -64,7 +73,7 @@ def require_same_run(saved: Mapping[str, str | None], present: Mapping[str, str 
 
 @contextlib.contextmanager
 def explaining_misfit(run: object) -> Iterator[None]:
-    """Around the loading of a saved state."""
+    """Turns the error from loading a checkpoint into another model or optimizer into a message with a remedy."""
     try:
         yield
     except (RuntimeError, ValueError) as error:

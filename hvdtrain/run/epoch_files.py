@@ -1,4 +1,4 @@
-"""--checkpoint-format: a file for each epoch, as Horovod's ImageNet example keeps them and resumes from them."""
+"""Implements --checkpoint-format: one file for each epoch, as Horovod's ImageNet example writes and resumes them."""
 
 import contextlib
 import os
@@ -15,13 +15,13 @@ from hvdtrain.system import files
 
 
 def default_folder(pattern: str) -> Path:
-    """Always the same for one pattern, because there the same command resumes."""
+    """Derives a run's folder from its --checkpoint-format, so that repeating the command resumes the run."""
     stem = re.sub(r"[-_.]?\{epoch[^}]*\}", "", pattern)
     return Path(stem).with_name(f"{Path(stem).name.partition('.')[0] or 'checkpoint'}-run")
 
 
 def write(pattern: str, snapshot: Checkpoint) -> None:
-    """Never replaces a file: it may be the old script's, or that of an epoch that has been done again."""
+    """Saves an epoch's checkpoint under its own name. A file that is already there is never replaced."""
     path = Path(pattern.format(epoch=snapshot["epoch"]))
     if not os.path.lexists(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,12 +54,13 @@ def _is_of_another_run(path: Path, snapshot: Checkpoint) -> bool:
 
 
 def latest(pattern: str, epochs: int) -> tuple[int, Path] | None:
+    """Returns the number and the path of the last epoch that has a file, or None if none has."""
     paths = ((epoch, Path(pattern.format(epoch=epoch))) for epoch in range(epochs, 0, -1))
     return next(((epoch, path) for epoch, path in paths if path.exists()), None)
 
 
 def adopt(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """Takes the weights and SGD's momentum from the old script's file."""
+    """Loads the weights and SGD's momentum from a checkpoint that Horovod's ImageNet example has written."""
     content = weights.load_file(path)
     if not isinstance(content, dict) or "format_version" in content or "model" not in content:
         raise InputError(f"{path} belongs to another run. Give that run's --output, or another --checkpoint-format.")
@@ -70,9 +71,11 @@ def adopt(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) 
             f"{path} does not fit this model. Horovod's example always has --arch resnet50 --num-classes 1000; "
             "give those to resume it, or another --checkpoint-format."
         ) from None
+    if not isinstance(optimizer, torch.optim.SGD):
+        return
     states = content.get("optimizer", {}).get("state", {})
     has_momentum = {p for group in optimizer.param_groups if group.get("momentum") for p in group["params"]}
-    for number, parameter in enumerate(model.parameters() if isinstance(optimizer, torch.optim.SGD) else ()):
+    for number, parameter in enumerate(model.parameters()):
         theirs = states.get(number, {}).get("momentum_buffer")
         if theirs is not None and parameter in has_momentum and theirs.shape == parameter.shape:
             optimizer.state[parameter]["momentum_buffer"] = torch.empty_like(parameter).copy_(theirs)

@@ -1,6 +1,6 @@
-"""Refuses sizes that cannot fit in memory, before the kernel's killer does so without a word.
+"""Refuses a model or a batch that cannot fit in memory, before the kernel kills the process without a message.
 
-Each figure is a lower bound, from the model on the `meta` device, and is worked out only for sizes that could matter.
+Each estimate is a lower bound, from the model on the `meta` device, and is made only for sizes that could matter.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ def _on_meta(build: Callable[[], nn.Module]) -> nn.Module | None:
 
 
 def _activation_bytes(model: nn.Module, side: int, *, training: bool) -> int:
-    """For one image: all that is kept for the backward pass, or else the largest single result."""
+    """Estimates one image's activations: all that the backward pass needs, or in evaluation the largest one."""
     sizes: dict[object, int] = {}
     weights = {parameter.untyped_storage() for parameter in model.parameters()}
 
@@ -52,7 +52,8 @@ def require_room(
         limits.require_memory(weights * (2 if data.train else 1), what, "Lower --num-classes.", on_device)
     for split in filter(None, (data.train, data.val)):
         training = split is data.train
-        side, (flag, size) = (training and config.train_size) or config.image_size, _batch(config, training=training)
+        side = config.train_size if training and config.train_size else config.image_size
+        flag, size = _batch(config, training=training)
         assert side
         images = min(size, len(split))
         if images * side**2 * _BYTES_FOR_A_PIXEL <= on_device or (training and config.adaptive_batch):
@@ -72,6 +73,6 @@ def _batch(config: TrainConfig, *, training: bool) -> tuple[str, int]:
 
 
 def _saving(config: TrainConfig, device: torch.device) -> int:
-    """Half precision and compiling may each halve what is kept."""
+    """Returns by what factor activations may shrink, since half precision and compiling can each halve them."""
     is_half = config.precision in ("bf16", "fp16") or (device.type == "cuda" and config.precision == "auto")
-    return 2 ** (is_half + config.compile)
+    return (2 if is_half else 1) * (2 if config.compile else 1)

@@ -1,4 +1,4 @@
-"""A run's folder, as rank 0 owns it: the lock, the settings, the status, and checkpoints in the background."""
+"""Manages a run's folder on rank 0: its lock, its config.yaml and status.json, and writing checkpoints."""
 
 import contextlib
 import errno
@@ -34,19 +34,21 @@ from hvdtrain.system.notices import Notices
 from hvdtrain.system.resources import return_freed_memory
 from hvdtrain.system.terminal import say
 
-_ended_runs = 0  # of this process, with no --output
+_ended_runs = 0  # how many runs without --output this process has ended
 
 
 def next_default_path() -> None:
-    """A script may train several times. After a restart it finds its runs again, by counting."""
+    """Moves on to the next default folder name, so that each run of a script that trains several has its own."""
     global _ended_runs
     _ended_runs += 1
 
 
 def default_path(arch: str, group: str, resumes: TrainConfig | None = None, *, claims: bool = True) -> Path:
-    """With `resumes`, it is the same again when a scheduler restarts that run."""
+    """Names the folder of a run without --output. Given the run's config, a job restarted by Slurm gets the same."""
     job = launcher.job_name() if resumes else None
-    which = f"{job}{f'-{_ended_runs + 1}' * bool(_ended_runs)}" if job else time.strftime("%Y%m%d-%H%M%S")
+    which = job or time.strftime("%Y%m%d-%H%M%S")
+    if job and _ended_runs:
+        which += f"-{_ended_runs + 1}"
     path = first = Path("runs", re.sub(r"[^\w.]+", "-", f"{arch}-{which}{group}"))
     if job and resumes:
         return _claimed(path, resumes, claims) if job.startswith("slurm") else path
@@ -69,9 +71,10 @@ def new_default_folder(arch: str, group: str) -> Path:
 
 
 def _claimed(path: Path, config: TrainConfig, claims: bool) -> Path:
-    """One Slurm job id covers all steps of an allocation, and a step that is tried again has another number.
+    """Tells apart the runs of one Slurm allocation, which share its job id, by their program and their settings.
 
-    So the program and its settings tell runs apart. The first to ask has the plain name.
+    The first run gets the plain name, and each other one a hash after it. The step's number would not do, since it
+    changes when a step is tried again.
     """
     chosen = {
         name: value
@@ -95,7 +98,7 @@ def status_of(state: str, exit_code: int | None, progress: Progress, message: st
 
 
 class RunFolder:
-    """Nothing is created before `begin`, so that a mistyped flag leaves no empty run behind."""
+    """A run's folder on a disk. Nothing is created before `begin`, so a mistyped flag leaves no empty run behind."""
 
     def __init__(self, path: Path, *, shown: Address | None = None, lock_patience: float = 0) -> None:
         self.path = path
@@ -110,6 +113,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def disk_errors(self, kind: type[HvdtrainError] = HvdtrainError) -> Iterator[None]:
+        """Turns an OSError inside the block into a message that names the folder and a remedy."""
         try:
             yield
         except OSError as error:
@@ -124,7 +128,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Surrounds each write of a running job, which must still own the folder."""
+        """Checks that this job still owns the folder before the block writes to it, and explains any disk error."""
         with self.disk_errors():
             self._lock.confirm()
             yield
@@ -137,11 +141,11 @@ class RunFolder:
         return self.path.is_dir()
 
     def publish(self) -> None:
-        """Makes the logs and the status visible under --output, if they are written elsewhere."""
+        """Uploads the logs and the status now, if --output is an address. A folder on a disk needs nothing."""
 
     @heartbeat.doing("working", "reading the checkpoint")
     def latest(self, notices: Notices) -> Checkpoint | None:
-        """Takes the folder, if there is one, and reads what it can resume from."""
+        """Locks the folder if it exists, and returns its newest undamaged checkpoint, or None for a new run."""
         self._is_new = True
         if not self._exists():
             return None
@@ -201,7 +205,7 @@ class RunFolder:
             return self.path / self._unused_name("eval") if self._files.has_training() else self.path
 
     def _make_room(self) -> None:
-        """Looks again, since the folder may not have existed when `latest` looked, and a start can take long."""
+        """Sets aside a folder's earlier records for a new run, and refuses if another job has just saved there."""
         if self._files.present(CHECKPOINTS):
             raise InputError(
                 f"Another job has saved a run in {self.shown} while this one was starting. "
@@ -218,7 +222,7 @@ class RunFolder:
             (self.path / name).unlink()
 
     def _prepare_to_resume(self, step: int) -> None:
-        """A resume drops the records after its checkpoint. They are kept if they are more than a kill's lost steps."""
+        """Keeps copies of what a resume would lose: damaged checkpoints, and logs that go far beyond the good one."""
         is_behind = bool(self._damaged) or self._files.last_saved_step() > step
         if (is_behind or not self._files.has_training()) and self._files.present(RECORDS):
             self._keep_records(self._files.present([CONFIG, *RECORDS]))
@@ -250,7 +254,7 @@ class RunFolder:
         return os.path.lexists(self.path / name)
 
     def _unshare_logs(self) -> None:
-        """Logs are changed in place. In a folder that was copied with links, that would change the original's."""
+        """Replaces logs that are links by copies, so that appending to them cannot change another folder's logs."""
         for path in (self.path / METRICS, self.path / STARTS):
             if path.exists() and (path.is_symlink() or path.stat().st_nlink > 1):
                 with path.open("rb") as shared, files.replacing(path) as own:
@@ -274,7 +278,7 @@ class RunFolder:
             files.write_text(self.path / STATUS, json.dumps(status, indent=2) + "\n")
 
     def save(self, snapshot: Checkpoint, *, is_best: bool) -> None:
-        """Starts writing. The snapshot must not change afterwards."""
+        """Starts writing a checkpoint in the background. The snapshot must not change afterwards."""
         self.finish_saving()
         self._writing = self._writer.submit(self._write, snapshot, is_best)
 
@@ -288,12 +292,15 @@ class RunFolder:
                 epoch_files.write(pattern, snapshot)
             except (OSError, RuntimeError) as error:
                 raise HvdtrainError(
-                    f"Cannot write {pattern} ({error}). Mend that, and run the same command again."
+                    f"Cannot write {pattern} ({error}). Fix that, and run the same command again."
                 ) from None
 
     @heartbeat.doing("working", "saving a checkpoint")
     def finish_saving(self, *, wait: bool = True) -> None:
-        """Raises the error of a write that failed."""
+        """Waits for the checkpoint that is being written, and raises its error if that has failed.
+
+        Without `wait`, it only looks whether the writing has ended.
+        """
         if self._writing and (wait or self._writing.done()):
             writing, self._writing = self._writing, None
             writing.result()

@@ -1,4 +1,4 @@
-"""Tells whether a finished run has learnt anything, so that its summary does not advise speeding up a failure."""
+"""Tells whether a finished run has learnt anything, so that its summary can point out a failure."""
 
 import math
 from collections import deque
@@ -13,6 +13,8 @@ _JUDGED_IMAGES = 512  # without a validation set, at least so many of the last t
 
 
 class Score(NamedTuple):
+    """An accuracy that a run has reached, beside what guessing would reach on the same images."""
+
     name: str
     value: float  # a share, from 0 to 1
     chance: float  # what a model gets that does not look at the images
@@ -20,7 +22,7 @@ class Score(NamedTuple):
 
     @property
     def is_near_chance(self) -> bool:
-        """It is if luck could explain it, or if it is less than twice chance and also far from perfect."""
+        """Whether luck could explain the score, or it is both less than twice chance and far from perfect."""
         gain, room = self.value - self.chance, 1 - self.chance
         luck = 2 * math.sqrt(self.chance * room / self.images)
         return gain < min(luck, room / 2) or gain < min(self.chance, room / 5)
@@ -34,7 +36,7 @@ def _of_validation(components: Components, result: ValidationResult) -> Score | 
 
 
 class LearningCheck:
-    """Keeps the last training accuracies, by which a run without a validation set is judged."""
+    """Judges a run by its best validation or, if it has no validation set, by its last training accuracies."""
 
     def __init__(self) -> None:
         self._latest: deque[tuple[int, float]] = deque()  # images, and their top-1 as a percentage
@@ -53,7 +55,7 @@ class LearningCheck:
         return Score("last training top-1", accuracy, 1 / classes, total)
 
     def verdict(self, components: Components, result: FitResult) -> list[str]:
-        """Returns a line if the model is near chance. A run that --max-steps has cut short is not judged."""
+        """Returns a warning if the model is no better than guessing. A run cut short by --max-steps is not judged."""
         if result.step == components.config.max_steps and result.epoch < components.config.epochs:
             return []
         score = (

@@ -1,4 +1,4 @@
-"""What a run's starting weights say about their classes and their preprocessing."""
+"""Interprets what a run's starting weights say about their classes, their split and their preprocessing."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -24,7 +24,7 @@ def of_hub_model(config: TrainConfig, *, training: bool) -> Origin:
 
 
 def matched_to_classes(origin: Origin, classes: Sequence[str]) -> Origin:
-    """A hub model calls ImageNet's classes by words, which data with WordNet's ids can match only by position."""
+    """Drops a hub model's names for ImageNet's classes if the data has WordNet ids, so that they match by position."""
     is_by_position = origin.is_from_hub and are_imagenet_ids(classes) and len(classes) == len(origin.classes or ())
     return dataclasses.replace(origin, classes=None) if is_by_position and origin.classes != classes else origin
 
@@ -37,7 +37,7 @@ def held_out(origin: Origin, asked: Mapping[str, Any]) -> str:
 
 
 def unknown_preprocessing(stated: Collection[str]) -> tuple[str, ...]:
-    """Returns what we cannot know of the transforms in the user's own data set, unless their settings state it."""
+    """Lists the preprocessing settings that are unknown for a user's own data set, since they were not stated."""
     return tuple(name for name in NEEDED_PREPROCESSING if name not in stated)
 
 

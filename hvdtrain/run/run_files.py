@@ -1,4 +1,4 @@
-"""The files in a run's folder, and whose they are: a training run's, an `eval`'s, or the user's own."""
+"""Names the files in a run's folder, and tells a training run's from those of `eval` and from the user's own."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ ALL_BUT_CHECKPOINTS = (CONFIG, TRACE, *DASHBOARD_IDS, *RECORDS)
 
 
 class RunFiles:
-    """Looks at a folder and changes nothing in it. Its refusals name the folder as --output does."""
+    """Inspects the files in a run's folder, and refuses to overwrite the user's own. It changes nothing there."""
 
     def __init__(self, folder: Path, shown: Path | Address) -> None:
         self._folder, self._shown = folder, shown
@@ -45,13 +45,13 @@ class RunFiles:
         return {}
 
     def last_saved_step(self) -> int:
-        """Returns the step at which the run ended in good order, and so with a checkpoint, or else 0."""
+        """Returns the step at which status.json says that the run finished or was stopped with a checkpoint, or 0."""
         status = self.status()
         # A run that was stopped during a stall has not saved, and its message says so.
         return status["step"] if status.get("state") in ("finished", "stopped") and not status["message"] else 0
 
     def has_training(self) -> bool:
-        """Returns whether a training run has been started here."""
+        """Tells whether a training run has ever been started in this folder."""
         return bool(self.status()) or self._first_record(STARTS).keys() >= {"step", "world_size", "time"}
 
     def _has_own_metrics(self) -> bool:
@@ -74,7 +74,7 @@ class RunFiles:
         return False
 
     def require_regular(self) -> None:
-        """Refuses a folder, a pipe or a device under one of our names. Reading a pipe would never end."""
+        """Refuses a folder, a pipe or a device that has the name of a run's file. Reading a pipe would never end."""
         for name in (*ALL_BUT_CHECKPOINTS, *CHECKPOINTS):
             if os.path.exists(path := self._folder / name) and not path.is_file():
                 raise InputError(f"{self._shown / name} is not a regular file. Move it, or choose another --output.")
@@ -89,7 +89,7 @@ class RunFiles:
                 )
 
     def require_room_for_a_new_run(self) -> None:
-        """Allows the records of an `eval`, or of an attempt that died. The new run keeps a copy of those."""
+        """Refuses a folder that has the user's files under our names, or a saved run without its checkpoints."""
         if step := self.last_saved_step():
             raise InputError(
                 f"{self._shown} holds the records of a run of {step:,} steps, but not its checkpoints. "

@@ -1,4 +1,4 @@
-"""What --weights means on a resume. A run has one start, and its checkpoints go on naming that one."""
+"""Checks --weights on a resume against the file that the run first started from."""
 
 import hashlib
 import os
@@ -6,7 +6,7 @@ import os
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.errors import InputError
 from hvdtrain.system import files, heartbeat
-from hvdtrain.system.terminal import note
+from hvdtrain.system.notices import Notices
 
 
 @heartbeat.doing("working", "reading weights")
@@ -18,8 +18,8 @@ def digest(path: str | None) -> str | None:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def require_same(asked: str | None, saved: Checkpoint, folder: object) -> None:
-    """Refuses weights that the run did not start from, and names those that cannot be compared with its start."""
+def require_same(asked: str | None, saved: Checkpoint, folder: object, notices: Notices) -> None:
+    """Refuses a resume with other --weights than the run started from, and says so if the two cannot be compared."""
     if not asked:
         return
     first = saved["settings"].get("weights")
@@ -33,6 +33,8 @@ def require_same(asked: str | None, saved: Checkpoint, folder: object) -> None:
             "Leave out --weights to resume it, or choose another --output to start a new run."
         )
     if differs:  # such as another run's last.pt. The same command must still resume
-        note(f"--weights {asked} has changed since the run started from it. The run goes on from its checkpoint.")
+        notices.add(
+            f"--weights {asked} has changed since the run started from it. The run goes on from its checkpoint."
+        )
     elif not has_same_name and not (then and now):
-        note(f"--weights {asked} is not used: the run started from {first}, and goes on from its checkpoint.")
+        notices.add(f"--weights {asked} is not used: the run started from {first}, and goes on from its checkpoint.")

@@ -166,7 +166,7 @@ def _resumed_config(
     config, changes = team.each(lambda: resolve.resumed(without_weights, saved["settings"], output))
     notices.extend(changes)
     if not is_regrouped:
-        team.lead(lambda: start_weights.require_same(asked.weights, saved, output))
+        team.lead(lambda: start_weights.require_same(asked.weights, saved, output, notices))
     if "classes" in saved:  # a Trainer's checkpoint, which could name a module to import as its model
         for name in ("arch", "teacher"):
             if name not in given(asked):

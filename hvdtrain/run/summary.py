@@ -1,4 +1,4 @@
-"""A run's header and closing summary, in words."""
+"""Words the header that a run prints when it begins, and the summary that it prints when it ends."""
 
 import dataclasses
 import shlex
@@ -27,7 +27,10 @@ DEMO = "This is the demo, on generated images. For real data: --data DIR, with t
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+    """Writes a number with its noun in the singular or the plural, such as "1 class" or "1,000 classes"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}es" if noun.endswith("s") else f"{number:,} {noun}s"
 
 
 def data_and_workers(components: Components, cluster: Cluster, *, names_splits: bool = True) -> list[str]:
@@ -38,19 +41,22 @@ def data_and_workers(components: Components, cluster: Cluster, *, names_splits: 
     classes = f", {count(len(data.classes), 'class')}" if data.classes else ""
     parameters = sum(parameter.numel() for parameter in components.model.parameters())
     precision = hardware.precision if data.train else hardware.validation_precision
-    return [
-        *([DEMO] if data.is_demo else []),
+    model = f"model    {components.config.arch}, {parameters:,} parameters, {precision}"
+    if components.config.recipe and data.train:
+        model += f", recipe {components.config.recipe}"
+    if hardware.channels_last:
+        model += ", channels_last"
+    lines = [
         f"data     {data.description}: {' and '.join(sizes)} {noun}{classes}{passed_over(data)}",
-        f"model    {components.config.arch}, {parameters:,} parameters, {precision}"
-        + (f", recipe {components.config.recipe}" if components.config.recipe and data.train else "")
-        + (", channels_last" if hardware.channels_last else ""),
+        model,
         *_input(components),
         workers_line(cluster, components.prefetcher),
     ]
+    return [DEMO, *lines] if data.is_demo else lines
 
 
 def _input(components: Components) -> list[str]:
-    """Says how images are prepared. Of a user's own data set that is not known."""
+    """Returns the header's lines on preprocessing and augmentation, or none for a user's own data set."""
     config, train = components.config, components.data.train
     if isinstance(train or components.data.val, UserSplit | Stream):
         return []
@@ -106,11 +112,11 @@ def workers_line(cluster: Cluster, prefetcher: Prefetcher) -> str:
     return (
         f"workers  {cluster.size} ({cluster.engine}{', elastic' if cluster.elastic else ''}) on {hardware.name}, "
         f"each with {count(hardware.threads, 'thread')} and {count(prefetcher.processes, 'loader')}"
-    ) + "; exact" * hardware.is_exact
+    ) + ("; exact" if hardware.is_exact else "")
 
 
 def shuffle_lines(plan: Plan, split: Split | None) -> list[str]:
-    """Only where there is a choice."""
+    """Returns the header's line on shuffling, which is there only for data in shards or at an address."""
     cache = f"; a cache of {limits.shown(split.cache.limit)}" if split and split.cache else ""
     if lanes := plan.lanes:
         windows = f"{count(lanes.count, 'lane')} with windows of about {lanes.window:,} images"
@@ -136,8 +142,10 @@ def lr_line(of_run: LearningRate, head_factor: float | None = None) -> str:
     schedule = of_run.schedule
     factor = "a tenth" if schedule.decay_rate == 0.1 else f"times {schedule.decay_rate:g}"
     milestones = " ".join(f"{epoch:.4g}" for epoch in schedule.milestones[:6]) or "none"
+    if len(schedule.milestones) > 6:
+        milestones += " and so on"
     decay = {
-        "step": f"{factor} at epochs {milestones}{' and so on' * (len(schedule.milestones) > 6)}",
+        "step": f"{factor} at epochs {milestones}",
         "cosine": f"cosine to {schedule.floor:g}",
         "linear": f"linearly to {schedule.floor:g}",
         "constant": "constant",
@@ -167,14 +175,14 @@ def finished(result: FitResult, plan: Plan, seconds: float, images_per_s: float)
 
 
 def outcome(result: FitResult) -> list[str]:
-    last = f"last  {result.output / 'last.pt'}" + (f"  {scores(result.validation)}" if result.validation else "")
-    best = [f"best  {result.output / 'best.pt'}  {scores(result.best)}"] if result.best else []
-    return [
-        last,
-        *best,
-        *([f"test  {scores(result.test)}"] if result.test else []),
-        f"model_digest  {result.model_digest}",
-    ]
+    lines = [f"last  {result.output / 'last.pt'}"]
+    if result.validation:
+        lines[0] += f"  {scores(result.validation)}"
+    if result.best:
+        lines.append(f"best  {result.output / 'best.pt'}  {scores(result.best)}")
+    if result.test:
+        lines.append(f"test  {scores(result.test)}")
+    return [*lines, f"model_digest  {result.model_digest}"]
 
 
 def stopped(step: int, folder: object) -> str:

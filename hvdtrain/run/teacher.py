@@ -1,7 +1,6 @@
-"""Builds --teacher on every worker. Only rank 0 reads or downloads its weights."""
+"""Builds the frozen model that --teacher names, on every worker. Only rank 0 reads or downloads its weights."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ _STATISTICS = {"mean", "std"}
 def distillation(
     config: TrainConfig, classes: list[str], unknown: Collection[str], hardware: Hardware, team: Team
 ) -> Distillation:
-    """`unknown` names what the run does not know of its own preprocessing."""
+    """Builds the teacher for these classes. `unknown` lists the student's preprocessing settings that are not known."""
     arch, side = str(config.teacher), config.train_size or config.image_size
     assert side
 
@@ -70,8 +69,9 @@ def distillation(
 
         return Distillation(teacher, model_digest(model), part(config, DistillationSettings))
 
-    read_by_leader: Any = team.each(lambda: read() if team.is_leader else ({}, None))
-    tensors, origin = team.cluster.broadcast(read_by_leader[0]), team.gather(read_by_leader[1])[0]
+    tensors, origin = team.each(lambda: read() if team.is_leader else ({}, weights.Origin()))
+    tensors = team.cluster.broadcast(tensors)
+    origin = team.gather(origin)[0]
     return team.each(build)
 
 

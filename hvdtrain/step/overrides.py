@@ -1,4 +1,4 @@
-"""What the user hands in. Whatever is None is built from the settings."""
+"""The objects that a user passes to `Trainer` in place of those that it would build from the settings."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -27,6 +27,8 @@ _RESERVED = ("event", "step", "epoch", "time", "command", "total", "correct_top1
 
 @dataclass
 class Overrides:
+    """The user's own model, data, loss, metrics and optimizer. Whatever is None is built from the settings."""
+
     model: nn.Module | None = None
     train_data: Any = None
     val_data: Any = None
@@ -56,8 +58,10 @@ class Overrides:
 
     @property
     def has_own_data(self) -> bool:
+        """Whether the user has passed in a data set from Python."""
         return any(data is not None for data in (self.train_data, self.val_data, self.test_data))
 
     @property
     def has_data(self) -> bool:
+        """Whether the data comes from the user or from a command such as predict, and not from the settings."""
         return self.has_own_data or self.open_data is not None

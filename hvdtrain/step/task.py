@@ -1,4 +1,4 @@
-"""What is computed from a model and a batch: the outputs and the loss."""
+"""Computes a model's outputs and its loss for one batch."""
 
 import contextlib
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from hvdtrain.step.overrides import StepFunction
 
 
 def _without_column(targets: Any, scores: Tensor) -> Any:
-    """Classes of shape (N, 1) become (N,)."""
+    """Reshapes class indices of shape (N, 1) to (N,), and leaves any other targets as they are."""
     truths = true_classes(scores, targets)
     return targets if truths is None else truths
 
@@ -57,6 +57,7 @@ class Task:
         self._validation_loss = exact if loss is None else loss
 
     def mix(self, batch: Batch) -> Batch:
+        """Applies the augmentations that work on a whole batch: random erasing, mixup and CutMix."""
         for augment in self._augmentations:
             batch = augment(batch)
         return batch
@@ -66,7 +67,10 @@ class Task:
         return model(*arguments, **options)
 
     def _outputs_with_means(self, model: nn.Module, batch: Batch, means: Means | None, *, training: bool) -> Any:
-        """A model may compute the loss itself. Watching costs time, so training stops it if the first pass does not."""
+        """Runs the model while `means` watches for a loss that the model computes itself, as many of transformers' do.
+
+        Watching costs time, so training stops it if the first pass has shown no such loss.
+        """
         if not (means and self._has_own_loss and (self._model_has_loss or not training)):
             return self.outputs(model, batch)
         with means:
@@ -76,17 +80,18 @@ class Task:
         return outputs
 
     def scores(self, outputs: Any) -> Tensor | None:
-        """What accuracy is counted from."""
+        """Picks the class scores out of a model's outputs, for counting accuracy, or returns None if there are none."""
         return find_logits(outputs, self.classes)
 
     def try_out(self, model: nn.Module, batch: Batch) -> None:
+        """Runs one forward pass in the way that training will, and discards the result."""
         if self.has_own_step:
             self.loss(model, batch, training=False)
         else:
             self.outputs(model, batch)
 
     def loss(self, model: nn.Module, batch: Batch, *, training: bool, means: Means | None = None) -> tuple[Tensor, Any]:
-        """Returns the mean over the batch, and the outputs. `means` sees what the loss divides by."""
+        """Returns the batch's mean loss and the model's main output. `means` records what the loss was divided by."""
         watching = means or contextlib.nullcontext()
         if self._step is not None:
             whole = batch.inputs.whole if isinstance(batch.inputs, Collated) else (batch.inputs, batch.targets)
