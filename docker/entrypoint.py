@@ -18,11 +18,11 @@ import psutil
 MOUNTED_KEY = Path("/ssh/id_rsa")  # the name that Kubeflow's MPI operator gives it, whatever its type
 RANKS = {"HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "TORCHELASTIC_RUN_ID"}
 STOPS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1}
-LAST_WORDS = 2  # seconds for a launcher to pass on what its workers have printed
+FLUSH_SECONDS = 2  # seconds for a launcher to pass on what its workers have printed
 
 
 def adopt_key() -> None:
-    """ssh refuses a key that others can read, as a mounted one often is."""
+    """Copies the mounted ssh key to a private file, because ssh refuses a key that others can read."""
     key = Path.home() / ".ssh/job"
     key.parent.mkdir(mode=0o700, exist_ok=True)
     key.touch(mode=0o600)
@@ -44,24 +44,30 @@ def workers() -> list[psutil.Process]:
 
 
 def supervise(command: list[str]) -> int:
+    """Runs the command, passes stop signals to its workers, and returns the exit code once they have all ended."""
     requests: list[int] = []
     for number in STOPS:
         signal.signal(number, lambda number, _: requests.append(number))
     child = subprocess.Popen(command)
-    code, passed_on, quiet_since, is_child_told = None, 0, time.monotonic() - LAST_WORDS, False
+    code, passed_on, quiet_since, is_child_told = None, 0, time.monotonic() - FLUSH_SECONDS, False
     while code is None or workers():
         time.sleep(0.2)
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:  # orphans too, which become this process's children
-                code = os.waitstatus_to_exitcode(ended[1]) if ended[0] == child.pid else code
+            while True:  # reaps orphans too, which become this process's children
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                if pid == child.pid:
+                    code = os.waitstatus_to_exitcode(status)
         # Ctrl-C at a terminal has reached the command already, and must not end a shell.
         wanted = [number for number in requests if number != signal.SIGINT or not sys.stdin.isatty()]
         if wanted and (running := workers()):
-            for process in running if len(wanted) > passed_on else ():
-                with contextlib.suppress(psutil.Error):
-                    process.send_signal(wanted[-1])
+            if len(wanted) > passed_on:
+                for process in running:
+                    with contextlib.suppress(psutil.Error):
+                        process.send_signal(wanted[-1])
             passed_on, quiet_since = len(wanted), time.monotonic()
-        elif wanted and code is None and not is_child_told and time.monotonic() - quiet_since > LAST_WORDS:
+        elif wanted and code is None and not is_child_told and time.monotonic() - quiet_since > FLUSH_SECONDS:
             os.kill(child.pid, signal.SIGTERM)
             is_child_told = True
     if code and (passed_on or is_child_told):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from hvdtrain import InputError, Loop, TrainConfig, Trainer
 from hvdtrain.cli.parsing import parse_config
-from hvdtrain.config.resolve import in_vain, resolve, resumed
+from hvdtrain.config.resolve import notices_about_settings, resolve, resumed
 from hvdtrain.config.schema import part
 from hvdtrain.plan.steps import Plan, Progress
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
@@ -96,8 +96,8 @@ def test_default_milestones_keep_their_share_of_the_run_and_given_ones_stay():
 
 def test_a_warmup_that_was_asked_for_is_kept_and_named_if_it_outlasts_the_run():
     assert schedule(4, epochs=3, warmup_epochs=5).warmup == 5
-    assert "never reaches its peak" in in_vain(resolved(epochs=3, warmup_epochs=5))[0]
-    assert not in_vain(resolved(recipe="goyal", epochs=3))
+    assert "never reaches its peak" in notices_about_settings(resolved(epochs=3, warmup_epochs=5))[0]
+    assert not notices_about_settings(resolved(recipe="goyal", epochs=3))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""python predict.py MODEL IMAGE..."""
+"""Labels images with a trained model: python predict.py MODEL IMAGE..."""
 
 import sys
 

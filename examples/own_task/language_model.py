@@ -43,7 +43,7 @@ class Model(nn.Module):
 
 
 def step(model, batch):
-    """The loss, and as the outputs that metrics get, each real token's own loss."""
+    """Returns the mean loss, and each real token's own loss as the outputs for the metrics."""
     is_real = batch["labels"] != PAD
     losses = F.cross_entropy(model(batch["tokens"])[is_real], batch["labels"][is_real], reduction="none")
     return losses.mean(), losses

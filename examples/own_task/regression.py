@@ -12,7 +12,7 @@ from hvdtrain import TrainConfig, Trainer
 
 
 class Points(IterableDataset):
-    """It needs no sharding: all workers see the same points, and hvdtrain shares them out."""
+    """An IterableDataset of noisy points. It needs no sharding: hvdtrain deals its batches out to the workers."""
 
     def __iter__(self):
         for _ in range(500):

@@ -9,6 +9,7 @@ from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.redaction.output import redacting
 from hvdtrain.system.address import public, register_secrets
 
+# For each command: its module in this package, and its line of help.
 COMMANDS = {
     "train": ("train", "train a model, or resume a run (the default)"),
     "eval": ("evaluate", "score weights on the validation set"),
@@ -24,7 +25,7 @@ COMMANDS = {
 
 
 def _flag_and_value(word: str) -> tuple[str, str]:
-    """Splits --flag=value after its sign. Any other word is all value."""
+    """Splits "--flag=value" into "--flag=" and "value". A word that is no flag is returned as the value."""
     flag, sign, value = word.partition("=")
     return (flag + sign, value) if word.startswith("-") else ("", word)
 
@@ -37,9 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"hvdtrain {importlib.metadata.version('hvdtrain')}")
         return 0
     flags = {word.partition("=")[0] for word in words}
-    is_timms = "--model" in flags and words[0] not in COMMANDS  # its data comes first
+    is_timms = "--model" in flags and words[0] not in COMMANDS  # timm's script takes its data as the first word
     name = words.pop(0) if words and not words[0].startswith("-") and not is_timms else "train"
-    launcher.processes()  # noted now, since the launcher may be gone by the time that torch has loaded
+    launcher.processes()  # cached now, since the launcher may be gone by the time that torch has loaded
     try:
         register_secrets(value for _, value in given)
         if name not in COMMANDS:

@@ -1,4 +1,4 @@
-"""hvdtrain calibrate"""
+"""The `hvdtrain calibrate` command, which checks and times a cluster's workers and network."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""hvdtrain doctor"""
+"""The `hvdtrain doctor` command, which checks this machine's installation and prints a remedy for each problem."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The flags of `--dry-run`."""
+"""The flags of `hvdtrain train --dry-run`, which checks and times a run without training it."""
 
 import argparse
 import re
@@ -15,7 +15,7 @@ _OF_A_FORECAST = ("workers_per_host", "bandwidth", "calibration")
 
 
 def add_flags(parser: Parser, words: Sequence[str]) -> None:
-    """Without --dry-run, --workers is other scripts' name for --loader-workers."""
+    """Adds the dry run's flags to the parser. Without --dry-run, --workers is left to mean --loader-workers."""
     is_dry = not {"--dry-run", "--dry_run"}.isdisjoint(words)
     is_shown = "--help-all" in words or is_dry
 
@@ -32,17 +32,18 @@ def add_flags(parser: Parser, words: Sequence[str]) -> None:
 
 
 def _bandwidth(text: str) -> float:
-    """In bytes a second. A bare number is in Gbit/s, as networks are sold."""
+    """Parses a network speed such as "25Gbit/s" into bytes per second. A bare number is in Gbit/s."""
     typed = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(?:([MGT])(bits?|b|bytes?|)(?:/s|ps|E)?)?", text.strip(), re.IGNORECASE)
     is_unclear = typed and typed[3] == "b" and typed[2].islower() and not text.endswith("ps")  # gb/s may be bytes
     if not typed or is_unclear or not 0 < float(typed[1]) < 1e9:
         raise argparse.ArgumentTypeError(f"{text!r} should be a rate such as 25Gbit/s or 3GB/s")
     unit = typed[3] or ""
-    bits = 1 if unit == "B" or unit.lower().startswith("byte") else 8
-    return float(typed[1]) * 1000 ** (2 + "MGT".index((typed[2] or "G").upper())) / bits
+    per_byte = 1 if unit == "B" or unit.lower().startswith("byte") else 8
+    return float(typed[1]) * 1000 ** (2 + "MGT".index((typed[2] or "G").upper())) / per_byte
 
 
-def require_fitting(options: dict[str, Any]) -> None:
+def check_flags(options: dict[str, Any]) -> None:
+    """Refuses the flags of a forecast if they come without --dry-run --workers N, or under a launcher."""
     if options.get("workers") and launcher.size() > 1:
         raise InputError(
             "--dry-run --workers N is a forecast from one process, so run it without a launcher. "

@@ -1,4 +1,4 @@
-"""hvdtrain eval"""
+"""The `hvdtrain eval` command, which scores weights on a validation set."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""hvdtrain export"""
+"""The `hvdtrain export` command, which writes a trained model in a format for deployment."""
 
 from collections.abc import Sequence
 from pathlib import Path

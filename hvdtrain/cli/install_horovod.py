@@ -1,4 +1,4 @@
-"""hvdtrain install-horovod"""
+"""The `hvdtrain install-horovod` command, which builds Horovod for the installed PyTorch."""
 
 import argparse
 from collections.abc import Sequence

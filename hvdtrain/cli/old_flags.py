@@ -1,4 +1,4 @@
-"""Flags of the scripts that people come from. Mere spellings are declared with their setting."""
+"""Accepts flags of the Horovod example scripts that need more than an alias. Aliases are declared with each setting."""
 
 import argparse
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from hvdtrain.system.terminal import note
 
 
 def with_dashes(words: Sequence[str]) -> list[str]:
-    """Any flag may be written with underscores."""
+    """Replaces the underscores in each long flag's name with dashes, so that either spelling works."""
     parts = (word.partition("=") for word in words)
     return [(name.replace("_", "-") if name.startswith("--") else name) + sign + value for name, sign, value in parts]
 
@@ -22,7 +22,8 @@ def add(parser: argparse.ArgumentParser, names: Sequence[str]) -> None:
         parser.add_argument("--gpu-device", **hidden)
 
 
-def remark(words: Sequence[str]) -> None:
+def note_differences(words: Sequence[str]) -> None:
+    """Prints a note, on rank 0, for each flag of another script that does not mean here what it meant there."""
     used = {word.partition("=")[0] for word in with_dashes(words)}
     if launcher.rank():
         return

@@ -1,4 +1,4 @@
-"""Flags, made from the fields of `TrainConfig`, with one short message for each mistake."""
+"""Builds each command's flags from the fields of `TrainConfig`, and reports a mistake in one short message."""
 
 import argparse
 import textwrap
@@ -32,7 +32,10 @@ _HELP_OUTSIDE_TRAINING = {
 
 
 class Parser(argparse.ArgumentParser):
+    """The argument parser of one command. It raises an InputError where argparse would exit."""
+
     def __init__(self, command: str, epilog: str | None = None) -> None:
+        self._command = command
         # With abbreviations, each new flag could break someone's command line.
         super().__init__(
             prog=f"hvdtrain {command}",
@@ -56,10 +59,14 @@ class Parser(argparse.ArgumentParser):
         return vars(values)
 
     def parse_settings(self, words: Sequence[str], names: Sequence[str]) -> tuple[TrainConfig, dict[str, Any]]:
-        """The config file's settings overridden by the flags, and the command's own options."""
+        """Parses a command line with the named settings as flags, and returns the config and the command's other
+        options.
+
+        Flags override the values of a --config file.
+        """
         self.add_argument("--config", "-c", metavar="FILE", help="settings in YAML, such as a run's config.yaml")
         words, groups = old_flags.with_dashes(words), dict[str, Any]()
-        is_training = self.prog.endswith(" train")
+        is_training = self._command == "train"
         is_brief = not (is_training and "--help-all" in words)
         if is_training:
             self.add_argument("--help-all", action="help", help="show every setting")
@@ -89,8 +96,9 @@ class Parser(argparse.ArgumentParser):
             levels, notices = reading.settings(
                 theirs, flags, file=of_timm, script_name=options["defaults_of"], base=from_file
             )
-            for notice in () if launcher.rank() else notices:
-                note(notice)
+            if launcher.rank() == 0:
+                for notice in notices:
+                    note(notice)
         config = layered(levels)
         require_no_secrets(config)
         return config, options
@@ -106,7 +114,7 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
 
 
 def _add_setting(group: Any, name: str, text: str | None) -> None:
-    """`text` takes the place of the setting's own help."""
+    """Adds the flag for one setting to an argument group. `text`, if given, replaces the setting's own help."""
     field, facts = TrainConfig.model_fields[name], about(name)
     kinds = (field.annotation, *typing.get_args(field.annotation))
     options: dict[str, Any] = {"metavar": facts.metavar}
@@ -135,7 +143,7 @@ def parse_config(command: str, words: Sequence[str]) -> TrainConfig:
 
 
 def only(config: TrainConfig, names: Sequence[str]) -> TrainConfig:
-    """Without the rest of a run's config file."""
+    """Returns a config with only the named settings, which drops the rest of a run's config file."""
     return TrainConfig(**{name: value for name, value in given(config).items() if name in names})
 
 

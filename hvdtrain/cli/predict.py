@@ -1,4 +1,4 @@
-"""hvdtrain predict"""
+"""The `hvdtrain predict` command, which labels images with a trained model."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,11 +32,12 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--top-k", type=whole_number(1, 1000), default=1, metavar="N", help="classes in a row (1)")
     parser.add_argument("--embeddings", type=Path, metavar="FILE", help="also each image's features: .npz or .parquet")
     config, options = parser.parse_settings(words, _SETTINGS)
-    if not (images := options["images"] or options["flagged"]):
+    images, features = options["images"] or options["flagged"], options["embeddings"]
+    if not images:
         raise InputError("There are no images to label. Name their folder: hvdtrain predict PATH --weights FILE")
     if options["file"].suffix.lower() not in (".csv", ".jsonl"):
         raise InputError(f"--output {options['file']} should end in .csv or .jsonl.")
-    if (features := options["embeddings"]) and features.suffix.lower() not in (".npz", ".parquet"):
+    if features and features.suffix.lower() not in (".npz", ".parquet"):
         raise InputError(f"--embeddings {features} should end in .npz or .parquet.")
     config = require_weights(only(config, _SETTINGS))
     with quick_imports():

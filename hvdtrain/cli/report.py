@@ -1,4 +1,4 @@
-"""hvdtrain report"""
+"""The `hvdtrain report` command, which draws one or more runs on an HTML page."""
 
 import tempfile
 from collections.abc import Sequence

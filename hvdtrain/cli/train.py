@@ -1,4 +1,4 @@
-"""hvdtrain train"""
+"""The `hvdtrain train` command, which trains a model or resumes a run. It is the default command."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,13 +15,13 @@ def parse(words: Sequence[str]) -> tuple[TrainConfig, dict[str, Any]]:
     parser = Parser("train", _EPILOG)
     dry_run.add_flags(parser, old_flags.with_dashes(words))
     config, options = parser.parse_settings(words, settings_of("train"))
-    dry_run.require_fitting(options)
+    dry_run.check_flags(options)
     return config, options
 
 
 def main(words: Sequence[str]) -> int:
     config, options = parse(words)
-    old_flags.remark(words)
+    old_flags.note_differences(words)
     with quick_imports():
         import torch._dynamo  # noqa: F401 (any optimizer imports it)
 

@@ -1,4 +1,4 @@
-"""A run's settings: declared once, read from YAML, and resolved."""
+"""Declares a run's settings, reads them from YAML, and fills in the values that depend on others."""
 
 from hvdtrain.config.schema import TrainConfig
 

@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can have, and what is known about each setting."""
+"""The types that a setting's value can have, with their validation, and the metadata that each setting carries."""
 
 import contextlib
 import os
@@ -23,25 +23,30 @@ _TIMM_POLICY = (
 
 @dataclass(frozen=True)
 class About:
+    """A setting's metadata: its help text, its other flags, and how commands and resumes treat it."""
+
     group: str
     help: str
     metavar: str
     # On a resume: "fixed" defines the run, so a change is refused. "kept" may change, and is the run's value when it
     # is not given. "free" belongs to one launch, and is not carried over.
     resume: Literal["fixed", "kept", "free"] = "fixed"
-    on_change: str = ""  # makes it "kept", and is the notice when a resume changes it
+    on_change: str = ""  # the notice when a resume changes it; giving one implies resume="kept"
     aliases: tuple[str, ...] = ()
     old_flags: tuple[str, ...] = ()  # other scripts' spellings, which stay out of --help
-    if_bare: str = ""  # the value of its flag alone, if that needs none
-    common: bool = False  # in --help, not only in --help-all
+    if_bare: str = ""  # its value when the flag is given without one
+    common: bool = False  # shown in --help, and not only in --help-all
     in_eval: bool = False  # `hvdtrain eval` takes it too
     per_host: bool = False  # the workers of one job may differ in it
     is_input: bool = False  # a path to read, which is stored absolute
-    replaced_by: tuple[str, ...] = ()  # Trainer's arguments beside which it has no effect, or "loop"
+    replaced_by: tuple[str, ...] = ()  # it has no effect with these arguments of Trainer, or with "loop" in a Loop
 
 
 def setting(group: str, default: Any, help: str, metavar: str = "N", **about: Any) -> Any:
-    field, about = Field(default), about | ({"resume": "kept"} if "on_change" in about else {})
+    """Declares a field of `TrainConfig`, with its default and its help. The other keywords are those of `About`."""
+    if "on_change" in about:
+        about["resume"] = "kept"
+    field = Field(default)
     field.metadata.append(About(group, help, metavar, **about))
     return field
 
@@ -50,7 +55,7 @@ def _path_text(value: Any) -> Any:
     return public(os.path.expanduser(value)) if isinstance(value, str | os.PathLike) else value
 
 
-def _no_truth_value(value: Any) -> Any:
+def _not_a_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number, not true or false")
     return value
@@ -106,14 +111,15 @@ def _on_a_disk(text: str) -> str:
 def _byte_size(value: Any) -> Any:
     text = re.sub(r"(?i)(?<=\d)(\s*[KMGT]i?)$", r"\1B", str(value).strip())
     with contextlib.suppress(ValidationError):
-        if (size := int(TypeAdapter(ByteSize).validate_python(text))) >= limits.LEAST_CACHE_BYTES and "bit" not in text:
+        size = int(TypeAdapter(ByteSize).validate_python(text))
+        if size >= limits.LEAST_CACHE_BYTES and "bit" not in text:
             return size
     raise ValueError(
         f"should be a size with its unit, such as 200GB, and at least {limits.shown(limits.LEAST_CACHE_BYTES)}"
     )
 
 
-def _two(values: tuple[float, ...]) -> tuple[float, ...]:
+def _betas(values: tuple[float, ...]) -> tuple[float, ...]:
     if len(values) not in (2, 3):
         raise ValueError("should be two numbers, such as 0.9 0.999, or three for Adan")
     return values
@@ -165,16 +171,16 @@ def _at_most(limit: int) -> AfterValidator:
 
 
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_text)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_no_truth_value)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_truth_value)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_bool)]
 Side = Annotated[Count, _at_most(limits.IMAGE_SIDE)]
 Classes = Annotated[Count, _at_most(limits.CLASSES)]
 Repeats = Annotated[Count, _at_most(limits.REPEATS)]
 Loaders = Annotated[Whole, _at_most(limits.LOADERS)]
 Threads = Annotated[Count, _at_most(limits.THREADS)]
-Amount = Annotated[float, Field(ge=0), BeforeValidator(_no_truth_value)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_truth_value)]
-Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_no_truth_value)]
+Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_a_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_bool)]
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_bool)]
 Amounts = Annotated[tuple[Amount, ...], BeforeValidator(_as_list)]
 Channels = Annotated[Amounts, AfterValidator(_for_each_channel)]
 Deviations = Annotated[tuple[Positive, ...], BeforeValidator(_as_list), AfterValidator(_for_each_channel)]
@@ -184,7 +190,7 @@ Selection = Annotated[str, AfterValidator(_column_and_value)]
 DiskPath = Annotated[PathText, AfterValidator(_on_a_disk)]
 Bytes = Annotated[int, BeforeValidator(_byte_size)]
 EpochPath = Annotated[DiskPath, AfterValidator(_with_epoch)]
-Betas = Annotated[tuple[Annotated[Share, Field(lt=1)], ...], BeforeValidator(_as_list), AfterValidator(_two)]
+Betas = Annotated[tuple[Annotated[Share, Field(lt=1)], ...], BeforeValidator(_as_list), AfterValidator(_betas)]
 Chance = Annotated[Share, Field(lt=1)]
 Factor = Annotated[Share, Field(gt=0)]
 Policy = Annotated[str, AfterValidator(_policy)]

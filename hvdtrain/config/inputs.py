@@ -1,4 +1,4 @@
-"""The files and folders that a command's settings tell it to read."""
+"""Lists the files and folders that a command's settings tell it to read."""
 
 from hvdtrain.config.schema import TrainConfig, about
 

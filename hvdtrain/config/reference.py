@@ -23,9 +23,12 @@ def _row(name: str) -> str:
     choices = next((typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is typing.Literal), ())
     value = "" if bool in kinds else f" {'|'.join(choices) or facts.metavar}"
     spelling = name if facts.group == "python" else ", ".join([flag(name), *facts.aliases])
-    default = (
-        "" if field.default in (None, ()) else ("off", "on")[field.default] if bool in kinds else show(field.default)
-    )
+    if field.default in (None, ()):
+        default = ""
+    elif bool in kinds:
+        default = "on" if field.default else "off"
+    else:
+        default = show(field.default)
     cells = [f"`{spelling}{value}`", facts.help.replace("<", "&lt;"), default, _ON_RESUME[facts.resume]]
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 

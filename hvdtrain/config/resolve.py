@@ -1,4 +1,4 @@
-"""Turns the settings that were given into those of a run, new or resumed."""
+"""Completes and checks the settings that the user gave, for a new run or for a resumed one."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -36,13 +36,17 @@ _NOT_EXACT = {
 
 
 def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, own_lr: bool) -> TrainConfig:
-    """Fills in what depends on the data, the model and the worker count, so that a resume keeps it."""
+    """Returns the config with every derived value filled in, so that a resume keeps them, and refuses conflicts.
+
+    `defaults` come from the data, the model and the recipe. `own_lr` says that the user's optimizer has its own rate.
+    """
     has_ema_decay = "ema_decay" in given(config)
     fits_schedule = given(config).keys().isdisjoint(OVERRULED_BY["fit_schedule"])
     config = layered([defaults, given(config)])
-    for name, reason in _NOT_EXACT.items() if config.exact else ():
-        if not is_default(config, name):
-            raise InputError(f"--exact does not work with {flag(name)}: {reason}. Leave one of them out.")
+    if config.exact:
+        for name, reason in _NOT_EXACT.items():
+            if not is_default(config, name):
+                raise InputError(f"--exact does not work with {flag(name)}: {reason}. Leave one of them out.")
     derived: dict[str, Any] = {
         "global_batch_size": config.batch_size * workers * config.batches_per_allreduce,
         "warmup_epochs": min(5, config.epochs / 10),
@@ -76,14 +80,14 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
 
 
 def _ema_decay(config: TrainConfig) -> float:
-    """So that the average spans the same share of the run, whatever the batch and the epochs are."""
+    """Converts --ema-nominal-decay to a decay per step, so that the average spans the same share of any run."""
     assert config.ema_nominal_decay and config.global_batch_size
     moves = (1 - config.ema_nominal_decay) * config.global_batch_size * config.ema_every / config.epochs
     return max(1 - moves, sys.float_info.min) ** (1 / config.ema_every)  # not 0, which would keep no average
 
 
-def in_vain(config: TrainConfig) -> list[str]:
-    """Notices for settings that others leave without effect."""
+def notices_about_settings(config: TrainConfig) -> list[str]:
+    """Returns notices about settings that have no effect, or an unintended one, because of other settings."""
     has_rule = {
         "--loss bce": (config.loss == "bce" or config.multi_label, "bce_target_thresh", "bce_sum"),
         "--teacher": (config.teacher, "teacher_weights", "distillation", "distillation_alpha", "distillation_tau"),
@@ -110,19 +114,24 @@ def in_vain(config: TrainConfig) -> list[str]:
 
 
 def require_adaptable(config: TrainConfig) -> None:
-    """Refuses what rules out --adaptive-batch, or is in vain without it."""
-    for name in () if config.adaptive_batch else ("min_batch_size", "max_batch_size"):
-        if getattr(config, name):
-            raise InputError(f"{flag(name)} is a bound for --adaptive-batch. Add that, or use --batch-size.")
-    for name, reason in _NOT_ADAPTIVE.items() if config.adaptive_batch else ():
+    """Refuses settings that conflict with --adaptive-batch, and its bounds if it is not given."""
+    if not config.adaptive_batch:
+        for name in ("min_batch_size", "max_batch_size"):
+            if getattr(config, name):
+                raise InputError(f"{flag(name)} is a bound for --adaptive-batch. Add that, or use --batch-size.")
+        return
+    for name, reason in _NOT_ADAPTIVE.items():
         if not is_default(config, name):
             raise InputError(f"--adaptive-batch does not work with {flag(name)}: {reason}. Leave one of them out.")
-    if config.adaptive_batch and config.scheduler_interval == "step":
+    if config.scheduler_interval == "step":
         raise InputError("With adaptive_batch the number of steps is not known. Let the scheduler step each epoch.")
 
 
 def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: object) -> tuple[TrainConfig, list[str]]:
-    """The settings with which a saved run goes on, and a notice for each change. Refuses other changes."""
+    """Merges the given settings into a saved run's, and returns the result with notices about what has changed.
+
+    It raises an InputError if a setting that defines the run would change.
+    """
     before, asked = TrainConfig(**saved), given(config)
     carried = {name: value for name, value in saved.items() if about(name).resume != "free"}
     if asked.keys() & _SOURCES:
@@ -156,10 +165,13 @@ def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: object) -> tu
 
 
 def _shown(name: str, config: TrainConfig) -> str:
-    """A setting as a flag and its value, in whichever of its spellings the config uses."""
+    """Formats a setting as a flag and its value for a message, in whichever of its alternative forms the
+    config uses.
+    """
     spellings = next((names for names in ALTERNATIVES if name in names), (name,))
     for spelling in spellings:
-        if (value := getattr(config, spelling)) is not None:
+        value = getattr(config, spelling)
+        if value is not None:
             return f"{flag(spelling)} {show(value)}"
     return "its optimizer's own learning rates" if name in LR_SETTINGS else f"no {flag(name)}"
 

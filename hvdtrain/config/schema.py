@@ -1,4 +1,4 @@
-"""Every setting, once. Flags, help, YAML keys, Python names and the rules for a resume all come from `TrainConfig`."""
+"""Declares every setting once. Flags, help, YAML keys, Python names and resume rules all come from `TrainConfig`."""
 
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -27,11 +27,11 @@ _preprocessing = partial(setting, "preprocessing", in_eval=True)
 _location = partial(_data, None, resume="kept", per_host=True, is_input=True)
 _output = partial(setting, "output", resume="kept")
 
-# Each of these says one thing in several ways, so a level of settings may hold only one of them.
+# The settings in each of these tuples state one value in different ways, so a config may hold only one of them.
 LR_SETTINGS = ("lr_per_256", "base_lr", "lr")
 ALTERNATIVES = (LR_SETTINGS, ("warmup_start_lr", "warmup_start_factor"))
-# Each key adjusts or replaces the settings beside it. Whoever gives one of those means it as it stands, so the key of
-# an earlier level is dropped.
+# Each key adjusts the settings that are listed with it. A user who gives one of those means it literally, so the key's
+# value from an earlier level, such as a recipe, is dropped.
 OVERRULED_BY = {
     "milestones_of": ("milestones",),
     "fit_schedule": ("warmup_epochs", "warmup_prefix", "sched_on_updates"),
@@ -39,7 +39,7 @@ OVERRULED_BY = {
 
 
 class TrainConfig(BaseModel):
-    """A run's settings. A field is its flag with underscores; None means "work it out"."""
+    """All the settings of a run. Each field is also a flag, with dashes for underscores. None means automatic."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -83,30 +83,31 @@ class TrainConfig(BaseModel):
         "PX", common=True)
     resize_size: kinds.Side | None = _preprocessing(None, "the short side before validation's crop "
         "(image size / 0.875)", "PX")
-    squash: bool = _preprocessing(False, "validation resizes both sides to that")
-    interpolation: Literal["bilinear", "bicubic"] = _preprocessing("bilinear", "for resizing")
+    squash: bool = _preprocessing(False, "validation resizes both sides to --resize-size, not only the short one")
+    interpolation: Literal["bilinear", "bicubic"] = _preprocessing("bilinear", "how images are resized")
     mean: kinds.Channels = _preprocessing((0.485, 0.456, 0.406), "subtracted from each channel", "X")
-    std: kinds.Deviations = _preprocessing((0.229, 0.224, 0.225), "divides each channel", "X")
+    std: kinds.Deviations = _preprocessing((0.229, 0.224, 0.225), "each channel is then divided by this", "X")
     pixel_range: kinds.PixelRange | None = _preprocessing(None, "black and white in images of more than 8 bits, such "
         "as 0 4095 (from a sample)", "X", on_change="images of more than 8 bits will look different")
 
     min_crop_area: Share = _augmentation(0.08, "the least share of an image in a random crop", "X")
     train_size: kinds.Side | None = _of_loaders(None, "the side of a training crop (image size)", "PX")
-    start_size: kinds.Side | None = _of_loaders(None, "the side that crops grow from", "PX")
-    grow_between: kinds.Stretch = _augmentation((0.7, 0.8), "when they grow, as shares of the run", "X")
+    start_size: kinds.Side | None = _of_loaders(None, "progressive resizing: the side of the first epochs' crops", "PX")
+    grow_between: kinds.Stretch = _augmentation((0.7, 0.8), "when crops grow from --start-size, as shares of the run",
+        "X")
     train_interpolation: Literal["bilinear", "bicubic", "random"] | None = _of_loaders(None,
-        "for training crops (the same as validation's)")
-    shrink_turned_jpegs: bool = _augmentation(True, "libjpeg shrinks large photos as it decodes them even if they must "
-        "be turned, which is faster (yes, but not in runs of 0.2.0)")
+        "how training crops are resized (the same as validation's)")
+    shrink_turned_jpegs: bool = _augmentation(True, "decode large JPEG photos at a reduced size even if they must be "
+        "rotated, which is faster (yes, but not in runs of 0.2.0)")
     hflip: Share | None = _of_loaders(None, "the chance of a flip from left to right (0.5, but 0 for small images)",
         "X")
     vflip: Share = _of_loaders(0.0, "the chance of a flip upside down", "X")
     color_jitter: Amount = _of_loaders(0.0, "how far brightness, contrast and saturation change", "X")
     auto_augment: kinds.Policy = _of_loaders("none", "torchvision's trivial, rand, imagenet or augmix; or timm's, "
         "such as rand-m9-mstd0.5-inc1", "POLICY")
-    rand_magnitude: Annotated[Whole, Field(le=30)] = _augmentation(9, "the strength of `rand`, up to 30")
+    rand_magnitude: Annotated[Whole, Field(le=30)] = _augmentation(9, "the strength of --auto-augment rand, up to 30")
     random_erase: Share = _of_loaders(0.0, "the chance of erasing a rectangle", "X")
-    erase_mode: Literal["mean", "pixel"] = _of_loaders("mean", "fill it with the mean colour, or with random pixels")
+    erase_mode: Literal["mean", "pixel"] = _of_loaders("mean", "erase to the mean colour, or to random pixels")
     erase_count: Annotated[Count, Field(le=100)] = _of_loaders(1, "the most rectangles of random pixels in an image")
     mixup_alpha: Amount = _augmentation(0.0, "mixup's alpha", "X")
     cutmix_alpha: Amount = _augmentation(0.0, "CutMix's alpha", "X")
@@ -115,14 +116,14 @@ class TrainConfig(BaseModel):
     repeats: kinds.Repeats = _augmentation(1, "augmented copies of each image in a step")
 
     loss: Literal["ce", "bce"] = _loss("ce", "cross-entropy, or binary cross-entropy for each class")
-    label_smoothing: Share = _loss(0.0, "in the training loss", "X", replaced_by=("loss", "step"))
+    label_smoothing: Share = _loss(0.0, "label smoothing in the training loss", "X", replaced_by=("loss", "step"))
     class_weights: PathText | None = _loss(None, "balanced, or a file with a class and its weight on each line",
         "balanced|FILE", resume="kept", per_host=True, is_input=True)
     bce_target_thresh: kinds.Chance | None = _loss(None, "mixed targets above this become 1, and the rest 0", "X")
     bce_sum: bool = _loss(False, "sum the binary loss over the classes, in place of its mean")
     teacher: str | None = _loss(None, "distil from this frozen model, named as for --arch", "NAME",
         replaced_by=("step", "loop"))
-    teacher_weights: PathText | None = _loss(None, "its weights (the published ones)", "FILE", resume="kept",
+    teacher_weights: PathText | None = _loss(None, "the teacher's weights (the published ones)", "FILE", resume="kept",
         per_host=True, is_input=True, replaced_by=("step", "loop"))
     distillation: Literal["hard", "soft"] = _loss("hard", "learn the teacher's answers, or its probabilities",
         replaced_by=("step", "loop"))
@@ -143,7 +144,7 @@ class TrainConfig(BaseModel):
     new_head: bool = _model(False, "start the classifier afresh, even if the weights have one")
     freeze_backbone: bool = _model(False, "train the classifier alone")
     zero_init_residual: bool = _model(False, "start each residual block's last scale at zero")
-    head_init_std: Amount | None = _model(None, "the deviation of the classifier's first weights", "X")
+    head_init_std: Amount | None = _model(None, "the standard deviation of the classifier's initial weights", "X")
 
     batch_size: Count = _batch(32, "images in a micro-batch", in_eval=True, common=True, aliases=("--bs", "-b"),
         on_change="the global batch stays, but BatchNorm and dropout see other micro-batches")
@@ -154,36 +155,40 @@ class TrainConfig(BaseModel):
         in_eval=True)
     adaptive_batch: Count | None = _batch(None, "let the global batch grow up to this, as the gradient's noise allows",
         "MAX")
-    min_batch_size: Count | None = _batch(None, "the smallest micro-batch that it may choose (16)", resume="kept")
-    max_batch_size: Count | None = _batch(None, "the largest; beyond it, workers accumulate (what fits)", resume="kept")
+    min_batch_size: Count | None = _batch(None, "the smallest micro-batch that --adaptive-batch may choose (16)",
+        resume="kept")
+    max_batch_size: Count | None = _batch(None, "the largest micro-batch that --adaptive-batch may choose (what fits)",
+        resume="kept")
     drop_last: bool = _batch(False, "leave out each epoch's short last step")
 
     epochs: Count = _schedule(90, "passes over the training set", common=True,
         on_change="the run ends elsewhere, and a decay that follows its length is stretched to fit from here on")
     max_steps: Count | None = _schedule(None, "validate, save and stop after this many updates", resume="free",
         common=True)
-    lr_per_256: Amount | None = _schedule(None, "peak = this x global batch / 256 (0.1 for sgd)", "X")
-    base_lr: Amount | None = _schedule(None, "peak = this x global batch / batch size", "X")
+    lr_per_256: Amount | None = _schedule(None, "peak learning rate = this x global batch / 256 (0.1 for sgd)", "X")
+    base_lr: Amount | None = _schedule(None, "peak learning rate = this x global batch / batch size", "X")
     lr: Amount | None = _schedule(None, "the peak learning rate itself", "X", common=True,
         old_flags=("--learning-rate",))
-    lr_scaling: Literal["linear", "sqrt"] = _schedule("linear", "sqrt takes the root of those two ratios")
+    lr_scaling: Literal["linear", "sqrt"] = _schedule("linear", "sqrt scales --lr-per-256 and --base-lr by the square "
+        "root of the batch ratio")
     warmup_epochs: Amount | None = _schedule(None, "length of the linear warmup (5, or a tenth of a short run)", "X",
         old_flags=("--num-warmup-epochs", "-we"))
     warmup_start_lr: Amount | None = _schedule(None, "the first learning rate (peak x batch size / global batch)", "X")
-    warmup_start_factor: Share | None = _schedule(None, "the same, as a share of the peak", "X")
-    schedule: Literal["step", "cosine", "linear", "constant"] = _schedule("step", "the decay", common=True,
+    warmup_start_factor: Share | None = _schedule(None, "the first learning rate, as a share of the peak", "X")
+    schedule: Literal["step", "cosine", "linear", "constant"] = _schedule("step", "how the rate decays", common=True,
         replaced_by=("scheduler",))
     milestones: kinds.Amounts = _schedule((30, 60, 80), "epochs at which `step` lowers the learning rate",
         "EPOCH", replaced_by=("scheduler",))
     milestones_of: Count | None = _schedule(None, "the length of run that the milestones are meant for; in another "
         "they move in proportion (90, unless --milestones is given)", "EPOCHS")
-    decay_rate: kinds.Factor = _schedule(0.1, "what it multiplies the rate by", "X", replaced_by=("scheduler",))
-    min_lr: Amount = _schedule(0.0, "where the decay ends", "X", replaced_by=("scheduler",))
-    warmup_prefix: bool = _schedule(True, "the cosine or line begins after the warmup, not at epoch 0 (yes)",
+    decay_rate: kinds.Factor = _schedule(0.1, "each milestone multiplies the learning rate by this", "X",
+        replaced_by=("scheduler",))
+    min_lr: Amount = _schedule(0.0, "the learning rate at which the decay ends", "X", replaced_by=("scheduler",))
+    warmup_prefix: bool = _schedule(True, "a cosine or linear decay begins after the warmup, not at epoch 0 (yes)",
         replaced_by=("scheduler",))
     sched_on_updates: bool = _schedule(True, "the learning rate changes every step, not every epoch (yes)")
     fit_schedule: bool | None = _schedule(None, "shorten the warmup and finish the decay where a run is too short for "
-        "them (yes, unless --warmup-epochs or one of the two settings above is given)")
+        "them (yes, unless --warmup-epochs, --warmup-prefix or --sched-on-updates is given)")
     scheduler_interval: Literal["epoch", "step"] = _python("epoch", "how often scheduler= steps")
     streams: Literal["auto", "shared", "own"] = _python("auto", "whether workers see one IterableDataset",
         resume="kept")
@@ -192,7 +197,8 @@ class TrainConfig(BaseModel):
         resume="kept", replaced_by=("loop",))
     best_metric: str | None = _schedule(None, "picks best.pt: acc1, acc5, balanced_acc, macro_f1, loss or your own; "
         "with --multi-label mAP, micro_f1, macro_f1 or loss (acc1, or mAP)", "NAME")
-    best_mode: Literal["max", "min"] | None = _schedule(None, "which way is better (min for loss, else max)")
+    best_mode: Literal["max", "min"] | None = _schedule(None, "whether a higher or a lower --best-metric is better "
+        "(min for loss, else max)")
     seed: Whole = _schedule(0, "decides weights, order, augmentation and dropout",
         old_flags=("--seed-num", "-seed"))
 
@@ -200,21 +206,23 @@ class TrainConfig(BaseModel):
     momentum: Share = _optimizer(0.9, "momentum, or Adam's first beta", "X")
     nesterov: bool = _of_built_in(False, "Nesterov's momentum, for sgd and lars")
     opt_betas: kinds.Betas | None = _of_built_in(None, "the betas of Adam and its like (the optimizer's own)", "X")
-    opt_eps: Positive | None = _of_built_in(None, "their epsilon (the optimizer's own)", "X")
+    opt_eps: Positive | None = _of_built_in(None, "the epsilon of Adam and its like (the optimizer's own)", "X")
     opt_kwargs: kinds.Keywords = _of_built_in((), "more arguments for the optimizer", "NAME=VALUE")
     layer_decay: kinds.Factor | None = _of_built_in(None, "a layer's learning rate is this times the next one's", "X")
     head_lr_factor: Positive | None = _of_built_in(None, "the classifier's learning rate is this times the peak", "X")
     weight_decay: Amount = _optimizer(1e-4, "the weight decay", "X", old_flags=("--wd",))
     weight_decay_on: Literal["all", "matrices"] = _of_built_in("all", "matrices spares norms, biases, other vectors "
         "and what the model's no_weight_decay() names, as timm does")
-    norm_weight_decay: Amount | None = _of_built_in(None, "for normalisation layers (the same)", "X")
-    bias_weight_decay: Amount | None = _of_built_in(None, "for other layers' biases (the same)", "X")
-    transformer_embedding_decay: Amount | None = _of_built_in(None, "for torchvision's class tokens and position "
-        "tables (the same)", "X")
+    norm_weight_decay: Amount | None = _of_built_in(None, "the weight decay of normalisation layers (--weight-decay)",
+        "X")
+    bias_weight_decay: Amount | None = _of_built_in(None, "the weight decay of other layers' biases (--weight-decay)",
+        "X")
+    transformer_embedding_decay: Amount | None = _of_built_in(None, "the weight decay of torchvision's class tokens "
+        "and position tables (--weight-decay)", "X")
     clip_grad_norm: Positive | None = _optimizer(None, "the largest norm of a step's gradient", "X",
         replaced_by=("loop",))
     ema_decay: Share = _optimizer(0.0, "keep an EMA of the weights, with this decay a step", "X", replaced_by=("loop",))
-    ema_nominal_decay: Share | None = _optimizer(None, "the same as torchvision's reference has it: a step's decay is "
+    ema_nominal_decay: Share | None = _optimizer(None, "keep an EMA as torchvision's reference does: a step's decay is "
         "about 1 - (1 - this) x global batch / epochs", "X", replaced_by=("loop",))
     ema_every: Count = _optimizer(1, "steps between updates of the EMA", "STEPS")
 
@@ -251,7 +259,8 @@ class TrainConfig(BaseModel):
     stall_timeout: Amount | None = _output(None, "end the job when nothing has advanced for so long; 0 for never "
         "(1800, but not for time in your own code)", "SECONDS", resume="free", in_eval=True)
     tensorboard: bool = _output(True, "write TensorBoard's files")
-    log_dir: kinds.DiskPath | None = _output(None, "their folder (tensorboard/ in the run's)", "DIR", per_host=True)
+    log_dir: kinds.DiskPath | None = _output(None, "TensorBoard's folder (tensorboard/ in the run's)", "DIR",
+        per_host=True)
     wandb: str | None = _output(None, "log to this Weights & Biases project", "PROJECT")
     mlflow: kinds.Experiment | None = _output(None, "log to this MLflow experiment (hvdtrain)", "NAME",
         if_bare="hvdtrain")
@@ -266,21 +275,24 @@ class TrainConfig(BaseModel):
             with redacting():  # the traceback quotes the caller's line
                 raise InputError(_explain(error)) from None
         for names in ALTERNATIVES:
-            if len(given := [flag(name) for name in names if getattr(self, name) is not None]) > 1:
-                raise InputError(f"{' and '.join(given)} set the same learning rate. Give only one of them.")
+            flags = [flag(name) for name in names if getattr(self, name) is not None]
+            if len(flags) > 1:
+                raise InputError(f"{' and '.join(flags)} set the same learning rate. Give only one of them.")
 
     def replace(self, **changes: Any) -> "TrainConfig":
-        """A copy with these settings changed. None takes a setting back."""
+        """Returns a copy of the config with these settings changed. A value of None restores a setting's default."""
         return layered([{name: value for name, value in given(self).items() if name not in changes}, changes])
 
 
 def part(config: TrainConfig, kind: type[Part]) -> Part:
-    """The few values that one part needs: a NamedTuple whose fields are named after settings."""
+    """Builds a NamedTuple from the settings that its fields are named after, for code that must not see the whole
+    config.
+    """
     return kind(*(getattr(config, name) for name in kind._fields))  # type: ignore[attr-defined]
 
 
 def without_effect(config: TrainConfig, replacement: str) -> list[str]:
-    """The flags that were set in vain."""
+    """Returns the flags that were set but have no effect beside one of Trainer's arguments, or in a Loop for "loop"."""
     names = (name for name in TrainConfig.model_fields if replacement in about(name).replaced_by)
     return [flag(name) for name in names if not is_default(config, name)]
 
@@ -298,12 +310,12 @@ def is_default(config: TrainConfig, name: str) -> bool:
 
 
 def given(config: TrainConfig) -> dict[str, Any]:
-    """The settings that someone chose, as opposed to defaults."""
+    """Returns the settings that were set explicitly, without those that only have their defaults."""
     return config.model_dump(exclude_unset=True, exclude_none=True)
 
 
 def layered(levels: Iterable[Mapping[str, Any]]) -> TrainConfig:
-    """Later levels win. One that sets a learning rate also overrides its other spellings."""
+    """Merges dicts of settings into a config, where later ones win. Setting a learning rate drops its other forms."""
     merged: dict[str, Any] = {}
     for level in levels:
         chosen = {name: value for name, value in level.items() if value is not None}
@@ -322,6 +334,7 @@ def _explain(error: ValidationError) -> str:
     name = str(first["loc"][0])
     if first["type"] == "extra_forbidden":
         return f"There is no setting called {name}.{did_you_mean(name, TrainConfig.model_fields)}"
-    given = redacted_value(first["input"])  # before it is shortened, since half of a secret cannot be found
+    # Masked before it is shortened, since half of a secret could not be recognised.
+    given = redacted_value(first["input"])
     reason = first["msg"].removeprefix("Input ").removeprefix("Value error, ").split(", unable")[0]
     return f"{flag(name)} is {reprlib.repr(given)}, but {reason[0].lower()}{reason[1:]}."

@@ -6,7 +6,10 @@ from hvdtrain.redaction.text import redacted_value, remember_environment
 
 
 def require_no_secrets(config: TrainConfig) -> None:
-    """Refuses a secret in any setting but a path. The address of data or weights has already lost its own."""
+    """Refuses a config in which a setting holds a password or a token.
+
+    Paths are exempt: theirs were already taken out.
+    """
     remember_environment()
     for name, value in given(config).items():
         is_path = about(name).per_host

@@ -1,4 +1,4 @@
-"""Settings as YAML: `--config` reads what a run's config.yaml holds."""
+"""Reads settings from a `--config` YAML file, and writes them as a run's config.yaml in the same format."""
 
 from collections.abc import Collection
 from typing import Any
@@ -15,7 +15,7 @@ FORMAT_VERSION = 1
 
 
 def dump(config: TrainConfig, unknown: Collection[str] = ()) -> str:
-    """Without the folder, so that the file starts a new run unless --output says otherwise.
+    """Returns the settings as YAML, without --output, so that the file starts a new run when it is used again.
 
     The `unknown` settings are left out too: their values are defaults that the run has not used.
     """
@@ -29,10 +29,11 @@ def load(path: str) -> dict[str, Any]:
 
 def settings(entries: dict[str, Any], path: str) -> dict[str, Any]:
     chosen = {name: value for name, value in entries.items() if value is not None}
-    if "format_version" in chosen:  # a run wrote it, and would have written this setting if it had known it
+    if "format_version" in chosen:  # a run wrote this file, and lacks the setting only if it predates it
         chosen.setdefault("shrink_turned_jpegs", False)
     try:
-        if (version := chosen.pop("format_version", "1")) not in [str(n) for n in range(1, FORMAT_VERSION + 1)]:
+        version = chosen.pop("format_version", "1")
+        if version not in [str(n) for n in range(1, FORMAT_VERSION + 1)]:
             raise InputError(f"its format_version is {version}, which this hvdtrain cannot read. Upgrade hvdtrain.")
         return given(TrainConfig(**chosen))
     except InputError as error:
@@ -40,7 +41,7 @@ def settings(entries: dict[str, Any], path: str) -> dict[str, Any]:
 
 
 def read(path: str) -> dict[str, Any]:
-    """Each entry as text, a list of text, or None."""
+    """Reads a YAML config file into a dict whose values are strings, lists of strings, or None."""
     text = read_text(path, "--config", limits.CONFIG_BYTES)
     try:
         return _parse(text)
@@ -70,7 +71,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _require_shallow(text: str) -> None:
-    """The parser keeps a stack of its own, and the composer would use Python's."""
+    """Refuses deeply nested YAML before it is composed, which would overflow Python's stack."""
     depth = 0
     for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

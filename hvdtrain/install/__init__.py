@@ -1,1 +1,1 @@
-"""Builds, installs and checks Horovod. Everything here works before Horovod exists."""
+"""Builds, installs and checks Horovod. Everything here works without Horovod being installed."""

@@ -1,4 +1,4 @@
-"""Compiles the patched source into a wheel, which is kept for the next installation."""
+"""Compiles the patched Horovod source into a wheel, which is cached for the next installation."""
 
 import hashlib
 import os
@@ -24,7 +24,7 @@ _BYTES_PER_COMPILER = 2 << 30
 
 
 def _wheel_folder(tools: Toolchain) -> Path:
-    """One folder for each combination of the things that a binary depends on."""
+    """Returns the cache folder for a Horovod wheel, which differs for each torch, Python, compiler, MPI and CUDA."""
     depends_on = (
         patches.revision(),
         torch.__version__,
@@ -58,7 +58,8 @@ def _environment(tools: Toolchain, folder: Path) -> dict[str, str]:
         "HOROVOD_LOCAL_VERSION": patches.revision(),
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses Gloo's files without it
     }
-    if not (cuda := tools.cuda):
+    cuda = tools.cuda
+    if not cuda:
         return env | {"HOROVOD_WITHOUT_NVTX": "1"}
     # NCCL's wheel lacks the unversioned name that a linker looks for. The link's folder ends up on the library's
     # search path, so it must not be in /tmp, where anyone could make it again.

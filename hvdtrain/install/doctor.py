@@ -1,4 +1,4 @@
-"""The checks of `hvdtrain doctor`."""
+"""Checks torch, Horovod, MPI, the GPUs, the cores and shared memory for `hvdtrain doctor`."""
 
 import importlib.metadata
 import os
@@ -22,6 +22,8 @@ _SHARED_MEMORY = 1 << 30
 
 
 class Finding(NamedTuple):
+    """One line of `hvdtrain doctor`: what was checked, how it is, and what to do about it."""
+
     level: Literal["ok", "warning", "problem"]
     subject: str
     text: str

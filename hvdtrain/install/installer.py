@@ -1,4 +1,4 @@
-"""The steps of `hvdtrain install-horovod`."""
+"""Carries out `hvdtrain install-horovod`: it builds and installs Horovod if needed, and tests an allreduce."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from hvdtrain.system.terminal import say
 
 
 def reason_to_install(found: probe.Installed | None, *, needs_nccl: bool, force: bool) -> str | None:
-    """Why Horovod must be installed, or None if the present one is to be left alone."""
+    """Returns a sentence that says why Horovod must be installed, or None if the present one is to be left alone."""
     if found is None:
         return "Horovod is not installed."
     if found.problem:
@@ -38,16 +38,21 @@ def install(*, sdist: Path | None, gpu: bool | None, force: bool) -> None:
     found = probe.examine()
     reason = reason_to_install(found, needs_nccl=bool(gpu), force=force)
     if found and not reason:
-        _prove(found)
+        _test_allreduce(found)
         say(f"Horovod {found.version} works, with {', '.join(found.backends)}. It is left alone.")
         say("`hvdtrain doctor` shows whether it suits this machine; --force replaces it.")
         return
     say(str(reason))
     tools = toolchain.find(gpu=torch.cuda.is_available() if gpu is None else gpu)
-    backends = ["Gloo", *(["MPI"] if tools.mpi else []), *(["NCCL"] if tools.cuda else [])]
+    backends = ["Gloo"]
+    if tools.mpi:
+        backends.append("MPI")
+    if tools.cuda:
+        backends.append("NCCL")
     if not tools.mpi:
         say(f"No MPI with headers was found; Gloo is enough. For MPI: {toolchain.install_command('mpi')}")
-    if wheel := None if force else build.cached_wheel(tools):
+    wheel = None if force else build.cached_wheel(tools)
+    if wheel:
         say(f"Using the wheel built earlier: {wheel}")
     else:
         say(f"Building Horovod {source.VERSION} with {', '.join(backends)} for torch {torch.__version__}.")
@@ -59,11 +64,12 @@ def install(*, sdist: Path | None, gpu: bool | None, force: bool) -> None:
     if found is None or found.problem:
         problem = found.problem if found else "Python does not find it"
         raise HvdtrainError(f"The new Horovod does not load: {problem}\n{remedy_for(problem or '')}")
-    _prove(found)
+    _test_allreduce(found)
     say(f"Horovod {found.version} is installed, with {', '.join(found.backends)}.")
 
 
-def _prove(found: probe.Installed) -> None:
+def _test_allreduce(found: probe.Installed) -> None:
+    """Runs a real allreduce under each controller that Horovod was built with, and raises if one fails."""
     trials = [(controller, 2) for controller in ("Gloo", "MPI") if controller in found.backends]
     if trials and "NCCL" in found.backends and torch.cuda.device_count() == 1:
         trials.append((trials[0][0], 1))  # two workers cannot share the GPU, so they add on the CPU

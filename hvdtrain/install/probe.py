@@ -1,4 +1,4 @@
-"""Examines the installed Horovod from other processes, since a broken one can crash its importer."""
+"""Examines the installed Horovod in child processes, since a broken one can crash the process that imports it."""
 
 import importlib.metadata
 import importlib.util
@@ -20,7 +20,7 @@ class Installed:
 
 
 def examine() -> Installed | None:
-    """What is installed, or None if there is no Horovod."""
+    """Returns the installed Horovod's version, back ends and any import problem, or None if there is no Horovod."""
     try:
         version = importlib.metadata.version("horovod")
     except importlib.metadata.PackageNotFoundError:
@@ -33,7 +33,7 @@ def examine() -> Installed | None:
 
 
 def allreduce_problem(controller: str, workers: int = 2) -> str | None:
-    """Adds numbers across the workers under horovodrun. Returns the launcher's output if that fails."""
+    """Runs a test allreduce under horovodrun. Returns None if the sum is right, and otherwise the launcher's output."""
     launcher = (sys.executable, "-m", "horovod.runner.launch", "-np", workers, f"--{controller.lower()}")
     worked, output = run(*launcher, sys.executable, "-m", __name__, "add", timeout=180)
     is_right = output.count(f"{_MARK}[{workers * (workers + 1) / 2}]") == workers
@@ -59,7 +59,7 @@ def _add() -> str:
     hvd.init()
     gpus = torch.cuda.device_count() if hvd.nccl_built() and torch.cuda.is_available() else 0
     device = f"cuda:{hvd.local_rank()}" if gpus >= hvd.size() else "cpu"
-    # A group is fused, on a GPU by a kernel of Horovod's own, which fails if it was compiled for other GPUs.
+    # A grouped allreduce is fused by a GPU kernel of Horovod's own, which fails if it was compiled for other GPUs.
     mine = [torch.full([length], hvd.rank() + 1.0, device=device) for length in (3, 1000)]
     return str(torch.cat(hvd.grouped_allreduce(mine, op=hvd.Sum)).unique().tolist())
 

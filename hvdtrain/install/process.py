@@ -1,4 +1,4 @@
-"""Runs the helper programs of an installation."""
+"""Runs helper programs such as pip and the compiler, and captures their output."""
 
 import subprocess
 import sys
@@ -10,7 +10,10 @@ PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
 def run(
     *command: object, stdin: str = "", timeout: float = 120, env: Mapping[str, str] | None = None
 ) -> tuple[bool, str]:
-    """Whether the command succeeded, and all that it printed. A missing or silent program has failed."""
+    """Runs a command, and returns whether it succeeded and all its output.
+
+    A missing program or a timeout is a failure.
+    """
     try:
         done = subprocess.run(
             [str(word) for word in command],

@@ -1,4 +1,4 @@
-"""Gets Horovod's source distribution, and proves that it is the published one."""
+"""Downloads Horovod's source distribution, and checks its SHA-256 against the published one."""
 
 import hashlib
 import shutil
@@ -27,7 +27,7 @@ def verify(archive: Path) -> None:
 
 
 def download() -> Path:
-    """The cached archive, fetched through pip so that the user's index, proxy and credentials apply."""
+    """Returns the path of Horovod's cached source archive. pip fetches it, so the user's index and proxy apply."""
     cached = cache_folder("horovod") / ARCHIVE
     if _is_published(cached):
         return cached

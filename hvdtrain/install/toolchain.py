@@ -1,4 +1,4 @@
-"""Finds the compilers and libraries of a build, and names those that are missing before it starts."""
+"""Finds the compilers and libraries that building Horovod needs, and lists any that are missing before it starts."""
 
 import os
 import re
@@ -54,14 +54,15 @@ def mpi_version() -> str | None:
 
 
 def find(gpu: bool) -> Toolchain:
-    """All that a build needs. Raises one error that lists everything missing."""
+    """Returns the tools for building Horovod, or raises one InputError that lists everything that is missing."""
     missing = []
     cxx = shlex.split(os.environ.get("CXX") or "c++")
     if not run(*cxx, "-std=c++20", "-fsyntax-only", "-x", "c++", "-", stdin="#include <concepts>")[0]:
         missing.append(f"a C++20 compiler (tried {shlex.join(cxx)}): {install_command('compiler')}")
     if not shutil.which("make"):
         missing.append(f"make: {install_command('make')}")
-    if not (cmake := _cmake()):
+    cmake = _cmake()
+    if not cmake:
         missing.append(f"CMake 3.13 or newer: {install_command('cmake')}, or pip install cmake")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         missing.append(f"Python's headers: {install_command('python')}")

@@ -1,1 +1,1 @@
-"""Models by name, their losses, and weights from files."""
+"""Builds models by name, finds their heads, and loads their weights from files."""

@@ -1,6 +1,6 @@
-"""Buffers that a model updates itself, such as a running mean of its own or a quantiser's observers.
+"""Copies and synchronises the buffers that a model updates itself, such as a quantiser's observers.
 
-Nothing says how the workers' values would combine, so rank 0's are the model's, as with DistributedDataParallel.
+There is no general way to combine the workers' values, so rank 0's count, as with DistributedDataParallel.
 """
 
 import zlib
@@ -19,24 +19,28 @@ def _checksum(buffer: Tensor) -> tuple[int, ...]:
 
 
 def share(model: nn.Module, cluster: Cluster) -> None:
-    """Gives every worker rank 0's. Only those that differ travel. All must call it together."""
+    """Copies rank 0's buffers to every worker's model. Only those that differ are sent. All must call it together."""
     if cluster.size == 1:
         return
     mine = _saved(model)
     first, *others = cluster.gather({name: _checksum(buffer) for name, buffer in mine.items()})
-    if differing := [name for name in first if any(theirs.get(name) != first[name] for theirs in others)]:
-        shared = cluster.broadcast({name: mine[name] for name in differing} if cluster.rank == 0 else None)
-        device = next(model.parameters(), torch.empty(0)).device
-        for name, value in shared.items() if cluster.rank else ():
-            if name in mine and mine[name].shape == value.shape:
-                mine[name].data.copy_(value)
-            else:
-                owner, _, own_name = name.rpartition(".")
-                model.get_submodule(owner).register_buffer(own_name, value.to(device))
+    differing = [name for name in first if any(theirs.get(name) != first[name] for theirs in others)]
+    if not differing:
+        return
+    shared = cluster.broadcast({name: mine[name] for name in differing} if cluster.rank == 0 else None)
+    if cluster.rank == 0:
+        return
+    device = next(model.parameters(), torch.empty(0)).device
+    for name, value in shared.items():
+        if name in mine and mine[name].shape == value.shape:
+            mine[name].data.copy_(value)
+        else:
+            owner, _, own_name = name.rpartition(".")
+            model.get_submodule(owner).register_buffer(own_name, value.to(device))
 
 
 def _saved(model: nn.Module) -> dict[str, Tensor]:
-    """Those in the state dict. The others are mostly caches, which belong with the attributes beside them."""
+    """Returns the model's buffers that go into its state dict, by name. The others are mostly caches."""
     return {
         f"{prefix}.{name}".lstrip("."): buffer
         for prefix, module in model.named_modules()
@@ -46,7 +50,7 @@ def _saved(model: nn.Module) -> dict[str, Tensor]:
 
 
 def norms(model: nn.Module) -> list[Any]:
-    """The layers that keep running statistics."""
+    """Returns the model's BatchNorm and InstanceNorm layers that keep running statistics."""
     return [layer for layer in model.modules() if isinstance(layer, _NormBase) and layer.running_mean is not None]
 
 
@@ -55,10 +59,13 @@ def statistics(layers: list[nn.Module]) -> list[Tensor]:
 
 
 class Own:
-    """A copy of them as they are now. It is false if there are none."""
+    """A restorable copy of a model's buffers other than BatchNorm's statistics. It is falsy if the model has none."""
 
     def __init__(self, model: nn.Module, *, with_attributes: bool = False) -> None:
-        """`with_attributes` also restores a flag that changed along with them, such as one for a filled cache."""
+        """Copies the buffers.
+
+        `with_attributes` also saves their layers' attributes, such as a flag for a filled cache.
+        """
         of_norms = {id(x) for layer in norms(model) for x in layer.buffers(False)}
         own = {name: x for name, x in _saved(model).items() if id(x) not in of_norms and not x.is_sparse}
         self._model, self._buffers, self._values = model, own, {name: x.detach().clone() for name, x in own.items()}
@@ -91,7 +98,9 @@ def _is_same_table(first: dict[str, Any], second: dict[str, Any]) -> bool:
 
 
 class Snapshot:
-    """All buffers and the layers' plain attributes as they are now, so that a pass need leave no trace."""
+    """A restorable copy of all of a model's buffers and its layers' attributes, so that a trial pass leaves
+    no trace.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         tables: list[dict[str, Any]] = [table for part in model.modules() for table in (vars(part), part._buffers)]

@@ -1,4 +1,6 @@
-"""Models by name: torchvision's, small_cnn, timm's, and any that a function builds."""
+"""Builds the model that --arch names: torchvision's, timm's, transformers', small_cnn, or one from a user's
+function.
+"""
 
 import sys
 from collections.abc import Iterable
@@ -24,13 +26,13 @@ def default_image_size(arch: str) -> int:
 
 
 def names() -> list[str]:
-    import torchvision  # only when needed: it takes seconds
+    import torchvision  # imported only when needed, since it takes seconds
 
     return ["small_cnn", *torchvision.models.list_models(torchvision.models)]
 
 
 def require_known(arch: str, flag: str = "--arch") -> None:
-    """It imports no factory."""
+    """Refuses a model name that no library knows. A `module:function` name is accepted without being imported."""
     if arch.startswith(TIMM):
         timm_settings(arch, flag)
     elif arch.startswith(HUB):
@@ -41,7 +43,7 @@ def require_known(arch: str, flag: str = "--arch") -> None:
 
 
 def timm_settings(arch: str, flag: str = "--arch") -> Any:
-    """What timm knows of the model's input, with no download."""
+    """Returns timm's pretrained config for a model, which describes its input. Nothing is downloaded."""
     timm, name = extra("timm", "timm", f"{flag} {arch}"), arch.removeprefix(TIMM)
     try:
         if timm.is_model(name):
@@ -94,13 +96,18 @@ def build(
 
 
 def arguments(arch: str, image_size: int, model_kwargs: tuple[str, ...]) -> dict[str, Any]:
-    """For the constructor, beside the number of classes. They may come from a checkpoint, so none may name a file."""
+    """Returns the keyword arguments for a model's constructor, apart from the number of classes.
+
+    They may come from a checkpoint, so arguments that would load a file are refused.
+    """
     own = keywords(model_kwargs)
-    if reserved := [name for name in own if name in _RESERVED or name.startswith("pretrained")]:
+    reserved = [name for name in own if name in _RESERVED or name.startswith("pretrained")]
+    if reserved:
         raise InputError(f"--model-kwargs cannot set {reserved[0]}. Use --num-classes, --pretrained or --weights.")
     if arch.startswith(TIMM):
         known = timm_settings(arch)
-        return ({"img_size": image_size} if known.fixed_input_size and image_size != known.input_size[-1] else {}) | own
+        if known.fixed_input_size and image_size != known.input_size[-1]:
+            return {"img_size": image_size} | own
     return own
 
 
@@ -130,9 +137,10 @@ def _from_library(arch: str, num_classes: int, image_size: int, sizes: set[int],
         if arch == "inception_v3" and size < usual:
             raise ValueError("its auxiliary head needs larger images")
         model = make(arch.removeprefix(TIMM), **options | own)
-        for size in sorted(sizes) if sizes != {usual} else ():
-            with torch.no_grad(), evaluating(model):
-                model(torch.zeros(1, 3, size, size))
+        if sizes != {usual}:
+            for size in sorted(sizes):
+                with torch.no_grad(), evaluating(model):
+                    model(torch.zeros(1, 3, size, size))
     except (AssertionError, RuntimeError, ValueError, TypeError) as error:
         if sizes == {usual} or (isinstance(error, TypeError) and own.keys() - {"img_size"}):
             raise

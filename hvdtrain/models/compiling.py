@@ -1,8 +1,8 @@
-"""--compile, block by block.
+"""Implements --compile, which applies torch.compile to each block of a model separately.
 
 A model that is compiled whole has one backward function, which hands over all gradients at its very end. With a
-function for each block, the last blocks' gradients are on the network while the first are still being computed.
-Blocks that are alike also share their compiled code.
+function for each block, the last blocks' gradients are on the network while the first are still being computed. Blocks
+that are alike also share their compiled code.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ _LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated units, such as a ResNet's bottlenecks or a transformer's layers."""
+    """Returns a model's repeated units, such as a ResNet's bottlenecks or a transformer's layers."""
     whole = _size(model)
 
     def within(module: nn.Module) -> Iterator[nn.Module]:
@@ -44,15 +44,20 @@ def _forward(block: nn.Module, *arguments: Any, **options: Any) -> Any:
 
 
 class Compiled:
+    """Compiled versions of a model's blocks, which take the place of their `forward` methods only inside `active()`."""
+
     def __init__(self, model: nn.Module) -> None:
         forward = torch.compile(_forward, dynamic=False)
         self._forwards = {block: partial(forward, block) for block in blocks(model)}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Outside this block the model is untouched, so validation and odd batches compile nothing."""
+        """Makes the model run its compiled blocks.
+
+        Outside this context it is untouched, so validation compiles nothing.
+        """
         try:
-            # All blocks are variants of one function, at each image size of the run.
+            # Every block at every image size counts as a recompilation of one function, so the limits are raised.
             with (
                 torch._dynamo.config.patch(recompile_limit=1024, accumulated_recompile_limit=1024),
                 replacing_forwards(self._forwards),

@@ -1,4 +1,4 @@
-"""`model_digest`: a short name for a model's exact weights and buffers, whatever their device and memory format."""
+"""Computes a short hash of a model's exact weights and buffers, whatever their device and memory format."""
 
 import hashlib
 

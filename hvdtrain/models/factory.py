@@ -1,4 +1,4 @@
-"""Models that a function of the user's builds, named as module:function."""
+"""Builds a model by calling the user's own function, which --arch names as `module:function`."""
 
 import importlib
 import os
@@ -20,8 +20,11 @@ def is_factory(arch: str) -> bool:
 
 
 def refuse_unasked(arch: object, file: object, flag: str = "--arch") -> None:
-    """Refuses a factory that a file names and the user has not. Importing a module runs it."""
-    if is_factory(text := str(arch)):
+    """Refuses a `module:function` model that only a file names, and not the user, because importing it would
+    run code.
+    """
+    text = str(arch)
+    if is_factory(text):
         raise InputError(
             f"{file} names the model {text!r}, and importing that would run its code, so nothing was imported. "
             f"If you trust it, add {flag} {shlex.quote(text) if text.isprintable() else 'and the name'}"
@@ -31,7 +34,7 @@ def refuse_unasked(arch: object, file: object, flag: str = "--arch") -> None:
 @heartbeat.doing("working", "importing the model")
 def find(arch: str) -> Callable[..., Any]:
     module, _, name = arch.partition(":")
-    if not {"", os.getcwd()} & set(sys.path):  # as under `python -m hvdtrain`
+    if not {"", os.getcwd()} & set(sys.path):  # so that the `hvdtrain` command finds what `python -m hvdtrain` would
         sys.path.append(os.getcwd())
     try:
         found = importlib.import_module(module)
@@ -39,7 +42,8 @@ def find(arch: str) -> Callable[..., Any]:
         raise InputError(
             f"--arch {arch}: {error}. Write package.module:function, and install it or start in its folder."
         ) from None
-    if not callable(factory := getattr(found, name, None)):
+    factory = getattr(found, name, None)
+    if not callable(factory):
         raise InputError(f"--arch {arch}: {module} has no function called {name}.{did_you_mean(name, dir(found))}")
     return factory
 
@@ -48,7 +52,8 @@ def build(arch: str, num_classes: int, arguments: dict[str, Any]) -> nn.Module:
     try:
         model = find(arch)(num_classes=num_classes, **arguments)
     except TypeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:  # inside the function
+        # It was raised inside the function, and not by its signature.
+        if error.__traceback__ and error.__traceback__.tb_next:
             raise
         names = ", ".join(["num_classes", *arguments])
         raise InputError(f"--arch {arch} must take {names}, and need nothing else: {error}.") from None

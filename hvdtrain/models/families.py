@@ -1,4 +1,4 @@
-"""What kind of network a model is. Its layers decide, so it needs no list of names and holds for a user's model too."""
+"""Tells what family of network a model belongs to from its layers, so that it works for a user's own model too."""
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm

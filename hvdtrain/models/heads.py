@@ -1,4 +1,4 @@
-"""A classifier's rows follow their classes by name, wherever the data has put them."""
+"""Finds a model's classifier heads, and matches the rows of a saved head to the data's classes by name."""
 
 import re
 from collections import Counter
@@ -18,14 +18,18 @@ _LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
 def last_layer(model: nn.Module, classes: int) -> tuple[str, nn.Linear | nn.Conv2d] | None:
-    """The last one with an output for each class."""
+    """Returns the name and module of the last Linear or Conv2d layer with `classes` outputs, or with any
+    number for 0.
+    """
     layers = ((name, x) for name, x in reversed(list(model.named_modules())) if isinstance(x, nn.Linear | nn.Conv2d))
     made = ((name, layer) for name, layer in layers if not isinstance(layer.weight, nn.UninitializedParameter))
     return next(((name, layer) for name, layer in made if classes in (0, len(layer.weight))), None)
 
 
 def size(model: nn.Module | None) -> int | None:
-    return len(last[1].weight) if model is not None and (last := last_layer(model, 0)) else None
+    """Returns the number of outputs of a model's last Linear or Conv2d layer, or None if there is none."""
+    last = last_layer(model, 0) if model is not None else None
+    return len(last[1].weight) if last else None
 
 
 def _is_named_as_head(name: str) -> bool:
@@ -42,7 +46,9 @@ def _named_as_heads(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _side_heads(model: nn.Module, classes: int) -> Iterator[tuple[str, nn.Module]]:
-    """Yields the parts of the model itself that end in a linear layer whose outputs no later layer could take."""
+    """Yields the model's children that look like extra heads: they end in class scores that no later layer
+    could take.
+    """
     children = [] if isinstance(model, nn.Sequential) else list(model.named_children())
     for place, (name, child) in enumerate(children):
         later = (layer for _, part in children[place + 1 :] for layer in part.modules())
@@ -56,7 +62,7 @@ def _side_heads(model: nn.Module, classes: int) -> Iterator[tuple[str, nn.Module
 
 
 def layers(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Conv2d]:
-    """Returns the last layer of each head, by name. The model's last comes first."""
+    """Returns the last layer of each classifier head, by name. The main head's comes first."""
     found, classes = {}, classes or size(model) or 0
     for name, part in [("", model), *_named_as_heads(model), *_side_heads(model, classes)]:
         if last := last_layer(part, classes):
@@ -65,11 +71,12 @@ def layers(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Conv2d]:
 
 
 def of_every_task(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Conv2d]:
-    """Returns `layers`, and the heads of other widths that a model has for further tasks."""
-    if not (found := layers(model, classes)):
+    """Returns the last layers of all heads by name, including heads of other widths that serve further tasks."""
+    found = layers(model, classes)
+    if not found or isinstance(model, nn.Sequential):
         return found
     features = {layer.weight.shape[1] for layer in found.values()}
-    for name, child in [] if isinstance(model, nn.Sequential) else model.named_children():
+    for name, child in model.named_children():
         is_beside = isinstance(child, nn.Linear) and child.in_features in features
         if (is_beside or _is_named_as_head(name)) and (last := last_layer(child, 0)):
             width = len(last[1].weight)
@@ -84,7 +91,9 @@ def _takes(layer: nn.Module, width: int) -> bool:
 
 
 def tensor_names(model: nn.Module, classes: int) -> list[str]:
-    """Returns those with a row for each class: the heads', and any after the last layer."""
+    """Returns the state dict keys of the tensors with a row for each class: those in the heads or after the
+    last layer.
+    """
     classes = classes or size(model) or 0
     prefixes = tuple(f"{name}.".lstrip(".") for name in layers(model, classes))
     names, is_behind = list[str](), False
@@ -96,34 +105,35 @@ def tensor_names(model: nn.Module, classes: int) -> list[str]:
 
 
 def _keyed(classes: Sequence[str]) -> dict[tuple[str, int], int]:
-    """A name may repeat, so each is known by which of its kind it is."""
+    """Returns each named class's index, keyed by its name and its occurrence, since two classes may share a name."""
     seen, real, keys = Counter[str](), set(named(classes)), dict[tuple[str, int], int]()
     for index, name in enumerate(classes):
         seen[name] += 1
-        keys |= {(name, seen[name]): index} if name in real else {}
+        if name in real:
+            keys[name, seen[name]] = index
     return keys
 
 
 def matched(
     theirs: Sequence[str] | None, ours: Sequence[str], source: str, *, training: bool
 ) -> tuple[dict[int, int] | None, list[str]]:
-    """For each of our classes that the weights know, its row in their head, or None to go by position. And notices."""
+    """Matches our classes to a saved head's by name, and returns the mapping and notices for the user.
+
+    The mapping takes each of our class indices that the weights know to its row in their head. None means that the rows
+    are taken by position.
+    """
     if not theirs or not ours or list(theirs) == list(ours):
         return None, []
     old, new = _keyed(theirs), _keyed(ours)
     rows = {index: old[key] for key, index in new.items() if key in old}
     is_same_size, is_in_place = len(theirs) == len(ours), all(index == row for index, row in rows.items())
-    # Numbers on one side stand for the names on the other. For scoring, so do other words for the same classes.
-    if (
-        is_same_size
-        and is_in_place
-        and (not training or (not rows and any(all(map(is_number, x)) for x in (theirs, ours))))
-    ):
+    # Rows go by position if one side has only numbers for names. For scoring, other words for the classes do too.
+    is_numbered = not rows and any(all(map(is_number, names)) for names in (theirs, ours))
+    if is_same_size and is_in_place and (not training or is_numbered):
         changed = next(pair for pair in zip(theirs, ours, strict=True) if pair[0] != pair[1])
         return None, [f"The classes are taken in the order of {source}: its {changed[0]} is {changed[1]}, and so on."]
-    fresh, lost = (
-        [name for name, count in keys if (name, count) not in others] for keys, others in ((new, old), (old, new))
-    )
+    fresh = [name for name, count in new if (name, count) not in old]
+    lost = [name for name, count in old if (name, count) not in new]
     if not training and (fresh or not is_same_size):
         problem = f"it has no output for {some(fresh)}" if fresh else f"it also scores {some(lost)}"
         raise InputError(
@@ -132,8 +142,9 @@ def matched(
         )
     if not rows:
         return rows, [f"{source} has none of these classes, so the head starts afresh."]
-    remarks = [f"{some(fresh)} {'is' if len(fresh) == 1 else 'are'} new"] * bool(fresh)
-    remarks += [f"{some(lost)} {'is' if len(lost) == 1 else 'are'} dropped"] * bool(lost)
-    return rows, [
-        "; ".join([f"The head of {source} follows its classes by name: {len(rows):,} keep their rows", *remarks]) + "."
-    ]
+    remarks = [f"The head of {source} follows its classes by name: {len(rows):,} keep their rows"]
+    if fresh:
+        remarks.append(f"{some(fresh)} {'is' if len(fresh) == 1 else 'are'} new")
+    if lost:
+        remarks.append(f"{some(lost)} {'is' if len(lost) == 1 else 'are'} dropped")
+    return rows, ["; ".join(remarks) + "."]

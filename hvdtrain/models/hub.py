@@ -1,4 +1,4 @@
-"""transformers' image classifiers, as hf:ORG/NAME or hf:FOLDER. No code of theirs is ever fetched or run."""
+"""Loads transformers' image classifiers, named hf:ORG/NAME or hf:FOLDER. Code in a repository is never run."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,12 +16,12 @@ from hvdtrain.models.factory import HUB
 from hvdtrain.models.weights import Origin
 from hvdtrain.system import heartbeat
 
-_TOLERANCE = 2  # levels of grey, on average
+_TOLERANCE = 2  # the mean difference in grey levels that our preprocessing may have from theirs
 
 
 @contextlib.contextmanager
-def _asking(arch: str) -> Iterator[tuple[Any, str]]:
-    """Yields the library, quietened, and its name for the model."""
+def _transformers_for(arch: str) -> Iterator[tuple[Any, str]]:
+    """Yields the silenced transformers module and the model's name in it, and turns its errors into InputErrors."""
     transformers = extra("transformers", "transformers", f"--arch {arch}")
     level = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
@@ -43,7 +43,7 @@ def _asking(arch: str) -> Iterator[tuple[Any, str]]:
 
 @heartbeat.doing("patient", "asking the hub for a model")
 def config(arch: str, arguments: dict[str, Any] | None = None) -> Any:
-    with _asking(arch) as (transformers, name):
+    with _transformers_for(arch) as (transformers, name):
         found = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         if type(found) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
             raise InputError(f"{arch} is a {found.model_type} model, and no image classifier. Choose another --arch.")
@@ -58,7 +58,9 @@ def config(arch: str, arguments: dict[str, Any] | None = None) -> Any:
 
 
 def origin(arch: str) -> Origin:
-    """Its classes' names, unless they are the library's placeholders."""
+    """Returns what a hub model's config says of its task: whether it is multi-label, and its class names if
+    it has any.
+    """
     found = config(arch)
     names = [str(found.id2label.get(index, index)) for index in range(found.num_labels)]
     settings = {"multi_label": True} if found.problem_type == "multi_label_classification" else {}
@@ -67,19 +69,24 @@ def origin(arch: str) -> Origin:
 
 @heartbeat.doing("patient", "asking the hub for a model")
 def preprocessing(arch: str) -> dict[str, Any]:
-    """Processors have rules that their settings do not show, so ours is tried beside theirs."""
+    """Returns the preprocessing settings that reproduce a hub model's image processor, or refuses the model.
+
+    Processors have rules that their configs do not show, so ours is compared with theirs on a test image.
+    """
     down, across = np.mgrid[:256, :384]
     ramps = np.stack([across * 2 // 3, down, 255 - down], 2).astype(np.uint8)
-    with _asking(arch) as (transformers, name):
+    with _transformers_for(arch) as (transformers, name):
         own = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):  # it has other ways
+    # Any of these means that it does something else.
+    with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError, ValueError):
         images = [Image.fromarray(x) for x in (np.zeros_like(ramps), np.full_like(ramps, 255), ramps)]
         black, white, theirs = own(images, return_tensors="pt")["pixel_values"].permute(0, 2, 3, 1).double().numpy()
         size = len(theirs)
         low, span = (x[size // 2, size // 2] for x in (black, white - black))
         resize, squash = _resizing(own, size)
         interpolation = "bilinear" if own.resample == Image.Resampling.BILINEAR else "bicubic"
-        CentreCrop(size, resize, interpolation, squash)(Picture(ramps), (), ours := np.empty((size, size, 3), np.uint8))
+        ours = np.empty((size, size, 3), np.uint8)
+        CentreCrop(size, resize, interpolation, squash)(Picture(ramps), (), ours)
         middle = theirs[:, (theirs.shape[1] - size) // 2 :][:, :size]
         if abs(255 * (middle - low) / span - ours).mean() <= _TOLERANCE:
             mean, std = _as_stated(-low / span, own.image_mean), _as_stated(1 / span, own.image_std)
@@ -89,15 +96,18 @@ def preprocessing(arch: str) -> dict[str, Any]:
 
 
 def _as_stated(measured: NDArray[np.float64], stated: Any) -> Any:
-    """Free of rounding errors, unless the processor does more than it states, as EfficientNet's does."""
+    """Returns a processor's stated mean or std if our measurement agrees, and otherwise the rounded measurement.
+
+    Some processors do more than they state, as EfficientNet's does.
+    """
     return stated if stated and np.allclose(measured, stated) else [float(f"{x:.6g}") for x in measured]
 
 
 def _resizing(own: Any, size: int) -> tuple[int, bool]:
-    """The side before the crop, and whether it is that of both sides."""
+    """Returns the size to which an image processor resizes before it crops, and whether it resizes both sides to it."""
     short = own.size.get("shortest_edge")
     if share := getattr(own, "crop_pct", None):
-        is_whole = size >= 384 and type(own).__name__.startswith("ConvNext")  # which ResNets have too
+        is_whole = size >= 384 and type(own).__name__.startswith("ConvNext")  # ResNets use ConvNeXt's processor too
         return (size, True) if is_whole else (int((short or own.size["height"]) / share), not short)
     if short and type(own).__name__.startswith("Levit"):
         return int(256 / 224 * short), False
@@ -105,15 +115,18 @@ def _resizing(own: Any, size: int) -> tuple[int, bool]:
 
 
 def build(arch: str, num_classes: int, arguments: dict[str, Any]) -> nn.Module:
-    (found := config(arch, arguments)).num_labels = num_classes
-    with _asking(arch) as (transformers, _):
+    found = config(arch, arguments)
+    found.num_labels = num_classes
+    with _transformers_for(arch) as (transformers, _):
         return transformers.AutoModelForImageClassification.from_config(found, trust_remote_code=False).float()
 
 
 def download(arch: str) -> dict[str, Tensor]:
-    """Without a head that the library has only made up."""
+    """Returns a hub model's pretrained state dict, without any tensors that transformers had to initialise at
+    random.
+    """
     found = config(arch)
-    with _asking(arch) as (transformers, name):
+    with _transformers_for(arch) as (transformers, name):
         model, loaded = transformers.AutoModelForImageClassification.from_pretrained(
             name, config=found, trust_remote_code=False, weights_only=True, output_loading_info=True
         )

@@ -1,4 +1,4 @@
-"""How deep each parameter lies in a model, for layer-wise learning rate decay."""
+"""Works out how deep in a model each parameter lies, for layer-wise learning rate decay."""
 
 from torch import nn
 
@@ -6,8 +6,8 @@ from hvdtrain.errors import InputError, extra
 from hvdtrain.models.compiling import blocks
 
 
-def below_top(model: nn.Module) -> dict[str, int]:
-    """For each parameter's name, the number of layers between it and the head."""
+def depths_below_head(model: nn.Module) -> dict[str, int]:
+    """Returns, for each parameter's name, the number of layers between it and the model's head."""
     layer = _by_timm(model) if hasattr(model, "group_matcher") else _by_blocks(model)
     top = max(layer.values())
     if not top:
@@ -21,7 +21,10 @@ def _by_timm(model: nn.Module) -> dict[str, int]:
 
 
 def _by_blocks(model: nn.Module) -> dict[str, int]:
-    """The stem, each block, and the head. What lies between two blocks belongs to the later one."""
+    """Numbers each parameter's layer: 0 for the stem, then each block, then the head.
+
+    A parameter between two blocks belongs to the later one.
+    """
     deep = [block for block in blocks(model) if block is not model and any(True for _ in block.parameters())]
     numbers = {parameter: number for number, block in enumerate(deep, 1) for parameter in block.parameters()}
     layers, current = {}, 0

@@ -1,7 +1,7 @@
-"""BatchNorm's training pass as one call.
+"""Replaces BatchNorm's `forward` during training with a direct call of its kernel, to save host time.
 
-The stock layer launches a kernel of its own to count its batches, which `RunningStatistics` counts anyway, and its
-Python takes the host about as long as the launch of the normalisation itself.
+The stock layer launches an extra kernel to count its batches, which `RunningStatistics` counts anyway, and its Python
+code takes about as long as launching the normalisation itself.
 """
 
 from collections.abc import Callable
@@ -24,11 +24,11 @@ def forwards(model: nn.Module) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
 
 
 def _normalise(layer: Any, dimensions: tuple[int, ...], input: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():  # the user's own torch.compile, which does better
+    if torch.compiler.is_compiling():  # inside the user's own torch.compile, the stock layer is better
         return type(layer).forward(layer, input)
     parameters, buffers, momentum = layer._parameters, layer._buffers, layer.momentum
     is_plain = layer.training and layer.track_running_stats and "weight" in parameters and "bias" in parameters
     if not is_plain or momentum is None or input.ndim not in dimensions or input.numel() <= layer.num_features:
-        return type(layer).forward(layer, input)  # which also has the messages for wrong input
+        return type(layer).forward(layer, input)  # the stock layer also raises the errors for wrong input
     tensors = parameters["weight"], parameters["bias"], buffers["running_mean"], buffers["running_var"]
     return torch.batch_norm(input, *tensors, True, momentum, layer.eps, torch._C._get_cudnn_enabled())

@@ -1,4 +1,4 @@
-"""A model's training and evaluation modes, and changes to it that last for one `with` block.
+"""Switches a model between training and evaluation mode, and makes changes to it that last for one `with` block.
 
 Modes change only through `train()` and `eval()`, never by setting `.training`. Models override those methods: to fold
 an adapter into its weights, to clear a cache, or to keep a layer frozen.
@@ -17,14 +17,16 @@ def _modes_of(model: nn.Module) -> dict[str, bool]:
 
 
 def _switch(model: nn.Module, modes: Mapping[str, bool]) -> None:
-    """Parents come before their children, so a child's own mode has the last word."""
+    """Puts each named module into its given mode. Parents are switched first, so a child's own mode wins."""
     for name, module in model.named_modules():
         if module.training != modes.get(name, module.training):
             module.train(modes[name])
 
 
 def _frozen_norms(model: nn.Module) -> dict[str, bool]:
-    """Returns the layers in evaluation mode if all are normalisation layers: someone has frozen those on purpose."""
+    """Returns the modules in eval mode if they are all normalisation layers, since the user has frozen those on
+    purpose.
+    """
     resting = {name: module for name, module in model.named_modules() if not module.training}
     inside_norms = {part for module in resting.values() if isinstance(module, _NormBase) for part in module.modules()}
     return dict.fromkeys(resting, False) if inside_norms.issuperset(resting.values()) else {}
@@ -34,7 +36,10 @@ class Modes:
     """Keeps a model in training mode as a plain loop does, apart from the layers that were frozen on purpose."""
 
     def __init__(self, model: nn.Module, backbone_norms: Iterable[nn.Module] = ()) -> None:
-        """`backbone_norms` stay in evaluation mode for as long as their parameters do not learn."""
+        """Puts the model into training mode.
+
+        The `backbone_norms` stay in eval mode while their parameters are frozen.
+        """
         self._model, self._backbone_norms = model, list(backbone_norms)
         held = {part for norm in self._backbone_norms for part in norm.modules()}
         self._of_user = _frozen_norms(model)
@@ -50,7 +55,10 @@ class Modes:
         _switch(self._model, self._chosen)
 
     def after_user_code(self) -> None:
-        """Remembers which layers a callback has switched. If it has left the whole model in evaluation, ends that."""
+        """Records which layers a callback has put into another mode.
+
+        If it left the whole model in eval, undoes that.
+        """
         if self._model.training != self._usual[""]:
             self.train()
             return
@@ -61,7 +69,10 @@ class Modes:
         self._chosen = {name: mode for name, mode in modes if mode != self._usual.get(name, True)}
 
     def state_dict(self) -> dict[str, bool]:
-        """Returns the modes that have changed during the run. The others follow the script, also on a resume."""
+        """Returns the layers' modes that were changed during the run.
+
+        On a resume, the others are as the script sets them.
+        """
         undone = {name: not mode for name, mode in self._at_start.items() if name not in self._chosen}
         return undone | {name: mode for name, mode in self._chosen.items() if self._at_start.get(name) != mode}
 
@@ -70,12 +81,14 @@ class Modes:
         self.train()
 
     def reset(self) -> None:
-        """Leaves only those layers frozen that were before the run."""
+        """Puts the model back into training mode, except for the layers that the user had frozen before the run."""
         self._chosen = self._of_user
         self.train()
 
     def release_backbone(self) -> None:
-        """Ends the run's own freezing, which a later run on this model would take for the user's."""
+        """Undoes the eval mode that --freeze-backbone set, which a later run on this model would take for the
+        user's.
+        """
         _switch(self._model, {name: self._usual[name] for name in self._at_start.keys() - self._of_user.keys()})
 
 
@@ -107,7 +120,7 @@ def training(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """A forward that is already set on the instance is somebody's patch, and stays."""
+    """Replaces these modules' `forward` methods during the block, except where someone has already patched one."""
     free = [vars(module) for module, ours in forwards.items() if vars(module).setdefault("forward", ours) is ours]
     try:
         yield

@@ -15,26 +15,33 @@ _AUXILIARY_WEIGHTS = {"GoogLeNetOutputs": 0.3, "InceptionOutputs": 0.4}
 
 
 def find_logits(outputs: Any, classes: int) -> Tensor | None:
-    """None where that is unclear. `classes` is 0 if their number is not known."""
+    """Returns the class scores in a model's output, or None if that is unclear. `classes` is 0 if it is unknown."""
     if isinstance(outputs, Tensor):
         return outputs
-    if isinstance(logits := getattr(outputs, "logits", None), Tensor):
-        return logits
+    attribute = getattr(outputs, "logits", None)
+    if isinstance(attribute, Tensor):
+        return attribute
     is_mapping = isinstance(outputs, Mapping)
-    if is_mapping and (named := [outputs[key] for key in _KEYS if isinstance(outputs.get(key), Tensor)]):
-        return named[0]
-    parts = outputs.values() if is_mapping else outputs if isinstance(outputs, list | tuple) else ()
+    if is_mapping:
+        for key in _KEYS:
+            if isinstance(outputs.get(key), Tensor):
+                return outputs[key]
+        parts = outputs.values()
+    else:
+        parts = outputs if isinstance(outputs, list | tuple) else ()
     tensors = [x for x in parts if isinstance(x, Tensor) and x.ndim > 1 and x.shape[1] > 1 and x.is_floating_point()]
-    fitting = (
-        [x for x in tensors if x.shape[1] == classes] if classes else [x for x in tensors if x.ndim == 2] or tensors
-    )
-    # In a tuple the main head comes first, by custom. But what is wider than the rest may as well be the features.
+    if classes:
+        fitting = [x for x in tensors if x.shape[1] == classes]
+    else:
+        fitting = [x for x in tensors if x.ndim == 2] or tensors
+    # By custom the main head comes first in a tuple. But if that is wider than the rest, it may be the features.
     is_first = not is_mapping and all(fitting[0].shape[1] <= x.shape[1] for x in fitting)
     return fitting[0] if len(fitting) == 1 or (fitting and is_first) else None
 
 
 def logits(outputs: Any, classes: int) -> Tensor:
-    if (found := find_logits(outputs, classes)) is None:
+    found = find_logits(outputs, classes)
+    if found is None:
         keys = f" of {', '.join(map(str, outputs))}" if isinstance(outputs, Mapping) else ""
         raise InputError(
             f"The model returns a {type(outputs).__name__}{keys}, and it is unclear which part are the class scores. "
@@ -45,7 +52,7 @@ def logits(outputs: Any, classes: int) -> Tensor:
 
 
 class Logits(nn.Module):
-    """The model, returning nothing else."""
+    """Wraps a model so that it returns only its class scores, as one tensor."""
 
     def __init__(self, model: nn.Module, classes: int) -> None:
         super().__init__()
@@ -60,12 +67,14 @@ def main_output(outputs: Any) -> Any:
 
 
 def as_rows(outputs: Any) -> Any:
-    """In a form whose batches can be moved and joined, which an object of any class is not."""
+    """Returns a model's outputs in a form that can be moved and concatenated: its `.logits`, if it is a
+    custom object.
+    """
     return outputs if isinstance(outputs, Mapping | tuple | list) else getattr(outputs, "logits", outputs)
 
 
 def with_auxiliary_heads(loss: Loss) -> Loss:
-    """Extends a loss to the models that return extra logits while they train."""
+    """Wraps a loss so that it adds the auxiliary heads' losses of GoogLeNet and Inception during training."""
 
     def total(outputs: Any, targets: Any) -> Tensor:
         value = loss(main_output(outputs), targets)

@@ -1,4 +1,4 @@
-"""Published weights, and the preprocessing that a model was made for."""
+"""Downloads a model's published weights, and looks up the preprocessing that they were trained with."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from hvdtrain.system import heartbeat
 
 
 def preprocessing(arch: str, *, pretrained: bool) -> dict[str, Any]:
-    """As settings. It needs no weights."""
+    """Returns the preprocessing that a model expects, as a dict of settings, without downloading its weights."""
     if arch.startswith(HUB):
         return hub.preprocessing(arch)
     if arch.startswith(TIMM):
@@ -28,14 +28,14 @@ def preprocessing(arch: str, *, pretrained: bool) -> dict[str, Any]:
     if not pretrained:
         return {"image_size": catalogue.default_image_size(arch)}
     known = _torchvision_weights(arch).transforms()
-    # Loaded by torchvision, these two turn ImageNet's normalisation into this one inside the model.
-    halves = arch in ("googlenet", "inception_v3") and 0.5
+    # torchvision's pretrained versions of these two convert ImageNet's normalisation to 0.5 inside the model.
+    uses_halves = arch in ("googlenet", "inception_v3")
     return {
         "image_size": known.crop_size[0],
         "resize_size": known.resize_size[0],
         "interpolation": known.interpolation.value,
-        "mean": halves or known.mean,
-        "std": halves or known.std,
+        "mean": 0.5 if uses_halves else known.mean,
+        "std": 0.5 if uses_halves else known.std,
     }
 
 
@@ -49,7 +49,10 @@ def _torchvision_weights(arch: str) -> Any:
 
 @heartbeat.doing("working", "downloading weights")
 def download(arch: str, arguments: dict[str, Any], flag: str = "--weights") -> dict[str, Tensor]:
-    """Through the library's own cache. Given the constructor's arguments, timm fits its tables to another size."""
+    """Returns a model's published state dict, through its library's own download cache.
+
+    timm is given the constructor's `arguments`, so that it resizes position embeddings to the image size.
+    """
     if arch.startswith(HUB):
         return hub.download(arch)
     import torchvision

@@ -12,7 +12,7 @@ def small_cnn(num_classes: int) -> nn.Module:
     layers: list[nn.Module] = []
     for block, (before, width) in enumerate(zip((3, *_WIDTHS), _WIDTHS, strict=False), 1):
         layers.append(nn.Conv2d(before, width, 3, padding=1, bias=False))
-        if block < len(_WIDTHS):  # first, which leaves BatchNorm a quarter of the work
+        if block < len(_WIDTHS):  # pooling first leaves BatchNorm a quarter of the work
             layers.append(nn.MaxPool2d(2, ceil_mode=True))
         layers += [nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
     # Averaging keeps the head narrow. A wide one diverges at the rates that large batches call for.

@@ -1,7 +1,7 @@
-"""Wide convolutions on tiny feature maps, as plain matrix products, for a CPU.
+"""Speeds up wide convolutions on tiny feature maps on a CPU, by computing them as plain matrix products.
 
 oneDNN rearranges a convolution's weights on every call. On a 2 x 2 map, as in a ResNet's last stage at 64 px, that
-takes longer than the arithmetic. In channels_last, the weights already lie as the matrix that a product needs.
+takes longer than the arithmetic. In channels_last, the weights are already laid out as the product needs them.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Stochastic depth (Huang et al., arXiv 1603.09382) for torchvision's models. timm's have their own."""
+"""Adds stochastic depth (Huang et al., arXiv 1603.09382) to torchvision's models. timm's have their own."""
 
 from functools import partial
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hvdtrain.errors import InputError
 
-# For each kind of residual block that has none, the last layer of each of its branches.
+# For each kind of residual block without stochastic depth of its own: the last layer of each of its branches.
 _BRANCH_ENDS = {
     "BasicBlock": ("bn2",),
     "Bottleneck": ("bn3",),
@@ -17,7 +17,10 @@ _BRANCH_ENDS = {
 
 
 def add(model: nn.Module, last: float, arch: str) -> None:
-    """The chance rises from 0 in the first block to `last`, as in timm. The state dict stays as it is."""
+    """Makes a model skip residual blocks at random, with a chance that rises from 0 to `last` with depth, as in timm.
+
+    It uses hooks, so the state dict stays as it is.
+    """
     from torchvision.ops import StochasticDepth
 
     units = [x for x in model.modules() if isinstance(x, StochasticDepth) or _branch_ends(x)]
@@ -27,12 +30,13 @@ def add(model: nn.Module, last: float, arch: str) -> None:
         chance = last * place / max(1, len(units) - 1)
         if isinstance(unit, StochasticDepth):
             unit.p = chance
-        for end in _branch_ends(unit) if chance else ():
-            unit.get_submodule(end).register_forward_hook(partial(_dropped, chance))
+        if chance:
+            for end in _branch_ends(unit):
+                unit.get_submodule(end).register_forward_hook(partial(_dropped, chance))
 
 
 def _branch_ends(block: nn.Module) -> tuple[str, ...]:
-    """A block of the user's may have one of these names, and other layers."""
+    """Returns the names of the last layers of a known residual block's branches, and none for any other module."""
     ends = _BRANCH_ENDS.get(type(block).__name__, ())
     return ends if all(hasattr(block, end) for end in ends) else ()
 

@@ -1,4 +1,4 @@
-"""Changes to a model before it trains: how it starts, and which parts of it learn."""
+"""Prepares a model for training: it initialises the head and the residual blocks, and freezes the backbone."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -32,7 +32,7 @@ def require_heads(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Co
 
 
 def head_tensors(model: nn.Module, classes: int) -> set[str]:
-    """Returns the names of all that --new-head starts afresh."""
+    """Returns the state dict keys of all the tensors that --new-head initialises afresh."""
     own = (
         f"{name}.{key}".lstrip(".")
         for name, layer in require_heads(model, classes).items()
@@ -42,14 +42,17 @@ def head_tensors(model: nn.Module, classes: int) -> set[str]:
 
 
 def frozen_norms(model: nn.Module, asked: StartSettings) -> list[nn.Module]:
-    """Returns the layers that must stay in evaluation mode, or a frozen backbone's statistics would still move."""
+    """Returns the normalisation layers that --freeze-backbone must keep in eval mode, or their statistics
+    would move.
+    """
     return [module for module in model.modules() if asked.freeze_backbone and isinstance(module, _NormBase)]
 
 
 def prepare(model: nn.Module, asked: StartSettings, classes: int, trained: Collection[str] | None = None) -> list[str]:
-    """Call it before any weights are loaded. Returns notices.
+    """Applies --head-init-std, --freeze-backbone and --zero-init-residual to a model, and returns notices.
 
-    A run that is resumed goes on with its last head and the others that it has `trained`.
+    Call it before any weights are loaded. With a frozen backbone, a resumed run trains the main head and those other
+    heads whose weights are in `trained`.
     """
     if asked.head_init_std is not None:
         chance = torch.Generator().manual_seed(randomness.derive("head", asked.seed))

@@ -1,4 +1,4 @@
-"""Named sets of settings, each a config file in this folder."""
+"""The recipes that --recipe names. Each is a YAML file of settings in this folder."""
 
 from pathlib import Path
 from typing import Any
@@ -22,5 +22,5 @@ def load(name: str | None) -> dict[str, Any]:
 
 
 def keeps_stored_orientation(name: str | None) -> bool:
-    """The ImageNet recipes ignore EXIF tags, as their sources did, so that the published accuracies reproduce."""
+    """Returns whether a recipe ignores EXIF orientation, as the ImageNet ones do so that published accuracies hold."""
     return name in _files() and load(name).get("exif_rotate") is False

@@ -1,1 +1,1 @@
-"""Keeps secrets out of all text that leaves the process: `text` masks them, and `output` applies that."""
+"""Keeps secrets out of all text that leaves the process. `text.py` masks them, and `output.py` filters the output."""

@@ -1,6 +1,6 @@
 """Masks secrets where text leaves the process: on stdout and stderr, in log records and in errors.
 
-This holds for other libraries' words too, but only while hvdtrain is at work. Before and after that, a program prints
+This covers other libraries' output too, but only while hvdtrain is running. Before and after that, a program prints
 what it likes.
 """
 
@@ -17,16 +17,18 @@ _open_blocks: list[object] = []
 
 @contextlib.contextmanager
 def redacting() -> Iterator[None]:
-    """Masks the secrets in all that any thread prints or logs meanwhile, and in an error that leaves the block.
+    """Masks secrets in everything that any thread prints or logs during the block, and in an error that leaves it.
 
     Each command and each public function that takes an address runs inside it.
     """
     remember_environment()
     for stream in (sys.stdout, sys.stderr):
         _filter_stream(stream)
-    if not isinstance(make_record := logging.getLogRecordFactory(), _RecordFactory):
+    make_record = logging.getLogRecordFactory()
+    if not isinstance(make_record, _RecordFactory):
         logging.setLogRecordFactory(_RecordFactory(make_record))
-    _open_blocks.append(block := object())
+    block = object()
+    _open_blocks.append(block)
     try:
         yield
     except BaseException as error:
@@ -45,9 +47,10 @@ def _redact_uncaught_errors() -> None:
 
 
 def _filter_stream(stream: Any) -> None:
-    """Replaces the stream's `write` and not the stream, which logging handlers and progress bars hold on to.
+    """Wraps a stream's `write` so that it masks secrets. The stream itself stays, since logging handlers hold on to it.
 
-    The filter stays and is idle between blocks, since W&B and others put their own `write` around the one they find.
+    The wrapper is never removed, only idle outside `redacting()`, because W&B and others wrap the `write` that they
+    find.
     """
     if not hasattr(stream, "__dict__") or "_hvdtrain_is_filtered" in vars(stream):
         return
@@ -73,7 +76,9 @@ class _RecordFactory:
         if not _open_blocks:
             return record
         with contextlib.suppress(Exception):  # A message that cannot be formatted is for the handler to report.
-            if (message := record.getMessage()) != (masked := redacted(message)):
+            message = record.getMessage()
+            masked = redacted(message)
+            if masked != message:
                 record.msg, record.args = masked, ()
         if record.exc_info and record.exc_info[1]:
             _redact_error(record.exc_info[1], set())
@@ -81,7 +86,7 @@ class _RecordFactory:
 
 
 def _redact_error(error: BaseException, seen: set[int]) -> None:
-    """Changes the error in place, so that it keeps its class and its traceback, and then those that led to it."""
+    """Masks the secrets in an exception and in its causes, in place, so that each keeps its class and its traceback."""
     if id(error) in seen:
         return
     seen.add(id(error))
@@ -95,10 +100,11 @@ def _redact_error(error: BaseException, seen: set[int]) -> None:
         return
     error.args = redacted_value(error.args)
     vars(error).update(redacted_value(vars(error)))
-    for name in ("filename", "filename2", "strerror") if isinstance(error, OSError) else ():
-        if (value := getattr(error, name)) is not None:
-            setattr(error, name, redacted_value(value))
-    if _shows_secret(error):  # It takes its words from some other object, such as a request.
+    if isinstance(error, OSError):
+        for name in ("filename", "filename2", "strerror"):
+            if getattr(error, name) is not None:
+                setattr(error, name, redacted_value(getattr(error, name)))
+    if _shows_secret(error):  # Its message comes from some other object, such as a request.
         kind, message = type(error), redacted(str(error))
         members_of_class = {"__str__": lambda _: message, "__module__": kind.__module__, "__slots__": ()}
         with contextlib.suppress(TypeError):  # Classes that are written in C do not allow it.

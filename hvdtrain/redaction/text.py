@@ -1,4 +1,4 @@
-"""Says what is secret in an address or in the environment, and masks it in any text.
+"""Finds the secrets in addresses and in the environment, and masks them in any text.
 
 A secret that this process was given is masked by its value, wherever it turns up and whatever characters it has. One
 that it was not given, such as the signature in a server's redirect, is masked by its place in an address.
@@ -40,13 +40,16 @@ _masks: dict[str, str] = {}  # each known secret, in each of its spellings, and 
 
 
 class Secret(NamedTuple):
+    """The parts of an address that may be secret: its `user:password` login, and its query string."""
+
     login: str = ""
     query: str = ""
 
 
 def split_address(text: str) -> tuple[str, Secret]:
-    """Returns an address without its login and its query, and those two. Any other text is returned as it is."""
-    if not (start := _SCHEME.match(text)):
+    """Splits an address into its public part and its secret login and query. Other text comes back unchanged."""
+    start = _SCHEME.match(text)
+    if not start:
         return text, Secret()
     scheme, rest, login, query = start[1].lower(), text[start.end() :], "", ""
     if scheme != "hf" and (found := (_BUCKET_LOGIN if scheme in _BUCKETS else _WEB_LOGIN).match(rest)):
@@ -57,22 +60,24 @@ def split_address(text: str) -> tuple[str, Secret]:
 
 
 def remember(secret: Secret) -> None:
-    """Has `redacted` mask this login and this query from now on."""
+    """Registers an address's login and query, so that `redacted` masks them from now on."""
     user, colon, password = secret.login.partition(":")
     if colon:
         _mask(f"{secret.login}@", f"{MASK}@")
         _remember_pieces(user, password)
-    if len(password_or_token := password or user) >= _SHORTEST_PASSWORD:
+    password_or_token = password or user
+    if len(password_or_token) >= _SHORTEST_PASSWORD:
         _mask(password_or_token, MASK)
     if secret.query:
         _mask(f"?{secret.query}", f"?{MASK}")
         for parameter in secret.query.split("&"):
-            if len(value := parameter.split("=", 1)[-1]) >= _SHORTEST_QUERY_VALUE:
+            value = parameter.split("=", 1)[-1]
+            if len(value) >= _SHORTEST_QUERY_VALUE:
                 _mask(value, MASK)
 
 
 def _remember_pieces(user: str, password: str) -> None:
-    """A parser that cuts an address inside its password goes on to complain of a piece, as a host or a port."""
+    """Registers the fragments of a password with special characters, which a URL parser may quote as a host or port."""
     for cut in _CUTS.finditer(password):
         before, after = password[: cut.start()], password[cut.end() :]
         if len(before) >= _SHORTEST_PIECE:
@@ -85,7 +90,7 @@ def _remember_pieces(user: str, password: str) -> None:
 
 
 def remember_address(text: str) -> None:
-    """Has `redacted` mask the secrets of this address from now on. Any other text is passed over."""
+    """Registers the secrets of an address, so that `redacted` masks them from now on. Other text is ignored."""
     shown, secret = split_address(text)
     remember(secret)
     # In https://me:a@b/c@host the path may have an @, or the password may be a@b/c. Both readings are masked.
@@ -94,7 +99,7 @@ def remember_address(text: str) -> None:
 
 
 def remember_environment() -> None:
-    """Remembers the keys and tokens in the environment, and the secrets of its proxies, endpoints and databases."""
+    """Registers for masking the keys and tokens in the environment, and the secrets of any addresses in it."""
     for name, value in os.environ.items():
         if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_PASSWORD:
             _mask(value, MASK)
@@ -119,7 +124,10 @@ def redacted(text: str) -> str:
 
 
 def redacted_value(value: Any) -> Any:
-    """Returns a text, a path or a plain container of them with every secret masked, and any other value as it is."""
+    """Masks the secrets in a string or a path, or in a list, tuple or dict of them.
+
+    Other values come back unchanged.
+    """
     if isinstance(value, str | PurePath):
         masked = redacted(str(value))
         return value if masked == str(value) else masked

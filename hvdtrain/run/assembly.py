@@ -116,7 +116,7 @@ def assemble(
         if training:
             trained = resumed.trained if resumed else None
             notices.extend(surgery.prepare(model, part(config, surgery.StartSettings), len(data.classes), trained))
-            notices.extend(resolve.in_vain(config))
+            notices.extend(resolve.notices_about_settings(config))
         if tensors:
             with modes.training(model):
                 _load_weights(request, config, model, tensors, origin, data.classes)

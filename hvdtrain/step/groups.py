@@ -29,7 +29,7 @@ def decay_groups(model: nn.Module, settings: GroupSettings) -> list[dict[str, An
     """
     matrices_only, by_layer = settings.weight_decay_on == "matrices", settings.layer_decay
     spared = set(getattr(model, "no_weight_decay", tuple)()) if matrices_only else set()
-    below_top = layers.below_top(model) if by_layer else {}
+    depths_below_head = layers.depths_below_head(model) if by_layer else {}
     in_head = heads.tensor_names(model, heads.size(model) or 0) if settings.head_lr_factor else []
     groups: dict[tuple[float, int, float], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
@@ -44,7 +44,7 @@ def decay_groups(model: nn.Module, settings: GroupSettings) -> list[dict[str, An
             is_spared = parameter.ndim < 2 or role == "bias" or any(fnmatchcase(name, pattern) for pattern in spared)
             decay = 0.0 if matrices_only and is_spared else settings.weight_decay
         if parameter.requires_grad:
-            depth = below_top.get(name, 0)
+            depth = depths_below_head.get(name, 0)
             scale = (by_layer or 1.0) ** depth
             if settings.head_lr_factor and name in in_head:
                 scale *= settings.head_lr_factor

@@ -1,4 +1,4 @@
-"""Ray's ASHA, for a search that can be resumed."""
+"""Adapts Ray's ASHA scheduler, which stops poor trials early, to a search that can be resumed."""
 
 from typing import Any
 
@@ -13,6 +13,9 @@ class Asha(ASHAScheduler):
         )
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        """A replayed epoch sets the bar for others. Its trial has passed it already, if in another order."""
+        """Lets ASHA judge a trial's result, but never stops a trial for an epoch that a resumed search only replays.
+
+        Such an epoch still sets the bar for other trials.
+        """
         action = super().on_trial_result(tune_controller, trial, result)
         return self.CONTINUE if result.get("replayed") else action

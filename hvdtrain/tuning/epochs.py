@@ -1,4 +1,4 @@
-"""A trial's epochs, as its run folder has them. That folder is all that a trial needs to go on."""
+"""Reads a trial's scores and checkpoints for each epoch from its run folder, which is all that it needs to resume."""
 
 import itertools
 import math
@@ -27,7 +27,7 @@ def file_of(folder: Path, epoch: Epoch) -> Path:
 
 
 def scored(folder: Path, metric: str, mode: str) -> list[Epoch]:
-    """Each epoch's last validation, or the last values with the metric that a Loop has logged."""
+    """Returns each epoch's score from a run's metrics.jsonl: its last validation, or the last values a Loop logged."""
     found: dict[int, Epoch] = {}
     done = 0.0
     for _, record in itertools.chain.from_iterable(batches(folder / METRICS)):
@@ -38,9 +38,10 @@ def scored(folder: Path, metric: str, mode: str) -> list[Epoch]:
             continue
         values = {name: math.nan if x is None else x for name, x in values.items() if name not in _BOOKKEEPING}
         number = math.ceil(done)
-        # `eval` takes the averaged weights only where they scored better.
-        if record["event"] != "validation_ema" or signed(values[metric], mode) > signed(
-            found[number].values[metric], mode
-        ):
-            found[number] = Epoch(number, done == number, values | {"epoch": number})
+        # The averaged weights count only where they scored better, as in `hvdtrain eval`.
+        if record["event"] == "validation_ema":
+            is_better = signed(values[metric], mode) > signed(found[number].values[metric], mode)
+            if not is_better:
+                continue
+        found[number] = Epoch(number, done == number, values | {"epoch": number})
     return list(found.values())

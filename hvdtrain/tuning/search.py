@@ -1,4 +1,4 @@
-"""`tune`: a search space becomes trials of several workers each, and ASHA stops the poor ones."""
+"""Implements `hvdtrain.tune`, which runs trials of several workers each on Ray Tune and stops the poor ones early."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from hvdtrain.run.best import criterion
 from hvdtrain.system import files, seeding
 from hvdtrain.system.address import require_local
 
-_OURS = ("output", "checkpoint_format", "log_dir")  # each trial has its own
+_SET_FOR_EACH_TRIAL = ("output", "checkpoint_format", "log_dir")  # each trial has its own
 _RESTARTS = 3
 
 
@@ -36,9 +36,13 @@ def tune(
     cpus_per_worker: float | None = None,
     grace_epochs: int = 1,
 ) -> Any:
-    """Returns Ray's ResultGrid. Calling it again with the same `config.output` resumes. docs/tuning.md has the rest."""
+    """Searches `space` for the best settings on Ray Tune, and returns Ray's ResultGrid.
+
+    Each trial runs on `workers` workers, and ASHA may stop it after `grace_epochs`. Calling it again with the same
+    `config.output` resumes the search. docs/tuning.md describes the other arguments.
+    """
     counts = {"trials": trials, "workers": workers, "grace_epochs": grace_epochs}
-    _require_sound(config, space, train, counts, cpus_per_worker)
+    _check_arguments(config, space, train, counts, cpus_per_worker)
     metric, mode = criterion(config)
     ray_tune = extra("ray.tune", "ray", "tune()")
     from hvdtrain.tuning.asha import Asha
@@ -47,21 +51,21 @@ def tune(
     stamp = time.strftime("%Y%m%d-%H%M%S")
     require_local(config.output, "A search's output")
     folder = Path(config.output or f"runs/tune-{stamp}").resolve()
-    rays_own = folder / "ray" / f"{stamp}-{secrets.token_hex(2)}"
-    files.require_writable(rays_own / "tuner.pkl")
+    ray_folder = folder / "ray" / f"{stamp}-{secrets.token_hex(2)}"
+    files.require_writable(ray_folder / "tuner.pkl")
     with _ray() as (ray, is_ours):
         have = ray.cluster_resources()
         bundle = {"CPU": cpus_per_worker or 1}
         if config.device == "cuda" or (config.device == "auto" and have.get("GPU")):
             share = max(1, have.get("CPU", 1) // have["GPU"]) if have.get("GPU") else 1  # for its loaders
             bundle = {"CPU": cpus_per_worker or share, "GPU": 1}
-        for kind, amount in bundle.items() if is_ours else ():  # another's cluster may grow
-            if workers * amount > have.get(kind, 0):
+        for kind, amount in bundle.items():
+            if is_ours and workers * amount > have.get(kind, 0):  # a cluster of the user's may still grow
                 raise InputError(
                     f"A trial needs {workers * amount:g} {kind}s, and this machine has {have.get(kind, 0):g}. "
                     "Lower workers or cpus_per_worker, or connect to a cluster with ray.init() first."
                 )
-        search = Search(config, train, folder, rays_own, Path.cwd(), workers, bundle)
+        search = Search(config, train, folder, ray_folder, Path.cwd(), workers, bundle)
         placement = ray_tune.PlacementGroupFactory([{}, *[bundle] * workers])
 
         def trial(sampled: dict[str, Any]) -> None:
@@ -79,8 +83,8 @@ def tune(
                 scheduler=Asha(grace_epochs),
             ),
             run_config=ray_tune.RunConfig(
-                name=rays_own.name,
-                storage_path=str(rays_own.parent),
+                name=ray_folder.name,
+                storage_path=str(ray_folder.parent),
                 failure_config=ray_tune.FailureConfig(max_failures=_RESTARTS),
                 checkpoint_config=ray_tune.CheckpointConfig(num_to_keep=1),
             ),
@@ -94,7 +98,7 @@ def tune(
 
 
 def _seeded(space: Any, seed: int, path: str = "") -> Any:
-    """The functions of `sample_from` draw from the global generators, which the search's own seed does not reach."""
+    """Returns the search space with each `sample_from` function seeded, which Ray's own seed does not do."""
     from ray.tune.search.sample import Function
 
     if isinstance(space, dict):
@@ -117,20 +121,21 @@ def _seeded(space: Any, seed: int, path: str = "") -> Any:
 
 
 def _texts(entry: Any) -> list[str]:
-    """Returns those in one entry of a search space: a fixed value, a grid or a choice."""
+    """Returns the strings in one entry of a search space, which may be a fixed value, a grid or a choice."""
     return [leaf for leaf in pytree.tree_leaves(getattr(entry, "categories", entry)) if isinstance(leaf, str)]
 
 
-def _require_sound(
+def _check_arguments(
     config: TrainConfig, space: Mapping[str, Any], train: object, counts: Mapping[str, int], cpus: float | None
 ) -> None:
     if launcher.is_launched():
         raise InputError("tune() starts the workers itself. Run this script with plain python, without a launcher.")
-    if wrong := [name for name, count in counts.items() if not isinstance(count, int) or count < 1]:
+    wrong = [name for name, count in counts.items() if not isinstance(count, int) or count < 1]
+    if wrong:
         raise InputError(f"{wrong[0]} is {counts[wrong[0]]!r}, but should be a whole number, 1 or more.")
     if cpus is not None and cpus <= 0:
         raise InputError(f"cpus_per_worker is {cpus}, but should be above 0.")
-    for name in _OURS:
+    for name in _SET_FOR_EACH_TRIAL:
         if name in space or (name != "output" and getattr(config, name)):
             raise InputError(f"tune() sets {name} for each trial, inside config.output. Leave it out.")
     for name in space:
@@ -150,7 +155,7 @@ def _require_sound(
 
 @contextlib.contextmanager
 def _ray() -> Iterator[tuple[Any, bool]]:
-    """Ray, and whether it has been started on this machine just for the search."""
+    """Connects to Ray or starts it, and yields the module and whether it was started here just for this search."""
     import ray
 
     if ray.is_initialized():
@@ -167,7 +172,7 @@ def _ray() -> Iterator[tuple[Any, bool]]:
 
 @contextlib.contextmanager
 def _ray_on_loopback() -> Iterator[None]:
-    """Has a new Ray listen on loopback alone, as it does on macOS and Windows.
+    """Makes a Ray that is started in the block listen on loopback only, as it does on macOS and Windows.
 
     `ray.init` would replace an address of 127.0.0.1 with the host's own. Ray reads the variable that prevents this when
     it is imported, which the search space has done already. So the constant that it has read is changed too.

@@ -1,4 +1,4 @@
-"""One trial: starts its workers where Ray has placed it, and reports the epochs that they save."""
+"""Runs one trial of a search: starts its workers where Ray has placed it, and reports each epoch that they save."""
 
 import contextlib
 import hashlib
@@ -30,24 +30,27 @@ _LOOK_EVERY = 0.25
 
 @dataclass(frozen=True)
 class Search:
+    """What all trials of one search share: the base config, the training function, the folders and the resources."""
+
     config: TrainConfig
     train: Callable[..., Any] | None
     folder: Path
-    rays_own: Path  # of this call alone
+    ray_folder: Path  # Ray's own results, for this call of `tune` only
     working_folder: Path
     workers: int
     bundle: dict[str, float]  # one worker's resources
 
 
 def run_trial(search: Search, sampled: dict[str, Any]) -> None:
-    """Ray calls it again after a failure, which helps only if a process or a host was lost."""
+    """Trains one trial. If it fails with an error that a restart cannot mend, Ray's retries only raise that again."""
     own = {name: value for name, value in sampled.items() if name not in TrainConfig.model_fields}
     config = search.config.replace(**{name: value for name, value in sampled.items() if name not in own})
     folder = search.folder / _name(config, sampled)
     config = config.replace(output=folder, checkpoint_format=epochs.pattern(folder))
-    failed = search.rays_own / f"{folder.name}.failed"
+    failed = search.ray_folder / f"{folder.name}.failed"
     if not failed.exists():
-        if not (failure := _train(search, config, own, _Reports(folder, config))):
+        failure = _train(search, config, own, _Reports(folder, config))
+        if not failure:
             return
         failure.show()
         files.write_text(failed, json.dumps([failure.message, failure.exit_code]))
@@ -55,7 +58,7 @@ def run_trial(search: Search, sampled: dict[str, Any]) -> None:
 
 
 def _name(config: TrainConfig, sampled: dict[str, Any]) -> str:
-    """The same in a resumed search, unless the trial would be another."""
+    """Returns a trial's folder name, from its number and a hash of its settings, so that a resumed search finds it."""
     number = tune.get_context().get_trial_id().rpartition("_")[2]
     defining = {
         name: value
@@ -69,7 +72,7 @@ def _name(config: TrainConfig, sampled: dict[str, Any]) -> str:
 
 
 def _train(search: Search, config: TrainConfig, own: dict[str, Any], reports: "_Reports") -> Failure | None:
-    reports.send()  # what an earlier search has trained, which may be enough for ASHA to stop this trial again
+    reports.send()  # the epochs of an earlier search, which may be enough for ASHA to stop this trial again
     with started(search.workers, search.bundle, search.working_folder) as workers:
         running = [worker.train.remote(search.train, config, own) for worker in workers]
         while running:
@@ -85,6 +88,8 @@ def _train(search: Search, config: TrainConfig, own: dict[str, Any], reports: "_
 
 
 class _Reports:
+    """Watches a trial's run folder, and reports each new epoch's score and checkpoint to Ray Tune."""
+
     def __init__(self, folder: Path, config: TrainConfig) -> None:
         self._folder, self._criterion = folder, criterion(config)
         self._seen: object = None
@@ -93,7 +98,7 @@ class _Reports:
             self.last = reported.get_metadata()["epoch"]
 
     def send(self, *, is_over: bool = False) -> None:
-        """Reports each new epoch whose checkpoint is written, or was deleted by an earlier search."""
+        """Reports each new epoch to Ray once its checkpoint is written, or if an earlier search has deleted that."""
         saved = sorted(self._folder.glob("[!.]*.pt"))  # hidden ones are being written
         marks = [(path, path.stat().st_mtime_ns) for path in saved]
         if marks == self._seen and not is_over:  # a long run's records are not worth reading four times a second
@@ -107,13 +112,13 @@ class _Reports:
             if not is_saved and epoch is scored[-1]:
                 return
             self.last = epoch.number
-            # Only the newest stays, for a resumed search to report. Ray has its own copy.
-            for earlier in range(epoch.number) if is_saved else ():
-                Path(epochs.pattern(self._folder).format(epoch=earlier)).unlink(missing_ok=True)
+            if is_saved:  # only the newest stays, for a resumed search to report. Ray has its own copy
+                for earlier in range(epoch.number):
+                    Path(epochs.pattern(self._folder).format(epoch=earlier)).unlink(missing_ok=True)
             with _as_checkpoint(path, epoch.number) if is_saved else contextlib.nullcontext() as kept:
                 try:
                     tune.report(epoch.values | {"output": str(self._folder), "replayed": not kept}, checkpoint=kept)
-                except SystemExit:  # how Ray ends a trial, and it does not wait long
+                except SystemExit:  # Ray ends a trial this way, and does not wait long
                     self._mark_stopped()
                     raise
 

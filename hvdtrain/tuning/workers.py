@@ -1,4 +1,4 @@
-"""A trial's workers, as Ray actors that join one Horovod job."""
+"""Starts a trial's workers as Ray actors that join one Horovod job."""
 
 import contextlib
 import os
@@ -17,12 +17,16 @@ from hvdtrain.system.resources import quick_imports
 
 
 class Worker:
+    """A Ray actor that is one Horovod worker of a trial."""
+
     def place(self) -> tuple[str, list[str]]:
-        """Its host's address, and its GPU."""
+        """Returns the IP address of this actor's host, and the ids of the GPUs that Ray has given it."""
         return ray.util.get_node_ip_address(), list(map(str, ray.get_gpu_ids()))
 
     def prepare(self, variables: dict[str, str], folder: Path, cores: int) -> None:
-        """Before torch is imported, which reads some of the variables."""
+        """Sets the actor's environment variables and working folder, and then imports torch, which reads some
+        of them.
+        """
         os.environ.update(variables)
         self._cores, self._on_gpu = cores, "CUDA_VISIBLE_DEVICES" in variables
         with contextlib.suppress(OSError):  # so that relative paths mean what they do in the user's script
@@ -34,11 +38,14 @@ class Worker:
                 os.environ.setdefault(name, value)
 
     def train(self, function: Callable[..., Any] | None, config: TrainConfig, own: dict[str, Any]) -> Failure | None:
-        """Returns a failure that a restart would only repeat, and raises any other."""
+        """Runs the trial on this worker.
+
+        It returns a failure that a restart would only repeat, and raises a lost peer.
+        """
         from hvdtrain.cluster.placement import share_cores
         from hvdtrain.trainer import Trainer
 
-        # Ray does not bind its actors, so each would take the whole host's cores for its own.
+        # Ray does not pin its actors to cores, so each would otherwise start loaders for the whole host.
         loaders = share_cores(self._cores, on_gpu=self._on_gpu, loaders=None)[1]
         config = layered([{"loader_workers": loaders}, given(config)])
         try:
@@ -55,7 +62,7 @@ class Worker:
 
 @contextlib.contextmanager
 def started(count: int, bundle: dict[str, float], folder: Path) -> Iterator[list[Any]]:
-    """The workers in rank order, in the trial's placement group. Leaving the block kills them."""
+    """Starts a trial's workers in its placement group, and yields them in rank order. Leaving the block kills them."""
     group = ray.util.get_current_placement_group()
     assert group
     actor: Any = ray.remote(Worker).options(

@@ -100,7 +100,9 @@ def test_weights_without_a_head_are_fine_tuned(data, capsys):
 
 def test_torchvisions_models_decay_from_the_head_to_the_stem():
     with torch.device("meta"):
-        vit, resnet = (layers.below_top(torchvision.models.get_model(name)) for name in ("vit_b_16", "resnet18"))
+        vit, resnet = (
+            layers.depths_below_head(torchvision.models.get_model(name)) for name in ("vit_b_16", "resnet18")
+        )
     assert [resnet[f"{name}.weight"] for name in ("conv1", "layer1.0.bn2", "layer4.1.conv1", "fc")] == [9, 8, 1, 0]
     names = ("class_token", "encoder.pos_embedding", "encoder.layers.encoder_layer_11.ln_1.bias", "heads.head.bias")
     assert [vit[name] for name in names] == [13, 13, 1, 0]

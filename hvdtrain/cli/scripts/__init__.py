@@ -1,1 +1,1 @@
-"""The flags of timm's, torchvision's, DeiT's and ConvNeXt's training scripts, read as settings."""
+"""Translates the flags of timm's, torchvision's, DeiT's and ConvNeXt's training scripts into hvdtrain's settings."""

@@ -1,4 +1,4 @@
-"""The main.py of DeiT and of ConvNeXt, which are built from timm's parts."""
+"""Translates the flags of DeiT's and ConvNeXt's main.py, which are both built from timm's parts."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from hvdtrain.cli.scripts.script import Arguments, Rule, Script, Settings, devic
 
 def _sizes(given: Arguments) -> Settings:
     size = given.get("image_size") or given["input_size"]
-    if "crop_pct" in given and size >= 384:  # ConvNeXt's does not crop these
+    if "crop_pct" in given and size >= 384:  # ConvNeXt's script does not crop images of this size
         return {"image_size": size, "resize_size": size, "squash": True}
     return {
         "image_size": size,
@@ -24,7 +24,7 @@ def _teacher(given: Arguments) -> Settings:
 
 
 def _deit_lr(given: Arguments) -> Settings:
-    """--lr is ours, and the peak itself."""
+    """Returns DeiT's default learning rate, 5e-4 at a batch of 512, unless --lr gives the peak rate itself."""
     return {"lr_per_256": 5e-4 / 2} if given["lr"] is None else {"lr": given["lr"]}
 
 
@@ -65,7 +65,7 @@ DEIT = Script(
     renamed=_RENAMED | {
         "drop_path": ("drop_path", 0.1), "warmup_lr": ("warmup_start_lr", 1e-6), "warmup_epochs": ("warmup_epochs", 5),
     },
-    # It keeps an average by default, but never scores it.
+    # DeiT's script keeps an EMA by default but never scores it, so here the default is off.
     combined=_COMBINED | {
         "model": "deit_base_patch16_224", "drop": 0.0, "model_ema": False, "model_ema_decay": 0.99996,
         "sched": "cosine", "lr": None, "min_lr": 1e-5, "decay_epochs": 30, "decay_rate": 0.1, "eval_crop_ratio": 0.875,

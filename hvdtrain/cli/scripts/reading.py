@@ -1,4 +1,4 @@
-"""Finds which script a command line or a config file was written for, and reads it as that script would."""
+"""Finds which training script a command line or a config file was written for, and reads it as that script would."""
 
 import argparse
 import re
@@ -15,12 +15,13 @@ from hvdtrain.system.keywords import literal
 SCRIPTS = {"torchvision": TORCHVISION, "timm": TIMM, "deit": DEIT, "convnext": CONVNEXT}
 _FLAG = re.compile(r"--?[A-Za-z]")
 _ARE_TEXT = re.compile(r"data|.*_(dir|path|split|map|project|checkpoint|key)|output|experiment|finetune|.*_kwargs")
-_ARE_LISTS = re.compile(r"input_size|lr_noise|cutmix_minmax|device_modules|naflex_patch_.*")  # by default None or one
+# Their defaults do not show it.
+_ARE_LISTS = re.compile(r"input_size|lr_noise|cutmix_minmax|device_modules|naflex_patch_.*")
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
 
 def _defaults(name: str) -> list[Any]:
-    """In each script that has this argument."""
+    """Returns an argument's default value in each of the known training scripts that has it."""
     return [script.defaults[script.aliases.get(name, name)] for script in SCRIPTS.values() if script.knows([name])]
 
 
@@ -41,19 +42,26 @@ def _typed(name: str, value: Any) -> Any:
 
 
 def _take_value(name: str, joined: list[str], following: list[str]) -> Any:
-    """Of another script's flag. It is what is `joined` to it by an equals sign, or is taken out of `following`."""
+    """Returns the value of another script's flag: what is `joined` to it by "=", or words removed from `following`."""
     if _ARE_LISTS.fullmatch(name) or any(isinstance(default, list) for default in _defaults(name)):
         count = len(following)
-    else:  # a switch has a value only in ConvNeXt's script
-        count = int(bool(following and not joined and (not _is_switch(name) or following[0].lower() in _TRUTHS)))
-    values, following[:count] = joined + following[:count], []
+    elif joined or not following:
+        count = 0
+    elif _is_switch(name):  # a switch has a value only in ConvNeXt's script
+        count = 1 if following[0].lower() in _TRUTHS else 0
+    else:
+        count = 1
+    values = joined + following[:count]
+    del following[:count]
     if not (values or _is_switch(name) or name == "torchcompile"):
         raise InputError(f"{spelled(name)} has no value. Give one after it.")
     return _typed(name, values if len(values) > 1 else values[0]) if values else True
 
 
 def separate(words: Sequence[str], ours: Mapping[str, argparse.Action]) -> tuple[list[str], dict[str, Any]]:
-    """The words for our own parser, and the arguments that only other scripts take."""
+    """Splits a command line into the words for our own parser, and a dict of the arguments that only other scripts
+    take.
+    """
     groups: list[list[str]] = [[]]
     for word in words:
         if _FLAG.match(word):
@@ -63,7 +71,7 @@ def separate(words: Sequence[str], ours: Mapping[str, argparse.Action]) -> tuple
     kept, theirs = list[str](), dict[str, Any]()
     for head, *following in groups:
         flag, sign, first = head.partition("=")
-        name, joined = flag.lstrip("-").replace("-", "_"), [first] * bool(sign)
+        name, joined = flag.lstrip("-").replace("-", "_"), [first] if sign else []
         is_a_folder = name == "val_split" and not re.search(r"(?i)=|^none$", "".join(joined + following))  # as in timm
         if (flag not in ours or is_a_folder) and _defaults(name):
             theirs[name] = _take_value(name, joined, following)
@@ -86,7 +94,7 @@ def is_timms_file(entries: Mapping[str, Any]) -> bool:
 
 
 def _shared(script: Script, own: Settings) -> Settings:
-    """Our flags that its rules must see."""
+    """Returns those of our own settings that another script's rules depend on, such as the image size."""
     return {name: x for name, x in own.items() if name in script.defaults or name in ("image_size", "model_kwargs")}
 
 
@@ -99,12 +107,13 @@ def _takes(script: Script, theirs: Mapping[str, Any], own: Settings) -> bool:
 
 
 def _candidates(theirs: Mapping[str, Any], own: Settings) -> list[Script]:
+    """Returns the known training scripts that a command line's arguments could have been written for."""
     found = [script for script in SCRIPTS.values() if script.knows(theirs)]
     if not found:
         nearest = min(SCRIPTS.values(), key=lambda script: sum(not script.knows([name]) for name in theirs))
-        stray = next(name for name in theirs if not nearest.knows([name]))
+        foreign = next(name for name in theirs if not nearest.knows([name]))
         raise InputError(
-            f"{spelled(stray)} is another script's flag than the rest, which are of {nearest.title}. Leave it out."
+            f"{spelled(foreign)} is another script's flag than the rest, which are of {nearest.title}. Leave it out."
         )
     if len(found) > 1:  # a value can tell them apart too, as --opt lamb does
         found = [script for script in found if _takes(script, theirs, own)] or found
@@ -124,7 +133,10 @@ def _candidates(theirs: Mapping[str, Any], own: Settings) -> list[Script]:
 def settings(
     theirs: Mapping[str, Any], own: Settings, *, file: Mapping[str, Any], script_name: str | None, base: Settings
 ) -> tuple[list[Settings], list[str]]:
-    """Levels of settings, and notices. `file` is timm's, and `base` what a config file of ours holds."""
+    """Translates another script's arguments, and returns dicts of settings in rising priority, and notices.
+
+    `theirs` are that script's flags and `own` are ours. `file` holds a config file of timm's, and `base` one of ours.
+    """
     has_size = file or "image_size" in own or {"model", "img_size", "input_size"} & theirs.keys()
     if not has_size and (crop := {"crop_pct", "eval_crop_ratio"} & theirs.keys()):
         raise InputError(f"{spelled(min(crop))} needs the input's size. Add --image-size, or use --resize-size.")
@@ -135,17 +147,19 @@ def settings(
     given = {name: _typed(name, value) for name, value in file.items()} | dict(theirs)
     translated, idle = script.settings(given, shared, with_defaults=False)
     defaults, idle = script.settings(given, shared, with_defaults=True) if with_defaults else ({}, idle)
-    if "image_size" in base | own:  # which the other sizes follow
+    if "image_size" in base | own:  # the other sizes are then derived from it
         defaults = {name: value for name, value in defaults.items() if name not in ("resize_size", "train_size")}
     built_on = {"output", "model_kwargs"} & shared.keys() & translated.keys()
     rest = {name: value for name, value in own.items() if name not in built_on}
-    notices = [f"The settings are read as {script.title} means them{', with its defaults' * with_defaults}."]
+    suffix = ", with its defaults" if with_defaults else ""
+    notices = [f"The settings are read as {script.title} means them{suffix}."]
     if is_whole and not with_defaults:
         others = " or ".join(name for name, known in SCRIPTS.items() if any(known is one for one in found))
         notices[0] += f" The defaults are hvdtrain's; --defaults-of {others} gives that script's."
     if script is DEIT and "lr" in own:
         notices.append("--lr is the peak itself. DeiT's script would multiply it by the global batch / 512.")
-    if not file and (twice := [spelled(name) for name in rest if name in translated and name not in shared]):
+    twice = [spelled(name) for name in rest if name in translated and name not in shared]
+    if twice and not file:
         notices.append(f"{', '.join(twice)}: also set by that script's flags, and ours win.")
     if idle:
         notices.append(f"{', '.join(idle)}: without effect here.")

@@ -1,4 +1,4 @@
-"""What is known of another training script, and the translation of its arguments."""
+"""Describes another training script's arguments, and translates them into hvdtrain's settings."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from hvdtrain.errors import InputError
 
 Arguments = Mapping[str, Any]
 Settings = dict[str, Any]
-# The names of the arguments that call for it, and a function of all arguments.
+# The names of the arguments that trigger a rule, and the function that turns all arguments into settings.
 Rule = tuple[tuple[str, ...], Callable[[Arguments], Settings]]
 
 _REMEDIES = {
@@ -19,13 +19,13 @@ _REMEDIES = {
     "eval": "Use `hvdtrain eval`",
     "kd_model_name": "--teacher distils as DeiT does",
 }
-# They adjust what another flag turns on. Alone they would set it to the script's default, which is as a rule off.
+# These flags only adjust what another flag turns on. On their own they trigger no rule, which would turn it off.
 _DETAILS = {
     *("remode", "recount", "model_ema_decay", "model_ema_steps", "amp_dtype", "ra_reps", "wandb_project"),
     *("decay_epochs", "decay_milestones", "lr_min", "lr_warmup_method", "lr_warmup_decay"),
     *("teacher_model", "teacher_path"),
 }
-# They all crop and flip images of any size, and enlarge small ones.
+# All these scripts crop and flip images of any size, and enlarge small ones.
 _OF_EVERY_SCRIPT: Settings = {"small_images": False}
 
 
@@ -35,13 +35,15 @@ def spelled(name: str) -> str:
 
 @dataclass(frozen=True)
 class Script:
+    """Another training script's arguments with their defaults, sorted by how they translate into our settings."""
+
     title: str
-    renamed: Mapping[str, tuple[str, Any]]  # our setting, and its default there
-    combined: Arguments  # those that `rules` read, with their defaults
+    renamed: Mapping[str, tuple[str, Any]]  # for each argument: our setting's name, and the script's default
+    combined: Arguments  # the arguments that `rules` read, with their defaults
     rules: tuple[Rule, ...]
-    unsupported: Arguments  # with the defaults at which they do nothing
-    idle: Arguments  # that change how it works, and not what is trained
-    built_in: Settings  # what it always does
+    unsupported: Arguments  # refused unless they have these defaults
+    idle: Arguments  # ignored, since they do not change what is trained
+    built_in: Settings  # what the script always does
     aliases: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
@@ -53,14 +55,16 @@ class Script:
         return all(self.aliases.get(name, name) in self.defaults for name in names)
 
     def settings(self, given: Arguments, own: Arguments, *, with_defaults: bool) -> tuple[Settings, list[str]]:
-        """And the flags that have no effect. Without its defaults, only what `given` speaks of is set.
+        """Translates this script's arguments, and returns our settings and the flags that have no effect here.
 
-        `own` are our flags that it spells alike. Its rules see them.
+        Without `with_defaults`, only what `given` mentions is set. `own` are our flags that the script has too, which
+        its rules need to see.
         """
         given = {self.aliases.get(name, name): value for name, value in given.items()}
         defaults = self.defaults
         changed = [name for name, value in given.items() if not _is_default(value, defaults.get(name))]
-        if refused := [name for name in changed if name in self.unsupported or name not in defaults]:
+        refused = [name for name in changed if name in self.unsupported or name not in defaults]
+        if refused:
             remedy = _REMEDIES.get(refused[0], "Leave it out" if len(refused) == 1 else "Leave them out")
             raise InputError(f"hvdtrain has nothing for {', '.join(map(spelled, refused))} of {self.title}. {remedy}.")
         every = defaults | {name: value for name, value in given.items() if value is not None} | dict(own)
@@ -79,7 +83,7 @@ class Script:
             except (TypeError, ValueError, ArithmeticError, IndexError, AttributeError):
                 shown = ", ".join(f"{spelled(name)} {given[name]}" for name in names if name in changed)
                 raise InputError(f"{shown} is not what {self.title} takes. Check the value.") from None
-        # A rule also hands on defaults that nobody asked for, such as --min-lr's beside --sched.
+        # A rule also passes on defaults that nobody asked for, such as --min-lr's with --sched, so drop those.
         unasked = {name: default for name, default in self.combined.items() if name not in used}
         settings = {name: x for name, x in settings.items() if x not in (None, "", unasked.get(name))}
         return settings, list(map(spelled, idle))
@@ -98,5 +102,5 @@ def refusal(name: str, value: Any, known: str) -> InputError:
 
 
 def device(given: Arguments) -> Settings:
-    """They all default to a GPU, and ours is taken if there is one."""
+    """Translates --device. The scripts' default of cuda becomes automatic, so that a machine without a GPU works."""
     return {"device": None if given["device"] == "cuda" else given["device"]}

@@ -1,4 +1,4 @@
-"""timm's train.py, as of timm 1.0."""
+"""Translates the flags of timm's train.py, as of timm 1.0."""
 
 import math
 import os
@@ -27,11 +27,11 @@ def model_arguments(given: Arguments) -> Settings:
 
 
 def optimizer(given: Arguments) -> Settings:
-    """timm's `sgd` has Nesterov's momentum, and its `momentum` is the plain one."""
+    """Translates timm's --opt. There `sgd` has Nesterov momentum, and `momentum` is plain SGD with momentum."""
     name = given["opt"].lower()
     if name in ("sgd", "nesterov", "momentum"):
         return {"optimizer": "sgd", "nesterov": name != "momentum", "momentum": given["momentum"]}
-    if name in ("adamw", "lamb"):  # whose first beta is not its --momentum
+    if name in ("adamw", "lamb"):  # timm does not take their first beta from --momentum
         return {"optimizer": name, "momentum": 0.9}
     return {"optimizer": f"timm:{name}", "momentum": given["momentum"]}
 
@@ -60,8 +60,9 @@ def schedule(given: Arguments) -> Settings:
     if kind == "step":
         every = given["decay_epochs"]
         milestones = [every * number for number in range(1, math.ceil(given["epochs"] / every))]
-    elif kind == "multistep" and "decay_milestones" in given:  # it decays one epoch before each
-        milestones = [max(0, x - (not given["sched_on_updates"])) for x in as_list(given["decay_milestones"])]
+    elif kind == "multistep" and "decay_milestones" in given:
+        early = 0 if given["sched_on_updates"] else 1  # stepping by epochs, timm decays one epoch before each
+        milestones = [max(0, x - early) for x in as_list(given["decay_milestones"])]
     else:
         raise refusal("sched", kind, "cosine, step, multistep or none")
     return {"schedule": "step", "milestones": [later + x for x in milestones], "decay_rate": given["decay_rate"]}
@@ -99,7 +100,7 @@ def _crop_area(given: Arguments) -> Settings:
 
 
 def _data(given: Arguments) -> Settings:
-    """The usual names are left to be found, as timm takes val/ for validation/."""
+    """Translates timm's data folder and split names. With the usual names, hvdtrain finds the splits by itself."""
     root, train, val = (given["data_dir"] or given["data"]), given["train_split"], given["val_split"]
     if train == "train" and val in ("val", "validation"):
         return {"data": root}

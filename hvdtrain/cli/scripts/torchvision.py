@@ -1,4 +1,4 @@
-"""The train.py of torchvision's classification reference."""
+"""Translates the flags of train.py in torchvision's classification reference."""
 
 import math
 
@@ -13,7 +13,8 @@ _OPTIMIZERS: dict[str, Settings] = {
 
 
 def _optimizer(given: Arguments) -> Settings:
-    if (name := given["opt"].lower()) not in _OPTIMIZERS:
+    name = given["opt"].lower()
+    if name not in _OPTIMIZERS:
         raise refusal("opt", name, ", ".join(_OPTIMIZERS))
     return _OPTIMIZERS[name]
 
