@@ -33,7 +33,7 @@ class Stopped(SystemExit):
 
 
 class Left(Stopped):
-    """This worker leaves an elastic job, which goes on without it."""
+    """This worker has been asked to stop and is leaving an elastic job, which goes on without it."""
 
 
 def did_you_mean(word: str, known: Iterable[str], spell: Callable[[str], str] = str) -> str:

@@ -49,7 +49,9 @@ class Modes:
         self.train()
 
     def train(self) -> None:
-        """Calls the model's `train()`, as at the start of an epoch."""
+        """Puts the model into training mode, as at the start of an epoch, and then the frozen layers back into eval
+        mode.
+        """
         self._model.train()
         self._usual = _modes_of(self._model)
         _switch(self._model, self._chosen)
@@ -94,7 +96,7 @@ class Modes:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Puts the model into evaluation mode, and afterwards each layer back into its own."""
+    """Puts a model into evaluation mode for the block, and afterwards restores each layer's earlier mode."""
     modes = _modes_of(model)
     model.eval()
     try:
@@ -106,7 +108,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def training(model: nn.Module) -> Iterator[None]:
-    """Puts the model into training mode, and afterwards each layer back into its own.
+    """Puts a model into training mode for the block, and afterwards restores each layer's earlier mode.
 
     Weights are saved and loaded in this mode, in which no adapter is folded into them.
     """

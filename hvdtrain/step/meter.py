@@ -77,7 +77,7 @@ class Meter:
             self._of_step.append(_MicroBatch(batch.size, loss, scores.detach().argmax(1), truths, scores.shape[1]))
 
     def end_step(self, factor: float) -> None:
-        """Counts the step's micro-batches, with their losses multiplied by `factor`."""
+        """Adds the finished step's micro-batches to the logged totals, with their losses multiplied by `factor`."""
         self._images += sum(one.images for one in self._of_step)
         self._waiting += self._of_step if factor == 1 else [one._replace(factor=factor) for one in self._of_step]
         self._of_step = []

@@ -45,7 +45,7 @@ def _keep(address: str, secret: Secret) -> None:
 
 
 def public(text: str) -> str:
-    """Returns an address without its login and its query, and keeps those for `secret_of`. A path stays as it is."""
+    """Returns an address without its secret login and query, which are kept in memory. A local path is unchanged."""
     shown, secret = _split(text)
     _keep(shown, secret)
     return shown

@@ -25,7 +25,10 @@ _SEAL = "user.hvdtrain"
 
 @dataclass(frozen=True)
 class Output:
-    """A file that the user has named for a command's result."""
+    """A file that the user has named for a command's result.
+
+    It is written atomically, and never over a foreign file.
+    """
 
     path: Path
     flag: str

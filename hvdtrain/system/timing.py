@@ -22,7 +22,7 @@ def seconds_between(began: Any, ended: Any) -> float:
 
 
 class Stopwatch:
-    """Adds up how long the device spends in `with` blocks. The host's waiting does not count while a GPU has work."""
+    """Adds up the time that the device spends inside `with` blocks, without making the host wait for a GPU."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         self._name, self._device = name, device

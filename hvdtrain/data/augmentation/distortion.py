@@ -1,4 +1,4 @@
-"""timm's and torchvision's automatic augmentations, colour jitter and erasing, applied in place to a crop."""
+"""Applies timm's and torchvision's automatic augmentations, colour jitter and random erasing to a crop, in place."""
 
 import random
 from collections.abc import Callable

@@ -29,7 +29,7 @@ _RAW = re.compile(rb"P6\n(?:# orientation (?P<orientation>[1-8])\n)?(?P<width>[1
 
 
 class Unreadable(Exception):
-    """One image cannot be used. The message is the reason, without the image's name."""
+    """An image file cannot be decoded or used. The message gives the reason, without the file's name."""
 
 
 class MoreThanRgb(Unreadable):

@@ -1,4 +1,4 @@
-"""The eight EXIF orientations, and how to get from a stored image to the upright one."""
+"""Applies the eight EXIF orientations, which take an image from how it is stored to how it should be seen."""
 
 from typing import NamedTuple, TypeVar
 

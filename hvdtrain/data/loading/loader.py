@@ -99,7 +99,7 @@ class Loader:
 
 
 class CannotSend(InputError):
-    """The data set cannot be copied to another process."""
+    """The user's data set cannot be pickled and sent to the loader processes."""
 
 
 class _Pool:

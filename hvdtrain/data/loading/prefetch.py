@@ -61,7 +61,7 @@ def one_ahead(
 
 
 class _CopyDiffers(CannotSend):
-    """A loader's copy of the data set behaves differently."""
+    """A loader process's copy of the user's data set gives different samples than the original."""
 
 
 class Prefetcher:
