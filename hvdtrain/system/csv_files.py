@@ -1,4 +1,4 @@
-"""CSV files in which text stays text."""
+"""Writes CSV files that a spreadsheet opens safely, without running any cell as a formula."""
 
 import codecs
 import contextlib
@@ -15,7 +15,7 @@ from hvdtrain.system import files
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet would run a cell that begins like a formula."""
+    """Puts an apostrophe before a cell that begins like a formula, which a spreadsheet would otherwise run."""
     is_risky = isinstance(cell, str) and re.match(r"[\t\r]|\s*[=+\-@]", cell)
     return f"'{cell}" if is_risky else cell
 
@@ -24,7 +24,7 @@ def _inert(cell: Any) -> Any:
 def writing_csv(
     folder: Path, open_table: Callable[[], contextlib.AbstractContextManager[BinaryIO]]
 ) -> Iterator[Callable[[Sequence[Any]], None]]:
-    """Yields a function that adds a row. The rows wait in `folder`, and the table is opened when all are there."""
+    """Yields a function that adds a CSV row. Rows go to a temporary file in `folder` until the block ends."""
     with tempfile.TemporaryFile(dir=folder) as body:
         line, is_ascii = io.StringIO(), True
         # Quoted, so that a spreadsheet that splits at semicolons or tabs finds no formula inside a name.
