@@ -62,7 +62,7 @@ class EvaluationLoop:
         team, waiting = self.team, iter(batches)
         is_done = False
         with torch.no_grad(), evaluating(self.model):
-            own_buffers = buffers.Own(self.model, with_attributes=True)
+            own_buffers = buffers.OtherBuffers(self.model, with_attributes=True)
             while True:
                 # Workers go at their own pace, with one vote always under way to spread a stop or an error.
                 pending = team.vote(Votes(done=is_done, stop=bool(stop and stop.is_requested)))

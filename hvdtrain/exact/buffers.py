@@ -28,8 +28,8 @@ class ExactBuffers:
     def __init__(self, model: nn.Module, cluster: Cluster, sums: ExactSums) -> None:
         self._model, self._cluster, self._sums = model, cluster, sums
         self._layers = buffers.norms(model)
-        self._has_own = bool(buffers.Own(model))
-        self._after_first: buffers.Own | None = None  # on rank 0, which has the first micro-batch
+        self._has_own = bool(buffers.OtherBuffers(model))
+        self._after_first: buffers.OtherBuffers | None = None  # on rank 0, which has the first micro-batch
         self._is_changed = False
         self.restart()
 
@@ -64,14 +64,14 @@ class ExactBuffers:
         it.
         """
         before = self._read() if self._layers else None
-        own = buffers.Own(self._model) if self._has_own else None
+        own = buffers.OtherBuffers(self._model) if self._has_own else None
         yield
         if before is not None:
             self._sums.add(self._named((self._read() - before) * share_of_step))
             self._write(before)
         if own:
             if self._cluster.rank == 0 and self._after_first is None:
-                self._after_first = buffers.Own(self._model)
+                self._after_first = buffers.OtherBuffers(self._model)
                 self._is_changed = self._after_first.differs_from(own)
             own.restore()
 

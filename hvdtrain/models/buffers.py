@@ -58,7 +58,7 @@ def statistics(layers: list[nn.Module]) -> list[Tensor]:
     return [layer.get_buffer(name) for layer in layers for name in ("running_mean", "running_var")]
 
 
-class Own:
+class OtherBuffers:
     """A restorable copy of a model's buffers other than BatchNorm's statistics. It is falsy if the model has none."""
 
     def __init__(self, model: nn.Module, *, with_attributes: bool = False) -> None:
@@ -75,13 +75,13 @@ class Own:
     def __bool__(self) -> bool:
         return bool(self._values)
 
-    def differs_from(self, other: "Own") -> bool:
+    def differs_from(self, other: "OtherBuffers") -> bool:
         mine, theirs = self._values, other._values
         return mine.keys() != theirs.keys() or not all(torch.equal(mine[name], theirs[name]) for name in mine)
 
     def restore(self) -> None:
         changed = [(live, kept) for live, kept in self._attributes if not _is_same_table(live, kept)]
-        if changed and Own(self._model).differs_from(self):  # this waits for a GPU
+        if changed and OtherBuffers(self._model).differs_from(self):  # this waits for a GPU
             for live, kept in changed:
                 live.clear()
                 live.update(kept)
