@@ -1,4 +1,4 @@
-"""Brings checkpoints of earlier releases up to date as they are read, so that other code knows only today's keys.
+"""Brings the files of earlier releases up to date as they are read, so that other code knows only today's keys.
 
 Whoever adds a key to the checkpoint, or a setting whose default changes what runs do, adds a line here.
 """
@@ -41,6 +41,11 @@ def upgrade(saved: Mapping[str, Any]) -> dict[str, Any]:
             "test": None,
         }
     return added | dict(saved) | {"settings": _EARLIER_SETTINGS | dict(saved.get("settings", {}))}
+
+
+def upgrade_config(written: Mapping[str, Any]) -> dict[str, Any]:
+    """Completes the config.yaml that an earlier release's run wrote, so that `--config` still repeats that run."""
+    return dict(written) | {"shrink_turned_jpegs": written.get("shrink_turned_jpegs", False)}
 
 
 def _had_users_data_set(saved: Mapping[str, Any]) -> bool:

@@ -5,10 +5,12 @@ from hypothesis import strategies as st
 
 from hvdtrain import InputError, Loop, TrainConfig, Trainer
 from hvdtrain.cli.parsing import parse_config
-from hvdtrain.config.resolve import notices_about_settings, resolve, resumed
+from hvdtrain.config.resolve import note_ineffective_settings, resolve, resumed
 from hvdtrain.config.schema import part
 from hvdtrain.plan.steps import Plan, Progress
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
+from hvdtrain.system.notices import Notices
+from hvdtrain.upgrade import upgrade
 from tests.support import jobs, toy
 from tests.support.recipes import resolved
 
@@ -94,6 +96,13 @@ def test_default_milestones_keep_their_share_of_the_run_and_given_ones_stay():
     assert resolved(recipe="goyal", epochs=9, milestones=[4]).milestones_of is None
 
 
+def notices_about_settings(config):
+    notices, shown = Notices(), []
+    notices.show_with(shown.append)
+    note_ineffective_settings(config, notices)
+    return shown
+
+
 def test_a_warmup_that_was_asked_for_is_kept_and_named_if_it_outlasts_the_run():
     assert schedule(4, epochs=3, warmup_epochs=5).warmup == 5
     assert "never reaches its peak" in notices_about_settings(resolved(epochs=3, warmup_epochs=5))[0]
@@ -112,7 +121,7 @@ def test_another_scripts_schedule_is_not_fitted(flags, warmup, milestones):
 
 def test_a_resume_with_other_epochs_stretches_the_default_schedule_but_not_an_earlier_releases():
     def resumed_schedule(saved, **asked):
-        return schedule(1, **resumed(TrainConfig(**asked), saved, "run")[0].model_dump(exclude_none=True))
+        return schedule(1, **resumed(TrainConfig(**asked), saved, "run", Notices()).model_dump(exclude_none=True))
 
     saved = resolved(epochs=9).model_dump()
     assert resumed_schedule(saved, epochs=18).milestones == (6, 12, 16)
@@ -120,7 +129,7 @@ def test_a_resume_with_other_epochs_stretches_the_default_schedule_but_not_an_ea
     with pytest.raises(InputError, match="Leave out --milestones"):
         resumed_schedule(saved, milestones=[30, 60, 80])
     earlier = {name: x for name, x in saved.items() if name not in ("milestones_of", "fit_schedule", "small_images")}
-    found = resumed_schedule(earlier, epochs=18)
+    found = resumed_schedule(upgrade({"settings": earlier})["settings"], epochs=18)
     assert (found.milestones, found.warmup, found.is_fitted) == ((30, 60, 80), 0.9, False)
 
 

@@ -11,6 +11,7 @@ from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.team import Team
 from hvdtrain.errors import InputError
 from hvdtrain.system.device import Hardware, driver_problem
+from hvdtrain.system.notices import Notices
 from hvdtrain.system.resources import Placement, core_quota, cores_near, keep_freed_memory
 
 _MOST_LOADERS = 16
@@ -47,7 +48,7 @@ def my_cores(mine: set[int], on_my_host: list[set[int]], quota: int | None) -> i
     return max(1, min(share, quota // len(on_my_host)) if quota else share)
 
 
-def claim(asked: HardwareSettings, team: Team) -> Hardware:
+def claim(asked: HardwareSettings, team: Team, notices: Notices) -> Hardware:
     """Chooses this worker's hardware and sets torch up for it. All workers call it together."""
     device = team.each(lambda: _device(asked, team.cluster))
     on_gpu = device.type == "cuda"
@@ -75,12 +76,10 @@ def claim(asked: HardwareSettings, team: Team) -> Hardware:
     threads = torch.get_num_threads()
     on_my_host = [theirs for name, theirs in zip(hosts, nears, strict=True) if name == host]
     placement = place_loaders(loaders, near & allowed, on_my_host) if on_gpu else Placement()
-    notices = [
-        f"This run is on the CPU, since {problem}. Install a torch for this driver, or a newer driver."
-        for problem in set(problems) - {None}
-    ]
+    for reason in set(problems) - {None}:
+        notices.add(f"This run is on the CPU, since {reason}. Install a torch for this driver, or a newer driver.")
     if is_wasteful:
-        notices.append(f"--exact computes on 1 of this worker's {cores} cores. Start more workers, or give --threads.")
+        notices.add(f"--exact computes on 1 of this worker's {cores} cores. Start more workers, or give --threads.")
     return Hardware(
         device=device,
         precision=precision,
@@ -91,7 +90,6 @@ def claim(asked: HardwareSettings, team: Team) -> Hardware:
         autotunes=not (asked.deterministic or asked.exact),
         tf32=tf32,
         of_loaders=placement,
-        notices=notices,
         is_exact=asked.exact,
     )
 

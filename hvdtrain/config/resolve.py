@@ -18,6 +18,7 @@ from hvdtrain.config.schema import (
 from hvdtrain.data.augmentation.policies import replaces_color_jitter
 from hvdtrain.errors import InputError
 from hvdtrain.schedule import GOYAL_EPOCHS, LR_PER_256
+from hvdtrain.system.notices import Notices
 
 _SOURCES = ("data", "train_dir", "val_dir", "test_dir")
 _NOT_ADAPTIVE = {
@@ -86,8 +87,8 @@ def _ema_decay(config: TrainConfig) -> float:
     return max(1 - moves, sys.float_info.min) ** (1 / config.ema_every)  # not 0, which would keep no average
 
 
-def notices_about_settings(config: TrainConfig) -> list[str]:
-    """Returns notices about settings that have no effect, or an unintended one, because of other settings."""
+def note_ineffective_settings(config: TrainConfig, notices: Notices) -> None:
+    """Warns of settings that have no effect, or an unintended one, because of other settings."""
     has_rule = {
         "--loss bce": (config.loss == "bce" or config.multi_label, "bce_target_thresh", "bce_sum"),
         "--teacher": (config.teacher, "teacher_weights", "distillation", "distillation_alpha", "distillation_tau"),
@@ -95,22 +96,19 @@ def notices_about_settings(config: TrainConfig) -> list[str]:
         "--erase-mode pixel": (config.erase_mode == "pixel", "erase_count"),
         "an optimizer like Adam": (config.optimizer != "sgd", "opt_betas", "opt_eps"),
     }
-    notices = [
-        f"{flag(name)} has no effect without {needed}."
-        for needed, (is_there, *names) in has_rule.items()
-        for name in map(str, names)
-        if not is_there and not is_default(config, name)
-    ]
+    for needed, (is_there, *names) in has_rule.items():
+        for name in map(str, names):
+            if not is_there and not is_default(config, name):
+                notices.add(f"{flag(name)} has no effect without {needed}.")
     if config.class_weights == config.sampling == "balanced":
-        notices.append("--class-weights and --sampling both favour the rare classes, which then count twice over.")
+        notices.add("--class-weights and --sampling both favour the rare classes, which then count twice over.")
     if (config.warmup_epochs or 0) > config.epochs and not config.fit_schedule:
-        notices.append(
+        notices.add(
             f"The warmup of {config.warmup_epochs:g} epochs outlasts the run, so the learning rate never reaches its "
             "peak. Lower --warmup-epochs."
         )
     if config.color_jitter and replaces_color_jitter(config.auto_augment):
-        notices.append(f"--color-jitter has no effect beside --auto-augment {config.auto_augment}, as in timm.")
-    return notices
+        notices.add(f"--color-jitter has no effect beside --auto-augment {config.auto_augment}, as in timm.")
 
 
 def require_adaptable(config: TrainConfig) -> None:
@@ -127,8 +125,8 @@ def require_adaptable(config: TrainConfig) -> None:
         raise InputError("With adaptive_batch the number of steps is not known. Let the scheduler step each epoch.")
 
 
-def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: object) -> tuple[TrainConfig, list[str]]:
-    """Merges the given settings into a saved run's, and returns the result with notices about what has changed.
+def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: object, notices: Notices) -> TrainConfig:
+    """Merges the given settings into a saved run's, and adds a notice for each change that has an effect.
 
     It raises an InputError if a setting that defines the run would change.
     """
@@ -151,17 +149,16 @@ def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: object) -> tu
             f"{folder} holds a run with other settings: {differences}. "
             "Use the run's values to resume it, or another --output to start a new one."
         )
-    notices = []
     for name in changed:
         if effect := about(name).on_change:
             if name == "batch_size" and after.adaptive_batch:
                 effect = "the run keeps the micro-batch that it has chosen, unless --max-batch-size is below that"
             if name == "batch_size":
                 effect += "; learning rates derived from the batch size follow it"
-            notices.append(f"{flag(name)} was {getattr(before, name)} and is now {getattr(after, name)}: {effect}.")
+            notices.add(f"{flag(name)} was {getattr(before, name)} and is now {getattr(after, name)}: {effect}.")
     if "batches_per_allreduce" in changed:
-        notices.append(f"--batches-per-allreduce has no effect: the global batch stays {after.global_batch_size}.")
-    return after, notices
+        notices.add(f"--batches-per-allreduce has no effect: the global batch stays {after.global_batch_size}.")
+    return after
 
 
 def _shown(name: str, config: TrainConfig) -> str:

@@ -10,6 +10,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.system import limits
 from hvdtrain.system.files import read_text
 from hvdtrain.system.keywords import literal
+from hvdtrain.upgrade import upgrade_config
 
 FORMAT_VERSION = 1
 
@@ -29,8 +30,8 @@ def load(path: str) -> dict[str, Any]:
 
 def settings(entries: dict[str, Any], path: str) -> dict[str, Any]:
     chosen = {name: value for name, value in entries.items() if value is not None}
-    if "format_version" in chosen:  # a run wrote this file, and lacks the setting only if it predates it
-        chosen.setdefault("shrink_turned_jpegs", False)
+    if "format_version" in chosen:  # a run wrote this file
+        chosen = upgrade_config(chosen)
     try:
         version = chosen.pop("format_version", "1")
         if version not in [str(n) for n in range(1, FORMAT_VERSION + 1)]:

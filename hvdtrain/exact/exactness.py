@@ -14,6 +14,7 @@ from hvdtrain.exact.buffers import ExactBuffers
 from hvdtrain.exact.gradients import ExactGradients
 from hvdtrain.exact.sums import ExactSums
 from hvdtrain.system.device import Hardware
+from hvdtrain.system.notices import Notices
 
 _MOST_ROUNDS = 64  # how often a user's loop may go through a step's micro-batches between two updates
 
@@ -66,14 +67,13 @@ class Exactness:
     def state_dict(self) -> StateDict:
         return copied({"platform": self._platform, "scales": self._tops})
 
-    def load_state_dict(self, saved: Mapping[str, StateDict], step: int) -> list[str]:
-        """Restores the fixed-point scales, and returns a notice if the hardware or software differs from the
-        checkpoint's.
-        """
+    def load_state_dict(self, saved: Mapping[str, StateDict], step: int, notices: Notices) -> None:
+        """Restores the fixed-point scales, and warns if the hardware or software differs from the checkpoint's."""
         for name, tops in saved["scales"].items():
             self._tops.setdefault(name, {}).update(tops)
         changes = platform.differences(saved["platform"], self._platform)
-        if not changes:
-            return []
-        listed = "; ".join(f"{name} was {then} and is now {now}" for name, then, now in changes)
-        return [f"Exactness ends at step {step:,}: {listed}. From here on, rounding may differ from a run that stayed."]
+        if changes:
+            listed = "; ".join(f"{name} was {then} and is now {now}" for name, then, now in changes)
+            notices.add(
+                f"Exactness ends at step {step:,}: {listed}. From here on, rounding may differ from a run that stayed."
+            )

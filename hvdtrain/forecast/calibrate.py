@@ -28,6 +28,7 @@ from hvdtrain.run.summary import count
 from hvdtrain.system import heartbeat, timing
 from hvdtrain.system.device import Hardware
 from hvdtrain.system.limits import shown
+from hvdtrain.system.notices import Notices
 from hvdtrain.system.outputs import Output
 from hvdtrain.system.terminal import say
 
@@ -40,7 +41,7 @@ _MOST_ROWS = 64
 def calibrate(config: TrainConfig, path: Path, team: Team) -> None:
     output = Output(path, "--output", "a calibration", lambda earlier: calibration.read(str(earlier)))
     team.lead(partial(output.require_free, input_paths(config)))
-    hardware = claim(part(config, HardwareSettings), team)
+    hardware = claim(part(config, HardwareSettings), team, Notices())  # the table shows each worker's device
     data = shard_index.together(team, partial(open_without_model, config))
     split = data.train or data.val
     assert split

@@ -116,14 +116,14 @@ def _keyed(classes: Sequence[str]) -> dict[tuple[str, int], int]:
 
 def matched(
     theirs: Sequence[str] | None, ours: Sequence[str], source: str, *, training: bool
-) -> tuple[dict[int, int] | None, list[str]]:
-    """Matches our classes to a saved head's by name, and returns the mapping and notices for the user.
+) -> tuple[dict[int, int] | None, str | None]:
+    """Matches our classes to a saved head's by name, and returns the mapping and a remark on it for the user.
 
     The mapping takes each of our class indices that the weights know to its row in their head. None means that the rows
     are taken by position.
     """
     if not theirs or not ours or list(theirs) == list(ours):
-        return None, []
+        return None, None
     old, new = _keyed(theirs), _keyed(ours)
     rows = {index: old[key] for key, index in new.items() if key in old}
     is_same_size, is_in_place = len(theirs) == len(ours), all(index == row for index, row in rows.items())
@@ -131,7 +131,7 @@ def matched(
     is_numbered = not rows and any(all(map(is_number, names)) for names in (theirs, ours))
     if is_same_size and is_in_place and (not training or is_numbered):
         changed = next(pair for pair in zip(theirs, ours, strict=True) if pair[0] != pair[1])
-        return None, [f"The classes are taken in the order of {source}: its {changed[0]} is {changed[1]}, and so on."]
+        return None, f"The classes are taken in the order of {source}: its {changed[0]} is {changed[1]}, and so on."
     fresh = [name for name, count in new if (name, count) not in old]
     lost = [name for name, count in old if (name, count) not in new]
     if not training and (fresh or not is_same_size):
@@ -141,10 +141,10 @@ def matched(
             "List all of the model's classes with --classes FILE, or leave that out to use the file's own."
         )
     if not rows:
-        return rows, [f"{source} has none of these classes, so the head starts afresh."]
+        return rows, f"{source} has none of these classes, so the head starts afresh."
     remarks = [f"The head of {source} follows its classes by name: {len(rows):,} keep their rows"]
     if fresh:
         remarks.append(f"{some(fresh)} {'is' if len(fresh) == 1 else 'are'} new")
     if lost:
         remarks.append(f"{some(lost)} {'is' if len(lost) == 1 else 'are'} dropped")
-    return rows, ["; ".join(remarks) + "."]
+    return rows, "; ".join(remarks) + "."

@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from hvdtrain.errors import InputError
 from hvdtrain.models import heads
 from hvdtrain.plan import randomness
+from hvdtrain.system.notices import Notices
 
 _LAST_NORMS = {"BasicBlock": "bn2", "Bottleneck": "bn3"}  # in torchvision's ResNets and in timm's
 
@@ -48,8 +49,10 @@ def frozen_norms(model: nn.Module, asked: StartSettings) -> list[nn.Module]:
     return [module for module in model.modules() if asked.freeze_backbone and isinstance(module, _NormBase)]
 
 
-def prepare(model: nn.Module, asked: StartSettings, classes: int, trained: Collection[str] | None = None) -> list[str]:
-    """Applies --head-init-std, --freeze-backbone and --zero-init-residual to a model, and returns notices.
+def prepare(
+    model: nn.Module, asked: StartSettings, classes: int, notices: Notices, trained: Collection[str] | None = None
+) -> None:
+    """Applies --head-init-std, --freeze-backbone and --zero-init-residual to a model.
 
     Call it before any weights are loaded. With a frozen backbone, a resumed run trains the main head and those other
     heads whose weights are in `trained`.
@@ -70,5 +73,4 @@ def prepare(model: nn.Module, asked: StartSettings, classes: int, trained: Colle
         for norm in filter(None, blocks):
             nn.init.zeros_(norm.weight)
         if not any(blocks):
-            return [f"--zero-init-residual has no effect: {asked.arch} has none of a ResNet's blocks."]
-    return []
+            notices.add(f"--zero-init-residual has no effect: {asked.arch} has none of a ResNet's blocks.")

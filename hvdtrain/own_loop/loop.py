@@ -67,12 +67,11 @@ class Loop:
         default_output = partial(default_path, "loop", cluster.group, self._config)
         start = find_start(self._config, worker, default_output, notices, self._cleanup)
         config = team.each(lambda: resolve(start.config, {}, cluster.size, own_lr=True))
-        hardware = claim(part(config, HardwareSettings), team)
+        hardware = claim(part(config, HardwareSettings), team, notices)
         # Unless it is asked for, channels_last stays off: it breaks a loop that calls view() on a convolution's output.
         hardware.channels_last = bool(config.channels_last)
         for flag in without_effect(config, "loop"):
             notices.add(f"{flag} has no effect in a loop of your own.")
-        notices.extend(hardware.notices)
         split = self._split(self._dataset, "train_data", start.config)
         session = team.each(
             lambda: Session(

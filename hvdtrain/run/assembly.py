@@ -1,6 +1,5 @@
 """Builds what training and scoring both work with: the final settings, the data, the hardware and the model."""
 
-import dataclasses
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -95,7 +94,7 @@ def assemble(
     # The settings, which depend on the starting weights and on the data.
     tensors, origin = _read_weights(request)
     config = _with_absolute_paths(shard_index.together(team, partial(_resolve_settings, request, origin)))
-    hardware = claim(part(config, HardwareSettings), team)
+    hardware = claim(part(config, HardwareSettings), team, notices)
     tensors = _download_pretrained(request, config) or tensors
 
     # The data, and a model with an output for each of its classes.
@@ -105,7 +104,7 @@ def assemble(
     config, data = _settle_loading(request, config, data, hardware.device)
     fingerprints = consistency.agreed_data(data.fingerprints, team)
     sampled_targets = checks.require_same_samples(data.splits.values(), team, exact=training and config.exact)
-    notices.extend([*hardware.notices, *data.notices])
+    notices.extend(data.notices)
     _note_replaced_settings(config, overrides, notices)
 
     # The model on its device, with its starting weights.
@@ -115,8 +114,8 @@ def assemble(
     with team.guard():
         if training:
             trained = resumed.trained if resumed else None
-            notices.extend(surgery.prepare(model, part(config, surgery.StartSettings), len(data.classes), trained))
-            notices.extend(resolve.notices_about_settings(config))
+            surgery.prepare(model, part(config, surgery.StartSettings), len(data.classes), notices, trained)
+            resolve.note_ineffective_settings(config, notices)
         if tensors:
             with modes.training(model):
                 _load_weights(request, config, model, tensors, origin, data.classes)
@@ -289,7 +288,7 @@ def _settle_loading(
         settings = part(config, shuffling.ShuffleSettings)
         shuffle, of_shuffle = team.each(partial(shuffling.settle, data.train, settings, host_share))
         config = config.model_copy(update={"shuffle": shuffle})
-        data = dataclasses.replace(data, notices=[*data.notices, *of_shuffle])
+        request.notices.extend(of_shuffle)
     if request.training and config.gpu_decode and not overrides.has_data:
         data = team.each(partial(opening.decoded_on_device, data, device))
     if overrides.has_data:
@@ -341,7 +340,9 @@ def _load_weights(
         model, tensors, source, classes=len(classes), training=training, afresh=afresh, rows=rows
     )
     if not afresh:  # with --new-head, the user knows what becomes of the head
-        notices.extend([of_head] if of_head else of_matching)
+        remark = of_head or of_matching
+        if remark:
+            notices.add(remark)
         if training and classes and not (of_head or origin.classes):
             notices.add(
                 f"{source} names no classes, so its head is kept as it is: {order(classes)}. "

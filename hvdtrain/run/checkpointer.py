@@ -102,7 +102,7 @@ class Checkpointer:
         if self._team.cluster.elastic:  # an optimizer takes over its tensors, and the job may have to go back to these
             saved = saved | {"optimizer": copied(saved["optimizer"])}
         if self._exactness and saved["exact"]:
-            notices.extend(self._exactness.load_state_dict(saved["exact"], saved["step"]))
+            self._exactness.load_state_dict(saved["exact"], saved["step"], notices)
         state.restore(saved)
         self._stepper.load_state_dict(saved, notices)
 

@@ -163,8 +163,7 @@ def _resumed_config(
 ) -> TrainConfig:
     """Merges the command's settings with the checkpoint's, and refuses those that a resume cannot change."""
     without_weights = asked.replace(weights=None)  # the run goes on naming the weights that it began with
-    config, changes = team.each(lambda: resolve.resumed(without_weights, saved["settings"], output))
-    notices.extend(changes)
+    config = team.each(lambda: resolve.resumed(without_weights, saved["settings"], output, notices))
     if not is_regrouped:
         team.lead(lambda: start_weights.require_same(asked.weights, saved, output, notices))
     if "classes" in saved:  # a Trainer's checkpoint, which could name a module to import as its model

@@ -32,7 +32,6 @@ class Hardware:
     autotunes: bool
     tf32: tuple[bool, bool]  # in training and in validation
     of_loaders: Placement  # the cores and niceness of the loader processes
-    notices: list[str]
     is_exact: bool = False
     channels_last: bool = False
 

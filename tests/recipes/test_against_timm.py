@@ -185,8 +185,8 @@ def test_geometric_operations_give_timms_pixels(name, mode):
 def test_erasing_and_mixing_are_distributed_like_timms(recipe):
     source, labels = SOURCES[recipe], torch.arange(2)
     config = recipes.resolved(recipe=recipe, mixup_prob=0.8, mixup_switch_prob=0.3)
-    task = Task(losses.Losses(OneLabel, part(config, LossSettings)), None, None, 2)
-    task.augmentations = mixing.augmentations(part(config, mixing.MixSettings), 2)
+    augmentations = mixing.augmentations(part(config, mixing.MixSettings), 2)
+    task = Task(losses.Losses(OneLabel, part(config, LossSettings)), None, None, 2, augmentations=augmentations)
     erase, mix = (
         RandomErasing(source["reprob"], mode="pixel", device="cpu"),
         timm_parts.mixup(source | {"smoothing": 0}, 2),

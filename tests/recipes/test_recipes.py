@@ -21,6 +21,7 @@ from hvdtrain.models.small_cnn import small_cnn
 from hvdtrain.plan.steps import BatchRequest, Plan, Progress
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from hvdtrain.step.groups import decay_groups
+from hvdtrain.system.notices import Notices
 from tests.support import jobs, needs, pictures, toy
 from tests.support.recipes import resolved as resolved_config
 from tests.workers import ingredients, recipes
@@ -144,7 +145,7 @@ def test_goyals_initialisation_and_decay():
         torchvision.models.resnet50(),
         TrainConfig(zero_init_residual=True, head_init_std=0.01, norm_weight_decay=0),
     )
-    surgery.prepare(model, part(config, surgery.StartSettings), 1000)
+    surgery.prepare(model, part(config, surgery.StartSettings), 1000, Notices())
     zeros = [name for name, x in model.named_parameters() if name.endswith("weight") and not x.any()]
     assert len(zeros) == 16
     assert all(name.endswith("bn3.weight") for name in zeros)

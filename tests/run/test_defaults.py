@@ -22,6 +22,8 @@ from hvdtrain.models import catalogue, families, pretrained
 from hvdtrain.models.weights import Origin
 from hvdtrain.run import defaults
 from hvdtrain.step.overrides import Overrides
+from hvdtrain.system.notices import Notices
+from hvdtrain.upgrade import upgrade
 from tests.support import jobs, pictures, shards, toy
 
 SINCE_0_2_0 = ("small_images", "milestones_of", "fit_schedule", "head_lr_factor", "shrink_turned_jpegs")
@@ -214,7 +216,8 @@ def test_a_run_and_a_config_from_before_these_defaults_go_on_as_they_began():
 def test_a_stored_run_goes_on_decoding_turned_jpegs_in_full():
     pictures.write("data", {f"{name}/a.jpg": pictures.tagged(pictures.photo(160, 120), 6) for name in "ab"})
     Path("old.yaml").write_text("format_version: 1\nexif_rotate: true")
-    stored = resumed(TrainConfig(), {"exif_rotate": True}, "run")[0], parse_config("train", ["--config", "old.yaml"])
+    saved = upgrade({"settings": {"exif_rotate": True}})["settings"]
+    stored = resumed(TrainConfig(), saved, "run", Notices()), parse_config("train", ["--config", "old.yaml"])
     for config, side in zip((*stored, TrainConfig()), (80, 80, 10), strict=True):
         picture, _ = pictures.opened(data="data", hold_out=0, **given(config)).train.read(0)
         assert picture.crop(Box(0, 0, 80, 80), needed=8).shape == (side, side, 3)
