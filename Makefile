@@ -1,9 +1,10 @@
 PYTHON ?= python3
 IMAGES ?= $(or $(HVDTRAIN_IMAGENET_SAMPLE),../shared/imagenet-sample)/val
 VENV := .venv
+PYTEST := $(VENV)/bin/pytest --numprocesses 2 --dist loadgroup
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-fast lint docs install-check bench gpu-kit gpu-check
+.PHONY: setup demo test test-all test-fast lint docs install-check bench gpu-kit gpu-check
 
 setup: $(VENV)/.ready
 
@@ -17,10 +18,13 @@ demo: setup
 	$(VENV)/bin/horovodrun -np 2 python -m hvdtrain
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) --no-loadscope-reorder -m "not extended"
+
+test-all: test
+	$(PYTEST) --no-loadscope-reorder -m extended
 
 test-fast: setup
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup -m "not launch"
+	$(PYTEST) -m "not launch and not extended"
 
 lint: setup
 	$(VENV)/bin/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -14,8 +15,23 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # tests run side by side, and threads that spin would only hold each other up
 
 # Tests that use one of these fixtures share its launches, and so must run in one of pytest's processes.
-SHARED_LAUNCHES = ("ended", "launched", "launches", "troubled", "job", "with_everything", "ranks_on_gpu", "uneven")
-SLOWEST = ("test_tuning", "test_speed_options")  # they go first, so that no core is idle at the end
+SHARED_LAUNCHES = (
+    "ended",
+    "launched",
+    "launches",
+    "troubled",
+    "job",
+    "compiled_job",
+    "exact_runs",
+    "with_everything",
+    "ranks_on_gpu",
+    "uneven",
+)
+SLOWEST = (
+    "test_tuning",
+    "test_recipes",
+    "test_equivalence",
+)  # their launches go first, so that no core is idle at the end
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -68,12 +84,23 @@ def proxy(minio, monkeypatch, tmp_path):
 @pytest.fixture(scope="session")
 def ended(tmp_path_factory, environment):
     """For each launch of tests/workers/equivalence.py: its folder, and what each rank ended with."""
-    found = {}
-    for name, how in {"1": "any", "2": "gloo", "3": "any", "5": "any", "3 under torchrun": "torchrun"}.items():
-        workers, folder = int(name[0]), tmp_path_factory.mktemp("workers")
-        jobs.run([*jobs.launcher(workers, how), *jobs.python("tests.workers.equivalence")], cwd=folder)
-        found[name] = folder, [jobs.load(folder / f"rank{rank}.pt") for rank in range(workers)]
-    return found
+
+    def launch(name):
+        folder = tmp_path_factory.mktemp("workers")
+        return folder, jobs.results_of("tests.workers.equivalence", launch=name, folder=folder)
+
+    return jobs.SharedLaunches(launch)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries that the tests import never become garbage, so the collector need not search them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -85,7 +112,7 @@ def pytest_collection_modifyitems(items):
         # Other tests of a file share smaller fixtures, and the launches among them nothing.
         is_own = not shared and item.get_closest_marker("launch") and "run" not in item.fixturenames
         item.add_marker(pytest.mark.xdist_group(item.originalname if is_own else shared or item.path.stem))
-    items.sort(key=lambda item: (item.path.stem not in SLOWEST, not item.get_closest_marker("launch")))
+    items.sort(key=lambda item: (not item.get_closest_marker("launch"), item.path.stem not in SLOWEST))
 
 
 def pytest_runtest_setup(item):

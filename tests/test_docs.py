@@ -232,6 +232,15 @@ def test_a_wrong_command_would_be_noticed(command):
         check(shlex.split(command))
 
 
+def test_ci_runs_both_tiers_and_no_test_twice():
+    lines = (shlex.split(line, comments=True) for line in re.findall(r"(?m)^make .*", (ROOT / ".ci/run").read_text()))
+    commands = "".join(jobs.run(["make", "--dry-run", "-C", ROOT, *targets]) for _, *targets in lines)
+    assert [shlex.split(line)[-2:] for line in commands.splitlines() if "/pytest " in line] == [
+        ["-m", "not extended"],
+        ["-m", "extended"],
+    ]
+
+
 def test_the_kubernetes_job_launches_as_many_workers_as_it_has_gpus():
     spec = yaml.safe_load((ROOT / "examples/imagenet/mpijob.yaml").read_text())["spec"]
     launcher, worker = (spec["mpiReplicaSpecs"][role] for role in ("Launcher", "Worker"))

@@ -19,6 +19,8 @@ from hvdtrain.data.layouts import idx
 from tests.support import hosts, jobs, needs, pictures
 from tests.support.needs import ROOT
 
+pytestmark = pytest.mark.extended
+
 EXAMPLES = ROOT / "examples"
 
 

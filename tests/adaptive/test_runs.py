@@ -14,6 +14,7 @@ from hvdtrain.adaptive.control import AdaptiveBatch
 from hvdtrain.adaptive.timing import BatchSizes
 from hvdtrain.cli import main
 from tests.support import jobs, long_jobs, toy
+from tests.support.tiers import extended
 from tests.workers.adaptive import GROWING, ROWS, Point, SlowUpdate
 
 LOGGED = ("global_batch", "batch_size", "world_size", "signal", "variance", "gain", "goodput")
@@ -21,15 +22,19 @@ LOGGED = ("global_batch", "batch_size", "world_size", "signal", "variance", "gai
 
 @pytest.fixture(scope="module")
 def launches(tmp_path_factory):
-    found = {}
-    for workers, how in {1: "any", 2: "any", 3: "torchrun"}.items():
-        folder = tmp_path_factory.mktemp("adaptive")
+    """For a number of workers: the folder, what each rank has ended with, and the output."""
+
+    def launch(workers):
+        folder, how = tmp_path_factory.mktemp("adaptive"), "torchrun" if workers == 3 else "any"
         output = jobs.run([*jobs.launcher(workers, how), *jobs.python("tests.workers.adaptive")], cwd=folder)
-        found[workers] = folder, [jobs.load(folder / f"rank{rank}.pt") for rank in range(workers)], output
-    return found
+        return folder, [jobs.load(folder / f"rank{rank}.pt") for rank in range(workers)], output
+
+    return jobs.SharedLaunches(launch)
 
 
-@pytest.mark.parametrize(("workers", "run"), [(1, "still"), (2, "still"), (3, "still"), (1, "one part"), (1, "fp16")])
+@pytest.mark.parametrize(
+    ("workers", "run"), [(1, "still"), (2, "still"), extended(3, "still"), (1, "one part"), (1, "fp16")]
+)
 def test_the_estimates_are_within_15_percent_of_the_closed_form(launches, workers, run):
     last = jobs.records(launches[workers][0] / run, "step")[-1]
     signal, variance = float(ROWS.mean(0).square().sum()), float(ROWS.var(0).sum()) / 40
@@ -43,7 +48,8 @@ def steps_of(ranks, run):
 
 
 @pytest.mark.parametrize(
-    ("workers", "run"), [(2, "grown"), (3, "grown"), (2, "cramped"), (3, "cramped"), (2, "stream"), (2, "loop")]
+    ("workers", "run"),
+    [(2, "grown"), extended(3, "grown"), (2, "cramped"), extended(3, "cramped"), (2, "stream"), (2, "loop")],
 )
 def test_a_growing_run_is_a_plain_loop_with_its_batches_and_gains(launches, workers, run):
     folder, ranks, _ = launches[workers]
@@ -72,7 +78,7 @@ def test_a_growing_run_is_a_plain_loop_with_its_batches_and_gains(launches, work
         assert state["witness.num_batches_tracked"] == len(steps)
 
 
-@pytest.mark.parametrize("workers", [2, 3])
+@pytest.mark.parametrize("workers", [2, extended(3)])
 def test_all_workers_back_off_when_one_runs_out_of_memory(launches, workers):
     folder, _, output = launches[workers]
     assert output.count("Memory ran out") == {2: 2, 3: 1}[workers]  # once a run: it does not try again
@@ -102,6 +108,7 @@ def test_the_values_reach_the_screen_tensorboard_and_the_report(launches):
     assert [title for title in ("Global batch", "s signal", "s variance", "Gain", "Goodput") if title not in page] == []
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_a_killed_run_resumes_with_its_batch_and_estimates_and_survives_a_resize():
     options = {"adaptive_batch": 96, "epochs": 10_000, "update_pause": 0.02}

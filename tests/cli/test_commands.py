@@ -8,6 +8,7 @@ import pytest
 from hvdtrain.cli import main
 from hvdtrain.models.small_cnn import small_cnn
 from tests.support import jobs, needs, pictures
+from tests.support.tiers import extended
 
 QUICK = ["--data", "data", "--arch", "small_cnn", "--epochs", "2", "-b", "6", "--device", "cpu"]
 
@@ -78,7 +79,7 @@ def test_eval_without_data_says_that_it_takes_the_demo(capsys):
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize(("how", "words"), [("gloo", ["--data", "dta"]), ("mpi", ["--bach-size", "4"])])
+@pytest.mark.parametrize(("how", "words"), [("gloo", ["--data", "dta"]), extended("mpi", ["--bach-size", "4"])])
 def test_under_a_launcher_a_mistake_is_reported_once(how, words):
     output = jobs.hvdtrain(3, *words, how=how, expect=2)
     assert output.count("hvdtrain: error:") == output.count("Did you mean") == 1
@@ -121,7 +122,7 @@ def test_one_worker_needs_no_horovod_and_shows_a_bar_on_a_terminal(without_horov
     ("error", "message"),
     [
         ("ModuleNotFoundError('no', name='horovod')", "Horovod is not installed"),
-        ("ImportError('undefined symbol: _ZN3c10')", "does not load with torch"),
+        extended("ImportError('undefined symbol: _ZN3c10')", "does not load with torch"),
     ],
 )
 def test_under_a_launcher_a_missing_or_stale_horovod_is_an_error(without_horovod, error, message):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import jobs, needs
+from tests.support.tiers import extended
 
 pytestmark = pytest.mark.launch
 
@@ -16,6 +17,7 @@ def scored(workers, *flags, how="any"):
     return record
 
 
+@pytest.mark.extended
 def test_the_demo_learns_on_eight_workers_as_typed():
     output = jobs.run(["horovodrun", "-np", 8, "python", "-m", "hvdtrain"], timeout=280)
     (folder,) = Path("runs").iterdir()
@@ -31,6 +33,7 @@ def test_the_demo_learns_on_eight_workers_as_typed():
     )
 
 
+@pytest.mark.extended
 def test_fashion_mnist_is_learnt_and_counted_exactly_on_any_worker_count():
     flags = ["--data", needs.fashion_mnist(), "--batch-size", 64]
     jobs.hvdtrain(3, *flags, "--max-steps", 60, "--warmup-epochs", 0.05, "--output", "run")
@@ -44,7 +47,7 @@ def test_fashion_mnist_is_learnt_and_counted_exactly_on_any_worker_count():
         assert record["loss"] == pytest.approx(trained["loss"], abs=1e-6)
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [1, extended(3)])
 def test_published_weights_give_the_reference_result(workers):
     sample = needs.imagenet_sample()
     data = ["--val-dir", sample / "val", "--classes", sample / "synsets.txt"]
@@ -53,6 +56,7 @@ def test_published_weights_give_the_reference_result(workers):
     assert record["loss"] == pytest.approx(0.7609, abs=1e-4)
 
 
+@pytest.mark.extended
 def test_folders_named_by_index_give_the_reference_result():
     sample = needs.imagenet_sample()
     synsets = (sample / "synsets.txt").read_text().split()

@@ -24,6 +24,7 @@ from hvdtrain.cluster.ending import Failure
 from hvdtrain.config.schema import given as chosen
 from hvdtrain.system.address import Address
 from tests.support import jobs
+from tests.support.tiers import extended
 from tests.workers.plain_data import Planted
 
 
@@ -191,7 +192,7 @@ def test_rows_that_begin_with_zero_are_joined_like_any():
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize("how", ["gloo", "mpirun", "torchrun"])
+@pytest.mark.parametrize("how", [extended("gloo"), extended("mpirun"), "torchrun"])
 def test_real_workers_exchange_outputs_and_records_and_no_pickle(how):
     jobs.run([*jobs.launcher(3, how), *jobs.python("tests.workers.plain_data")], timeout=400)
     assert sorted(path.name for path in Path().glob("passed*")) == ["passed0", "passed1", "passed2"]

@@ -38,6 +38,7 @@ def test_rank_0_dies_and_workers_join_and_leave_without_changing_the_run():
         assert sorted(images) == list(range(toy.SIZE))
 
 
+@pytest.mark.extended
 def test_an_exact_run_that_loses_rank_0_ends_with_the_same_bits():
     with jobs.Job(command(elastic(A, B, C), epochs=6, pause=0.25, exact=True)) as job:
         train_on(job, 3, steps=10)

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 from tests.support import jobs, long_jobs, needs, pictures, toy
+from tests.support.tiers import extended
 
 
-@pytest.fixture(scope="module", params=["mpirun", "gloo", "torchrun"])
+@pytest.fixture(scope="module", params=[extended("mpirun"), "gloo", extended("torchrun")])
 def troubled(request, tmp_path_factory):
     """The launch's folder, and by trouble how it ended on each rank."""
     folder = tmp_path_factory.mktemp(request.param)
@@ -97,8 +98,17 @@ def test_after_the_trouble_the_run_resumes_as_if_undisturbed(troubled, trouble):
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize("how", ["mpirun", "gloo"])
-@pytest.mark.parametrize("kind", ["raise", "stuck", "kill"])
+@pytest.mark.parametrize(
+    ("how", "kind"),
+    [
+        ("mpirun", "raise"),
+        ("mpirun", "stuck"),
+        ("gloo", "kill"),
+        extended("gloo", "raise"),
+        extended("gloo", "stuck"),
+        extended("mpirun", "kill"),
+    ],
+)
 def test_an_uncaught_failure_ends_the_job(how, kind):
     command = long_jobs.command(jobs.launcher(2, how), fault={"kind": kind, "rank": 1, "step": 9})
     with jobs.Job(command) as job:
@@ -112,6 +122,7 @@ def test_an_uncaught_failure_ends_the_job(how, kind):
     assert jobs.load("run/last.pt")["step"] == 7
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_a_really_full_and_a_read_only_disk_are_reported(tmp_path):
     can_mount = shutil.which("unshare") and subprocess.run(["unshare", "-rm", "true"], timeout=10).returncode == 0

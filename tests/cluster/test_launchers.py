@@ -12,6 +12,7 @@ from tests.support import jobs, long_jobs
 pytestmark = pytest.mark.launch
 
 
+@pytest.mark.extended
 def test_a_run_begun_under_horovodrun_ends_under_torchrun_which_needs_no_horovod_and_leaves_no_thread():
     jobs.run(long_jobs.command(jobs.launcher(2, "gloo"), max_steps=7))
     Path("hidden").mkdir()
@@ -26,6 +27,7 @@ def test_a_run_begun_under_horovodrun_ends_under_torchrun_which_needs_no_horovod
     assert [record["world_size"] for record in jobs.records("run", "step")] == [2] * 7 + [3] * 14
 
 
+@pytest.mark.extended
 def test_torchruns_restart_finds_the_default_folder_and_resumes():
     *torchrun, last = jobs.launcher(2, "torchrun")
     kill = {"kind": "kill", "rank": 1, "step": 11}

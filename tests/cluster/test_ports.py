@@ -11,6 +11,7 @@ import pytest
 from hvdtrain.cluster import launcher
 from hvdtrain.cluster.engines import network
 from tests.support import hosts, jobs, long_jobs
+from tests.support.tiers import cases
 
 _VARIABLES = "export WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=29500"
 _BY_HAND = ["sh", "-c", f'{_VARIABLES}; RANK=1 "$@" & RANK=0 "$@" && wait $!', "sh"]
@@ -35,7 +36,7 @@ def is_loopback(text):
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", cases(["horovodrun --gloo"], WAYS))
 def test_a_job_on_one_host_listens_on_loopback_alone(way):
     start, arguments, foreign = WAYS[way]
     with tempfile.TemporaryDirectory() as short:  # for Ray's sockets

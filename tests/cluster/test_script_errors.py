@@ -7,17 +7,18 @@ import pytest
 from hvdtrain.cluster import ending
 from hvdtrain.cluster.engines.torch_distributed import PeerLost, TorchCluster
 from tests.support import jobs
+from tests.support.tiers import extended
 
 
 @pytest.mark.launch
 @pytest.mark.parametrize(
     ("how", "fault", "hooked"),
     [
-        ("torchrun", "input", "never"),
-        ("torchrun", "model", "before"),
+        extended("torchrun", "input", "never"),
+        extended("torchrun", "model", "before"),
         ("torchrun", "script", "during"),
         ("mpirun", "input", "before"),
-        ("mpirun", "script", "never"),
+        extended("mpirun", "script", "never"),
         ("mpirun", "one worker's script", "after"),
         ("gloo", "model", "during"),
     ],

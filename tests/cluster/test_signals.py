@@ -6,6 +6,7 @@ import signal
 import pytest
 
 from tests.support import jobs, long_jobs
+from tests.support.tiers import extended
 
 pytestmark = pytest.mark.launch
 
@@ -27,16 +28,16 @@ def to_every_process(job, number):
 @pytest.mark.parametrize(
     ("how", "send", "number"),
     [
-        ("gloo", to_launcher, signal.SIGTERM),
+        extended("gloo", to_launcher, signal.SIGTERM),
         ("gloo", to_launcher, signal.SIGKILL),
-        ("gloo", to_group, signal.SIGINT),
+        extended("gloo", to_group, signal.SIGINT),
         ("gloo", to_every_process, signal.SIGTERM),
-        ("mpi", to_launcher, signal.SIGTERM),
-        ("mpi", to_group, signal.SIGINT),
-        ("mpi", to_every_process, signal.SIGUSR1),
+        extended("mpi", to_launcher, signal.SIGTERM),
+        extended("mpi", to_group, signal.SIGINT),
+        extended("mpi", to_every_process, signal.SIGUSR1),
         ("mpirun", to_launcher, signal.SIGTERM),
-        ("mpirun", to_launcher, signal.SIGKILL),
-        ("torchrun", to_launcher, signal.SIGTERM),
+        extended("mpirun", to_launcher, signal.SIGKILL),
+        extended("torchrun", to_launcher, signal.SIGTERM),
     ],
     ids=lambda value: getattr(value, "name", getattr(value, "__name__", value)),
 )

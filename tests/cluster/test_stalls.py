@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from hvdtrain.cluster.stalls.verdict import Report, Rules, judge
 from tests.support import jobs, long_jobs, pictures, toy
 from tests.support.long_jobs import command, elastic, train_on, worker
+from tests.support.tiers import extended
 
 SECONDS = int(os.environ.get("STALL_SECONDS", 4))
 SOON = {"epochs": 12, "pause": 0.1, "stall_timeout": SECONDS, "checkpoint_every": 2}
@@ -36,7 +37,7 @@ def assert_resumes():
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize(("how", "rank"), [("mpirun", 0), ("gloo", 2), ("torchrun", 1)])
+@pytest.mark.parametrize(("how", "rank"), [("mpirun", 0), extended("gloo", 2), extended("torchrun", 1)])
 def test_a_frozen_worker_is_named_and_the_job_ends_and_resumes(how, rank):
     with jobs.Job(command(jobs.launcher(3, how), **SOON)) as job:
         train_on(job, 3, steps=5)
@@ -47,7 +48,7 @@ def test_a_frozen_worker_is_named_and_the_job_ends_and_resumes(how, rank):
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize(("how", "loaders"), [("mpirun", 1), ("gloo", 0), ("torchrun", 0)])
+@pytest.mark.parametrize(("how", "loaders"), [extended("mpirun", 1), extended("gloo", 0), ("torchrun", 0)])
 def test_a_blocked_read_is_named_and_the_job_ends_and_resumes(how, loaders):
     with jobs.Job(command(jobs.launcher(2, how), **SOON, loader_workers=loaders)) as job:
         train_on(job, 2)

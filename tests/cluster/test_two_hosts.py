@@ -5,7 +5,7 @@ import pytest
 from tests.support import jobs, long_jobs
 from tests.support.hosts import ADDRESSES, CABLE, two_hosts
 
-pytestmark = pytest.mark.launch
+pytestmark = [pytest.mark.launch, pytest.mark.extended]
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """With --exact, a run is a function of the settings and the data alone."""
 
+import itertools
 import os
 import re
 import signal
@@ -18,15 +19,27 @@ from hvdtrain.models.digest import model_digest
 from tests.step import test_any_model
 from tests.support import jobs, pictures, toy
 from tests.support.plain import plain_loop
+from tests.support.tiers import extended
 from tests.workers import any_model
 from tests.workers.exact import outcome
 
-SEVERAL = ["2", "3", "5", "3 under torchrun"]
-CASES = [
+SEVERAL = ["2", extended("3"), extended("5"), extended("3 under torchrun")]
+TOY_CASES = [
     *("plain", "AdamW, EMA and a metric", "fp16 and clipping", "bf16", "spikes", "plateau and patience"),
-    *("own buffers", "a shared stream", "a GAN in a loop", "any model", "ResNet-18 on real images", "Fashion-MNIST"),
+    *("own buffers", "a shared stream", "a GAN in a loop"),
 ]
-MOST_WORKERS = {"any model": 2, "ResNet-18 on real images": 3, "Fashion-MNIST": 3}  # for the slow ones
+REAL_IMAGES = ["ResNet-18 on real images", "Fashion-MNIST"]
+
+
+@pytest.fixture(scope="module")
+def exact_runs(tmp_path_factory):
+    """For "toy" or "slow" and the name of a launch: what each rank of tests/workers/exact.py has ended with."""
+
+    def launch(key):
+        kind, name = key
+        return jobs.results_of("tests.workers.exact", kind, launch=name, folder=tmp_path_factory.mktemp("exact"))
+
+    return jobs.SharedLaunches(launch)
 
 
 def assert_identical(found, expected):
@@ -36,26 +49,41 @@ def assert_identical(found, expected):
         assert torch.equal(leaf, other) if isinstance(leaf, torch.Tensor) else leaf == other, path
 
 
+@pytest.mark.parametrize("case", TOY_CASES)
+@pytest.mark.parametrize("workers", SEVERAL)
+def test_every_bit_is_the_same_on_any_worker_count_and_engine(exact_runs, workers, case):
+    expected = exact_runs["toy", "1"][0]["same"]
+    assert list(expected) == TOY_CASES
+    for rank in exact_runs["toy", workers]:
+        assert_identical(rank["same"][case], expected[case])
+
+
+@pytest.mark.extended
 @pytest.mark.parametrize(
-    ("workers", "case"), [(x, case) for x in SEVERAL for case in CASES if int(x[0]) <= MOST_WORKERS.get(case, 5)]
+    ("workers", "case"), [("2", "any model"), *itertools.product(["2", "3", "3 under torchrun"], REAL_IMAGES)]
 )
-def test_every_bit_is_the_same_on_any_worker_count_and_engine(ended, workers, case):
-    expected = ended["1"][1][0]["exact"]["same"]
-    assert list(expected) == CASES
-    for rank in ended[workers][1]:
-        assert_identical(rank["exact"]["same"][case], expected[case])
+def test_every_bit_is_the_same_for_any_model_and_on_real_images(exact_runs, workers, case):
+    expected = exact_runs["slow", "1"][0]["same"]
+    assert list(expected) == ["any model", *REAL_IMAGES]
+    for rank in exact_runs["slow", workers]:
+        assert_identical(rank["same"][case], expected[case])
 
 
 def test_without_it_they_are_not(ended):
-    digests = {jobs.records(folder / "dropout", "validation")[-1]["model_digest"] for folder, _ in ended.values()}
+    folders = [ended[workers][0] for workers in ("1", "2", "3", "3 under torchrun")]
+    digests = {jobs.records(folder / "dropout", "validation")[-1]["model_digest"] for folder in folders}
     assert len(digests) > 1
 
 
-def test_the_mathematics_is_a_plain_loops(ended):
-    same, (expected, losses) = ended["2"][1][0]["exact"]["same"], plain_loop()
+def test_the_mathematics_is_a_plain_loops(exact_runs):
+    same, (expected, losses) = exact_runs["toy", "2"][0]["same"], plain_loop()
     toy.assert_same_state(same["plain"]["state_dict"], expected)
     assert [x["loss"] for x in same["plain"]["records"] if x["event"] == "step"] == pytest.approx(losses, abs=1e-5)
-    for (name, _), state in same["any model"].items():
+
+
+@pytest.mark.extended
+def test_the_mathematics_is_a_plain_loops_for_any_model(exact_runs):
+    for (name, _), state in exact_runs["slow", "2"][0]["same"]["any model"].items():
         case = getattr(any_model, name)
         reference = test_any_model.plain_loop(case)[-1] if case in any_model.CASES else None
         torch.testing.assert_close(
@@ -63,8 +91,8 @@ def test_the_mathematics_is_a_plain_loops(ended):
         )
 
 
-def test_the_cases_do_what_they_are_there_for(ended):
-    same = ended["1"][1][0]["exact"]["same"]
+def test_the_cases_do_what_they_are_there_for(exact_runs):
+    same = exact_runs["toy", "1"][0]["same"]
     assert same["plateau and patience"]["step"] < 9 * 7
     assert len({x["lr"] for x in same["plateau and patience"]["records"] if x["event"] == "step" and x["epoch"]}) > 1
     assert same["own buffers"]["state_dict"]["centre"] > 0.5
@@ -72,17 +100,17 @@ def test_the_cases_do_what_they_are_there_for(ended):
 
 
 @pytest.mark.parametrize("workers", SEVERAL)
-def test_buckets_leave_during_the_backward_pass_and_only_the_first_step_sums_twice(ended, workers):
-    first, *later = ended[workers][1][0]["exact"]["sends"]
+def test_buckets_leave_during_the_backward_pass_and_only_the_first_step_sums_twice(exact_runs, workers):
+    first, *later = exact_runs["toy", workers][0]["sends"]
     assert first == (0, True)
     assert all(early > 0 for early, _ in later)
     assert not any(has_second_sum for _, has_second_sum in later)
 
 
 @pytest.mark.parametrize("workers", SEVERAL)
-def test_unlike_workers_and_their_own_streams_are_refused(ended, workers):
-    for rank in ended[workers][1]:
-        refusals = rank["exact"]["refusals"]
+def test_unlike_workers_and_their_own_streams_are_refused(exact_runs, workers):
+    for rank in exact_runs["toy", workers]:
+        refusals = rank["refusals"]
         assert f"differ in torch: worker 0 has {torch.__version__}, and worker 1 has 1.0" in refusals["unlike"]
         assert "a stream for each worker" in refusals["own"]
         assert "hold different parameters" in refusals["lopsided"]

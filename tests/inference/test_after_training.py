@@ -57,6 +57,7 @@ def run(tmp_path_factory):
     return root
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_fine_tuning_predict_and_onnx_agree_on_real_images():
     needs.resnet18_weights()

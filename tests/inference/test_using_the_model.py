@@ -96,6 +96,7 @@ json.dump([(x.label, x.confidence) for x in classifier.predict(images)], open("l
 """
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_load_agrees_with_predict_on_the_imagenet_sample_without_horovod():
     sample, model = needs.imagenet_sample(), ["--arch", "resnet18", "--weights", needs.resnet18_weights()]

@@ -14,6 +14,7 @@ from tests.support import jobs
 STOCK = Installed("0.28.1", ("Gloo", "MPI"))
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_a_working_horovod_is_proved_and_left_alone(capsys):
     import horovod

@@ -121,6 +121,7 @@ def test_given_settings_beat_the_recipe_and_its_sizes_follow_the_image_size():
         resolved(recipe="goyle")
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_every_recipe_trains_on_real_images_and_resumes_to_one_model_on_any_workers():
     needs.resnet18_weights()
@@ -168,6 +169,7 @@ def with_everything(tmp_path_factory):
     return lambda workers, name: jobs.load(root / str(workers) / name / "last.pt")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("weights", ["state_dict", "state_dict_ema"])
 @pytest.mark.parametrize("optimizer", ingredients.VARIANTS)
 def test_all_ingredients_resume_exactly_and_ignore_the_worker_count(with_everything, optimizer, weights):

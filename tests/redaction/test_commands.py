@@ -18,6 +18,7 @@ from hvdtrain import Callback, InputError, TrainConfig
 from hvdtrain.cli import main
 from hvdtrain.storage import retries
 from tests.support import jobs, pictures, shards, toy
+from tests.support.tiers import extended
 
 QUICK = ["--arch", "small_cnn", "--image-size", "16", "--epochs", "1", "--device", "cpu"]
 LOGIN, QUERY = "me:Xyzzy/=,#'Xyzzy", "k=Xyzzy&until=9"
@@ -221,7 +222,7 @@ toy.trainer("run", callbacks=[Trouble()]).fit()
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [1, extended(2)])
 def test_a_scripts_warnings_and_its_traceback_with_its_own_lines_show_no_secret(workers):
     Path("script.py").write_text(SCRIPT)
     output = jobs.run([*jobs.launcher(workers), *jobs.interpreter(fresh=True), "script.py"], expect=1)

@@ -19,6 +19,7 @@ def contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_kills_at_random_moments_end_bit_identical_to_an_undisturbed_run():
     fault_injection.inject(kills=4, seed=0)
@@ -35,6 +36,7 @@ def test_a_run_killed_on_two_workers_goes_on_on_three_and_then_on_one():
     assert [record["world_size"] for record in jobs.records("run", "step")] == [2] * 9 + [3] * 5 + [1] * 7
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_deterministic_repeats_every_bit_on_three_workers():
     jobs.run([*jobs.launcher(3), *jobs.python("tests.workers.repeated")])
@@ -255,6 +257,7 @@ def test_a_format_1_checkpoint_resumes_to_the_same_end():
     assert jobs.records("run", "step")[0]["step"] == 11
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_a_mix_of_faults_on_changing_workers_loses_nothing():
     assert fault_mix.inject(faults=6, seed=1, least_workers=2).keys() == fault_mix.FAULTS.keys()

@@ -10,26 +10,25 @@ from torch.utils.checkpoint import checkpoint
 
 from hvdtrain import Callback, InputError, Loop, TrainConfig, Trainer
 from tests.support import jobs
+from tests.support.tiers import extended
 from tests.workers import any_model
 from tests.workers.any_model import CASES, DATA, SETTINGS, STEPS, X, Y, with_trainer
 
 LAUNCHES = {"alone": (1, "any"), "MPI": (3, "mpirun"), "Gloo": (2, "gloo"), "torchrun": (3, "torchrun")}
-SEVERAL = list(LAUNCHES)[1:]
+SEVERAL = [extended("MPI"), "Gloo", extended("torchrun")]
+ALL = ["alone", *SEVERAL]
 
 
 @pytest.fixture(scope="module")
 def launched(tmp_path_factory):
     """For a launch's name: its folder, and what each rank has ended with."""
-    found = {}
 
     def launch(name):
-        if name not in found:
-            folder, (workers, how) = tmp_path_factory.mktemp(name), LAUNCHES[name]
-            jobs.run([*jobs.launcher(workers, how), *jobs.python("tests.workers.any_model")], cwd=folder)
-            found[name] = folder, [jobs.load(folder / f"rank{rank}.pt") for rank in range(workers)]
-        return found[name]
+        folder, (workers, how) = tmp_path_factory.mktemp(name), LAUNCHES[name]
+        jobs.run([*jobs.launcher(workers, how), *jobs.python("tests.workers.any_model")], cwd=folder)
+        return folder, [jobs.load(folder / f"rank{rank}.pt") for rank in range(workers)]
 
-    return launch
+    return jobs.SharedLaunches(launch)
 
 
 def plain_loop(case):
@@ -46,35 +45,35 @@ def plain_loop(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-@pytest.mark.parametrize("launch", LAUNCHES)
+@pytest.mark.parametrize("launch", ALL)
 def test_trainer_and_loop_end_as_a_plain_loop_does_also_across_a_resume(launched, launch, case):
     expected = plain_loop(case)[-1]
-    for rank in launched(launch)[1]:
+    for rank in launched[launch][1]:
         runs = {key: state for key, state in rank.items() if key[0] == case.__name__}
         assert len(runs) == (1 + case.loops) * (1 + case.resumes)
         torch.testing.assert_close(runs, dict.fromkeys(runs, expected), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("launch", LAUNCHES)
+@pytest.mark.parametrize("launch", ALL)
 def test_two_optimizers_buckets_may_be_under_way_at_once(launched, launch):
-    for rank in launched(launch)[1]:
+    for rank in launched[launch][1]:
         torch.testing.assert_close(rank["two optimizers"], plain_loop(any_model.Case)[-1], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("launch", LAUNCHES)
+@pytest.mark.parametrize("launch", ALL)
 def test_the_average_follows_a_layer_that_is_unfrozen(launched, launch):
     first, *later = (state["first.weight"] for state in plain_loop(any_model.Unfrozen))
     for weight in later:
         first = first.lerp(weight, 0.2)
-    saved = jobs.load(launched(launch)[0] / "UnfrozenWithTheBuiltInOptimizer-with_trainer-True/last.pt")
+    saved = jobs.load(launched[launch][0] / "UnfrozenWithTheBuiltInOptimizer-with_trainer-True/last.pt")
     torch.testing.assert_close(saved["state_dict_ema"]["first.weight"], first, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("launch", SEVERAL)
 def test_a_batchnorm_that_is_frozen_in_mid_run_has_all_workers_statistics(launched, launch):
-    expected = launched("alone")[1][0]["batchnorm", False]
+    expected = launched["alone"][1][0]["batchnorm", False]
     assert expected["norm.num_batches_tracked"] == 3
-    for rank in launched(launch)[1]:
+    for rank in launched[launch][1]:
         for resumed in (False, True):
             torch.testing.assert_close(rank["batchnorm", resumed], expected, rtol=0, atol=1e-5)
 
@@ -98,14 +97,14 @@ def plain_loop_in_micro_batches(case):
     return model.state_dict()
 
 
-@pytest.mark.parametrize("launch", LAUNCHES)
+@pytest.mark.parametrize("launch", ALL)
 def test_a_batchnorm_that_is_called_twice_or_never_keeps_a_plain_loops_statistics(launched, launch):
     cases = any_model.CallsBatchNormTwiceOrNever, any_model.CallsBatchNormByTheData
     expected = {case.__name__: plain_loop_in_micro_batches(case) for case in cases} | {
         "whole": plain_loop(cases[0])[-1]
     }
     assert [expected["whole"][f"{name}.num_batches_tracked"] for name in ("shared", "rare", "never")] == [20, 6, 0]
-    for rank in launched(launch)[1]:
+    for rank in launched[launch][1]:
         torch.testing.assert_close({name: rank["calls", name] for name in expected}, expected, rtol=0, atol=1e-5)
 
 
@@ -119,9 +118,9 @@ def test_calls_inside_the_owners_compiled_model_count_too():
     torch.testing.assert_close(model.state_dict(), plain_loop_in_micro_batches(Twice), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("launch", LAUNCHES)
+@pytest.mark.parametrize("launch", ALL)
 def test_the_reported_score_is_that_of_the_saved_buffers(launched, launch):
-    folder, ranks = launched(launch)
+    folder, ranks = launched[launch]
     saved, model, losses = jobs.load(folder / "own buffers/last.pt"), any_model.HasBuffersOfItsOwn().eval(), []
     for x, y in zip(X.split(4), Y.split(4), strict=True):
         model.load_state_dict(saved["state_dict"])
@@ -139,18 +138,18 @@ def test_a_batchnorms_momentum_and_mode_may_change_as_in_a_plain_loop():
 
 @pytest.mark.parametrize("launch", SEVERAL)
 def test_the_first_bucket_is_summed_before_the_backward_pass_ends(launched, launch):
-    assert [rank["overlaps"] for rank in launched(launch)[1]] == [[True, True]] * LAUNCHES[launch][0]
+    assert [rank["overlaps"] for rank in launched[launch][1]] == [[True, True]] * LAUNCHES[launch][0]
 
 
 @pytest.mark.parametrize("launch", SEVERAL)
 def test_the_buckets_settle_although_a_gradient_keeps_coming_twice(launched, launch):
-    rank = launched(launch)[1][0]
+    rank = launched[launch][1][0]
     assert 0 < rank["buckets made in 10 steps"] == rank["buckets made in 30 steps"]
 
 
 @pytest.mark.parametrize("launch", SEVERAL)
 def test_a_parameter_that_only_one_worker_adds_is_refused(launched, launch):
-    assert all("Add a parameter on every worker" in rank["lopsided"] for rank in launched(launch)[1])
+    assert all("Add a parameter on every worker" in rank["lopsided"] for rank in launched[launch][1])
 
 
 def test_a_callback_sees_the_models_own_momentum_although_micro_batches_accumulate():

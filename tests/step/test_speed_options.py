@@ -14,18 +14,32 @@ from tests.support.plain import plain_loop
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param((device, how), id=f"{device}-{how}", marks=[pytest.mark.gpu] * (device == "cuda"))
-        for device in ("cpu", "cuda")
-        for how in ("mpirun", "torchrun")
+        pytest.param(("cpu", "mpirun"), id="cpu-mpirun"),
+        pytest.param(("cpu", "torchrun"), id="cpu-torchrun", marks=pytest.mark.extended),
+        pytest.param(("cuda", "mpirun"), id="cuda-mpirun", marks=pytest.mark.gpu),
+        pytest.param(("cuda", "torchrun"), id="cuda-torchrun", marks=pytest.mark.gpu),
     ],
 )
-def job(request, tmp_path_factory):
-    device, how = request.param
+def device_and_launcher(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def job(device_and_launcher, tmp_path_factory):
+    """The results of every option but --compile."""
+    return launch(*device_and_launcher, tmp_path_factory.mktemp("options"))
+
+
+@pytest.fixture(scope="module")
+def compiled_job(device_and_launcher, tmp_path_factory):
+    return launch(*device_and_launcher, tmp_path_factory.mktemp("compiled"), "compiled")
+
+
+def launch(device, how, folder, *only):
     on_gpus = device == "cuda"
     if on_gpus and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    folder = tmp_path_factory.mktemp("options")
-    command = [*jobs.launcher(2, how), *jobs.python("tests.workers.options", device)]
+    command = [*jobs.launcher(2, how), *jobs.python("tests.workers.options", device, *only)]
     output = jobs.run(command, cwd=folder, gpus=on_gpus, env={"HOROVOD_TIMELINE": str(folder / "timeline.json")})
     first, second = (jobs.load(folder / f"rank{rank}.pt") for rank in range(2))
     return first | {
@@ -52,7 +66,6 @@ def adasum(gradients):
         ("fp16 allreduce", {}, 1e-3),
         ("adasum", {"combine": adasum}, 1e-5),
         ("sync_bn", {"micro_batch": 16}, 1e-5),
-        ("compiled", {}, 1e-5),
     ],
 )
 def test_the_option_does_what_a_plain_loop_does(job, variant, reference, tolerance):
@@ -72,12 +85,24 @@ def test_fp16_allreduce_really_rounds(job):
     assert not torch.allclose(job["fp16 allreduce"]["7.weight"], job["predivided"]["7.weight"], atol=2e-6, rtol=0)
 
 
-def test_gradients_are_summed_during_the_backward_pass_also_when_compiled(job):
-    assert job["profiled overlapped"] and job["compiled overlapped"]
+def test_gradients_are_summed_during_the_backward_pass(job):
+    assert job["profiled overlapped"]
 
 
-def test_each_block_is_compiled_once_whatever_the_odd_batches_and_statistics_do(job):
-    assert job["graphs"] == 2
+@pytest.mark.extended
+def test_a_compiled_model_does_what_a_plain_loop_does(compiled_job):
+    toy.assert_same_state(compiled_job["compiled"], plain_loop()[0], parameters=1e-5, statistics=1e-5)
+    toy.assert_same_state(compiled_job["other"]["compiled"], compiled_job["compiled"], parameters=0, statistics=0)
+
+
+@pytest.mark.extended
+def test_gradients_are_summed_during_a_compiled_backward_pass_too(compiled_job):
+    assert compiled_job["compiled overlapped"]
+
+
+@pytest.mark.extended
+def test_each_block_is_compiled_once_whatever_the_odd_batches_and_statistics_do(compiled_job):
+    assert compiled_job["graphs"] == 2
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.launch
 SMALL = ["--arch", "small_cnn", "--image-size", 16, "-b", 8, "--epochs", 2, "--no-tensorboard"]
 
 
+@pytest.mark.extended
 def test_the_imagenet_sample_scores_the_same_from_parquet_and_from_shards(minio, proxy):
     samples, classes = shards.imagenet()
     shards.write_parquet("data/parquet", "validation", samples, classes, files=3)
@@ -33,6 +34,7 @@ def test_the_imagenet_sample_scores_the_same_from_parquet_and_from_shards(minio,
             assert (record["total"], record["correct_top1"], record["correct_top5"]) == (250, 207, 237)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ["tars", "parquet"])
 def test_two_hosts_with_small_caches_download_the_data_about_once(kind, minio, proxy):
     for split, count in {"train": 1280, "validation": 160}.items():
@@ -62,6 +64,7 @@ def test_two_hosts_with_small_caches_download_the_data_about_once(kind, minio, p
     assert sum(record["images"] for record in jobs.records("run", "step")) == 1280
 
 
+@pytest.mark.extended
 def test_kills_and_failing_requests_change_no_bit_on_any_number_of_workers(minio, proxy):
     shards.write_tars("data", "train", shards.noisy(480), 20)
     bucket, flags = minio.bucket("data"), [*SMALL, "--global-batch-size", 24, "--exact", "--checkpoint-every", 4]

@@ -17,6 +17,8 @@ import torch
 
 from tests.support.needs import has_mpi, need
 
+# One worker, a launch on each engine, and one with more workers than a step has micro-batches.
+LAUNCHES = {"1": (1, "any"), "2": (2, "gloo"), "3": (3, "any"), "3 under torchrun": (3, "torchrun"), "5": (5, "any")}
 _NO_GPUS = {"CUDA_VISIBLE_DEVICES": ""}
 _PRELOADED = Path(__file__).with_name("preloaded.py")
 may_launch = True  # conftest.py sets it for each test, which keeps launches out of `make test-fast`
@@ -166,6 +168,32 @@ def run(command, *, expect=0, timeout=180, **options):
         job.finish(timeout)
     assert job.code == expect, f"exit code {job.code}:\n{job.output}"
     return job.output
+
+
+def results_of(module, *arguments, launch, folder):
+    """Runs a script of tests/workers/ under one of `LAUNCHES`, and returns what each rank has saved."""
+    workers, how = LAUNCHES[launch]
+    run([*launcher(workers, how), *python(module, *arguments)], cwd=folder)
+    return [load(folder / f"rank{rank}.pt") for rank in range(workers)]
+
+
+class SharedLaunches:
+    """Maps a launch's name to its results. A launch runs when a test first asks for it, and only once."""
+
+    def __init__(self, launch):
+        self._launch = launch
+        self._results, self._errors = {}, {}
+
+    def __getitem__(self, name):
+        if name in self._errors:
+            raise self._errors[name]
+        if name not in self._results:
+            try:
+                self._results[name] = self._launch(name)
+            except Exception as error:
+                self._errors[name] = error
+                raise
+        return self._results[name]
 
 
 def hvdtrain(workers, *arguments, how="any", **options):

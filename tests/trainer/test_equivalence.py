@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 from tests.support import jobs, toy
 from tests.support.plain import plain_loop
+from tests.support.tiers import extended
 
-SEVERAL = ["2", "3", "5", "3 under torchrun"]
+SEVERAL = ["2", "3", extended("5"), "3 under torchrun"]
 WORKERS = ["1", *SEVERAL]
 
 
@@ -15,6 +16,12 @@ WORKERS = ["1", *SEVERAL]
 @pytest.mark.parametrize("workers", SEVERAL)
 def test_any_worker_count_ends_with_the_same_model(ended, workers, variant):
     toy.assert_same_state(ended[workers][1][0][variant]["state"], ended["1"][1][0][variant]["state"])
+
+
+@pytest.mark.parametrize("workers", SEVERAL)
+def test_with_exact_it_ends_with_the_same_bits(ended, workers):
+    found, expected = (ended[name][1][0]["exact"]["state"] for name in (workers, "1"))
+    toy.assert_same_state(found, expected, parameters=0, statistics=0)
 
 
 @pytest.mark.parametrize("workers", SEVERAL)
@@ -37,7 +44,7 @@ def test_training_matches_a_plain_pytorch_loop(ended, workers):
 
 @pytest.mark.parametrize("workers", SEVERAL)
 def test_replicas_and_their_results_are_bit_identical(ended, workers):
-    first, *others = (rank | {"own task": 0, "exact": 0} for rank in ended[workers][1])
+    first, *others = (rank | {"own task": 0} for rank in ended[workers][1])
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
 

@@ -30,6 +30,7 @@ def test_a_resume_in_mid_epoch_changes_nothing(seed, tmp_path):
     assert_like_a_plain_loop(program, outcome(program.trainer(4, "run")), tmp_path / "run")
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_several_workers_give_it_too_and_with_exact_to_the_bit(tmp_path):
     jobs.run([*jobs.launcher(2), *jobs.python("tests.workers.random_programs")], cwd=tmp_path)

@@ -1,10 +1,12 @@
 import random
 
 import numpy as np
+import pytest
 
 from hvdtrain.tuning.search import _seeded
 
 
+@pytest.mark.extended
 def test_sample_from_draws_the_same_trials_again_and_others_for_another_seed():
     from ray import tune
     from ray.tune.search.variant_generator import generate_variants

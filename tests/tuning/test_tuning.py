@@ -15,6 +15,8 @@ from hvdtrain.tuning import epochs, trial
 from hvdtrain.tuning.asha import Asha
 from tests.support import hosts, jobs, needs, toy
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture
 def on_loopback(monkeypatch):

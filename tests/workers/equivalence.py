@@ -8,7 +8,7 @@ from torch import nn
 
 from hvdtrain import Callback
 from tests.support import toy
-from tests.workers import exact, own_task
+from tests.workers import own_task
 
 
 class Branching(nn.Module):
@@ -45,6 +45,7 @@ def main():
         "branching": {"net": branching(flat=False)},
         "view": {"net": branching(flat=True), "optimizer": lambda p: torch.optim.AdamW(p, eps=1e-3), "lr": 0.01},
         "fp16": {"net": toy.model(seed=own), "precision": "fp16"},
+        "exact": {"net": toy.model(seed=own), "exact": True},
     }
     ended = {}
     for name, options in variants.items():
@@ -63,7 +64,6 @@ def main():
         ended[f"predict {size}"] = scorer.predict(images)
     if trainer.world_size <= len(own_task.LENGTHS):
         ended["own task"] = own_task.results()
-    ended["exact"] = exact.results()
     torch.save(ended, f"rank{trainer.rank}.pt")
 
 

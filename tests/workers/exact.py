@@ -1,9 +1,13 @@
-"""Exact runs of many kinds. `results` returns what must be the same, to the bit, in every launch.
+"""Exact runs of many kinds. Under "same", each rank saves what must be the same, to the bit, in every launch.
+
+The argument is "toy" for the quick cases, or "slow" for the others.
 
 All that may differ between launches does: the buckets' sizes, when checkpoints are written, and where runs are resumed.
 """
 
+import contextlib
 import itertools
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -151,14 +155,19 @@ def refusals(rank):
     return {"unlike": unlike, "own": refusal(lambda: toy_run("own", {"train_data": Own()})), "lopsided": lopsided}
 
 
-def results():
-    rank, workers = Trainer().rank, Trainer().world_size
-    plateau = {"scheduler": lambda x: torch.optim.lr_scheduler.ReduceLROnPlateau(x, patience=0, threshold=0.2)}
-    metrics = {"metrics": {"margin": Mean(lambda outputs, _: outputs.amax(1))}}
+@contextlib.contextmanager
+def buckets_that_depend_on(workers):
     with (
         mock.patch.multiple(buckets, _SMALLEST=50 * workers, _GROWTH=1),
         mock.patch.object(send_order, "_IDLE_STEPS", workers),
     ):
+        yield
+
+
+def toy_cases(rank, workers):
+    plateau = {"scheduler": lambda x: torch.optim.lr_scheduler.ReduceLROnPlateau(x, patience=0, threshold=0.2)}
+    metrics = {"metrics": {"margin": Mean(lambda outputs, _: outputs.amax(1))}}
+    with buckets_that_depend_on(workers):
         same = {
             "plain": toy_run(
                 "plain",
@@ -178,9 +187,15 @@ def results():
             ),
             "a GAN in a loop": gan(),
         }
-        same |= {"any model": any_models(workers)} if workers <= 2 else {}
-        others = {"sends": sends(12), "refusals": refusals(rank) if workers > 1 else {}}
-    return others | {"same": same | (on_real_images(workers) if workers <= 3 else {})}
+        return {"same": same, "sends": sends(12), "refusals": refusals(rank) if workers > 1 else {}}
+
+
+def slow_cases(workers):
+    same = {}
+    if workers <= 2:
+        with buckets_that_depend_on(workers):
+            same["any model"] = any_models(workers)
+    return {"same": same | on_real_images(workers)}
 
 
 def on_real_images(workers):
@@ -206,4 +221,5 @@ def on_real_images(workers):
 
 
 if __name__ == "__main__":
-    torch.save(results(), f"rank{Trainer().rank}.pt")
+    rank, workers = Trainer().rank, Trainer().world_size
+    torch.save(toy_cases(rank, workers) if sys.argv[1] == "toy" else slow_cases(workers), f"rank{rank}.pt")

@@ -1,4 +1,7 @@
-"""Trains with each speed option, and saves what this worker ends with. Arguments: the device, and options to pick."""
+"""Trains with each speed option, and saves what this worker ends with.
+
+The arguments are the device, and the options to pick. Without any, all run but "compiled", which takes far longer.
+"""
 
 import sys
 import time
@@ -46,9 +49,9 @@ class Blocks(nn.Sequential):
 
 def main(device, *only):
     ended, buckets._SMALLEST = {}, 256  # so that even this model has several
-    for name, options in (VARIANTS | REFUSED).items():
-        if only and name not in only:
-            continue
+    known = VARIANTS | REFUSED
+    for name in only or [name for name in known if name != "compiled"]:
+        options = known[name]
         overlap = Overlap()
         net = Blocks(overlap) if name in ("compiled", "profiled") else toy.model(0)
         settings = {"max_steps": 20, "device": device, "precision": "fp32"} | options

@@ -74,6 +74,7 @@ hvdtrain.launch(lambda: train("broken", callbacks=[Breaking()]), workers=2)
     assert "trained 3 steps on 2" in text and "AssertionError: in a callback\nIt was raised on worker 1" in text
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_from_a_jupyter_kernel_and_an_interrupt_saves_and_leaves_no_process(monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", os.getcwd())

@@ -16,6 +16,7 @@ from hvdtrain import Callback, InputError, Loop, TrainConfig, Trainer
 from hvdtrain.data.loading import copies
 from hvdtrain.data.own import changes
 from tests.support import jobs
+from tests.support.tiers import cases, extended
 
 SETTINGS = {"epochs": 3, "batch_size": 4, "lr": 0.01, "tensorboard": False, "device": "cpu", "output": "run"}
 MODULE_GENERATOR = np.random.default_rng(3)
@@ -58,7 +59,7 @@ def first_values(train, val=None, callbacks=(), **settings):
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("change", cases(["transform"], CHANGES))
 def test_a_change_between_epochs_reaches_the_loaders(change, monkeypatch):
     monkeypatch.setattr(Level, "of_class", 0)
     monkeypatch.setattr(copies, "_FIRST_PAUSE", 0)  # so that new loaders start at once
@@ -146,7 +147,7 @@ def augmented_by_albumentations():
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize("make", [Drawing, augmented_by_albumentations])
+@pytest.mark.parametrize("make", [Drawing, extended(augmented_by_albumentations)])
 def test_own_generators_follow_the_sample_on_any_loaders_and_across_a_resume(make, capsys):
     alone = first_values(make(), loader_workers=0, exact=True)[0]
     before = first_values(make(), loader_workers=2, exact=True, output="other", max_steps=5)[0]
