@@ -13,7 +13,6 @@ import os
 import random
 import statistics
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import timm
@@ -25,6 +24,7 @@ from torchvision import transforms
 
 from hvdtrain import TrainConfig, Trainer
 from hvdtrain.data.layouts import idx
+from hvdtrain.storage.tree import local
 from tests.support import timm_parts
 
 SHORT = {"epochs": 4, "warmup_epochs": 0, "lr": 4e-3}
@@ -60,7 +60,7 @@ def plain(folder, seed):
     source = timm_parts.SOURCES["deit-small"] | SHORT
     for generator in (torch.manual_seed, np.random.seed, random.seed):
         generator(seed)
-    train, val = (idx.read(Path(folder), split) for split in ("train", "val"))
+    train, val = (idx.read(local(folder), split) for split in ("train", "val"))
     images, labels, val_images, val_labels = train.images, train.labels(), val.images, val.labels()
     known = {"translate_const": 12, "img_mean": (round(255 * MEAN),) * 3, "interpolation": Image.BICUBIC}
     steps = transforms.RandomCrop(28, 1), transforms.RandomHorizontalFlip()

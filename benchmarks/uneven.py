@@ -19,6 +19,7 @@ from PIL import Image
 
 from hvdtrain import TrainConfig, Trainer
 from hvdtrain.data.layouts import idx
+from hvdtrain.storage.tree import local
 from tests.support.pictures import write_idx
 
 WAYS = {
@@ -74,7 +75,7 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=3)
     asked = parser.parse_args()
     torch.set_num_threads(1)
-    sources = [idx.read(asked.folder.resolve(), split) for split in ("train", "val")]
+    sources = [idx.read(local(asked.folder), split) for split in ("train", "val")]
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         if asked.only != "pairs":
             long_tail(*sources, asked.seeds)

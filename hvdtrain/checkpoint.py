@@ -60,6 +60,7 @@ class Checkpoint(TypedDict, total=False):
     scheduler: StateDict | None
     unlogged: list[float] | None
     held_out: str
+    image_sizes: dict[str, str]
     measures_divisors: bool
     unknown_preprocessing: list[str]
     sampled_targets: dict[str, list[float]]

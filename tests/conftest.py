@@ -7,7 +7,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-from hvdtrain.storage import remote_tree
 from tests.support import jobs, s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -76,9 +75,7 @@ def proxy(minio, monkeypatch, tmp_path):
     with s3.Proxy(minio.port) as proxy:
         for name, value in (proxy.environment | {"HVDTRAIN_CACHE": str(tmp_path / "cache")}).items():
             monkeypatch.setenv(name, value)
-        remote_tree.begin(None)
         yield proxy
-    remote_tree.begin(None)
 
 
 @pytest.fixture(scope="session")

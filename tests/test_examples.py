@@ -16,6 +16,7 @@ from torch import nn
 
 from hvdtrain.cli import main
 from hvdtrain.data.layouts import idx
+from hvdtrain.storage.tree import local
 from tests.support import hosts, jobs, needs, pictures
 from tests.support.needs import ROOT
 
@@ -90,7 +91,7 @@ def test_roc_auc_on_three_workers_is_that_of_one_process():
     output = jobs.run(example("roc_auc.py", 3, needs.fashion_mnist()))
     net = nn.Sequential(nn.Linear(784, 64), nn.ReLU(), nn.Linear(64, 10)).requires_grad_(False)
     net.load_state_dict(jobs.load("runs/roc-auc/last.pt")["state_dict"])
-    test_set = idx.read(needs.fashion_mnist(), "val")
+    test_set = idx.read(local(needs.fashion_mnist()), "val")
     scores = net(torch.tensor(test_set.images).flatten(1) / 255).double().softmax(1)
     expected = pytest.approx(roc_auc_score(test_set.labels(), scores, multi_class="ovr"), abs=1e-7)
     assert float(re.search(r"10000 predictions, ROC AUC (\S+)", output)[1]) == expected

@@ -24,10 +24,8 @@ def main(words: Sequence[str]) -> int:
         from hvdtrain.cluster.stalls.watchdog import watching
         from hvdtrain.forecast.calibrate import calibrate
         from hvdtrain.run.startup import join
-        from hvdtrain.storage import remote_tree
 
     team = join(config, None)
-    remote_tree.begin(config.cache_size)
     with watching(team.cluster, config.stall_timeout):
         calibrate(config.replace(skip_unreadable=True), file, team)
     return 0

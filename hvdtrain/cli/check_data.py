@@ -1,13 +1,15 @@
-"""hvdtrain check-data"""
+"""The `hvdtrain check-data` command, which shows how a data set is read and looks for faults in it."""
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
 from hvdtrain.cli.parsing import DATA_SETTINGS, Parser
+from hvdtrain.config.inputs import input_paths
 from hvdtrain.config.schema import given, layered
 from hvdtrain.errors import InputError
 from hvdtrain.system.address import require_local
+from hvdtrain.system.terminal import say
 
 _SETTINGS = ("test_dir", *DATA_SETTINGS, "image_size", "min_crop_area")
 
@@ -20,16 +22,25 @@ def main(words: Sequence[str]) -> int:
     either.add_argument("--data", default=argparse.SUPPRESS, metavar="PATH", help="the same as PATH")
     sheet = Path("contact-sheet.png")
     parser.add_argument("--sheet", type=Path, default=sheet, metavar="FILE", help=f"augmented samples ({sheet})")
+    text = "write each image's file, label, split and group to a CSV file, which --data takes back"
+    parser.add_argument("--manifest", type=Path, metavar="FILE", help=text)
     config, options = parser.parse_settings(words, _SETTINGS)
     from PIL import Image
 
     from hvdtrain.cli.data_tools import opened
+    from hvdtrain.data.tools import write_manifest
     from hvdtrain.data.tools.check import check
-    from hvdtrain.storage import remote_tree
+    from hvdtrain.storage.access import Storage
 
     require_local(sheet := options["sheet"], "--sheet")
     if not (sheet.parent.is_dir() and sheet.suffix.lower() in Image.registered_extensions()):  # ahead of the long read
         raise InputError(f"Cannot write the contact sheet {sheet}. Give --sheet FILE.png, in a folder that exists.")
-    remote_tree.begin(config.cache_size)
-    with opened(layered([given(config), {"data": options["folder"], "skip_unreadable": True}])) as (data, processes):
+    if manifest := options["manifest"]:
+        if manifest.suffix.lower() != ".csv":
+            raise InputError(f"--manifest {manifest} should end in .csv.")
+        write_manifest.output(manifest).require_free(input_paths(config))
+    config = layered([given(config), {"data": options["folder"], "skip_unreadable": True}])
+    with opened(config, Storage(config.cache_size)) as (data, processes):
+        if manifest:
+            say(f"Wrote {' and '.join(map(str, write_manifest.write(data, manifest, config.data)))}")
         return 1 if check(data, sheet, processes) else 0

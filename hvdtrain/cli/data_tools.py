@@ -1,4 +1,4 @@
-"""What `pack` and `check-data` share."""
+"""Opens the data for `pack` and `check-data`, which run in one process and have no model."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.split import Data
 from hvdtrain.run.data import open_without_model
 from hvdtrain.run.summary import passed_over
+from hvdtrain.storage.access import Storage
 from hvdtrain.system.resources import usable_cores
 from hvdtrain.system.terminal import note, say
 
@@ -18,15 +19,15 @@ _WORTH_A_PROCESS = 1000  # images
 
 
 @contextlib.contextmanager
-def opened(config: TrainConfig) -> Iterator[tuple[Data[ImageSplit], int]]:
-    """The data as training would open it, and how many processes should read it."""
+def opened(config: TrainConfig, storage: Storage) -> Iterator[tuple[Data[ImageSplit], int]]:
+    """Yields the data as training would open it, and the number of processes that should read it."""
     require_alone()
     with watching(Cluster(), config.stall_timeout):
-        yield _open_and_describe(config)
+        yield _open_and_describe(config, storage)
 
 
-def _open_and_describe(config: TrainConfig) -> tuple[Data[ImageSplit], int]:
-    data = open_without_model(config)
+def _open_and_describe(config: TrainConfig, storage: Storage) -> tuple[Data[ImageSplit], int]:
+    data = open_without_model(config, storage)
     say(f"Found {data.description}{passed_over(data)}")
     for notice in data.notices:
         note(notice)

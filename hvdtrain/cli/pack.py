@@ -1,4 +1,4 @@
-"""hvdtrain pack"""
+"""The `hvdtrain pack` command, which writes a data set as shards that are quick to load."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -26,16 +26,16 @@ def main(words: Sequence[str]) -> int:
     from hvdtrain.data.discovery.layout import DataSettings
     from hvdtrain.data.layouts.detect import detect
     from hvdtrain.data.tools.pack import pack
-    from hvdtrain.storage import remote_tree
+    from hvdtrain.storage.access import Storage
 
     require_local(options["destination"], "The pack's folder")
     if options["destination"].resolve().is_relative_to(Path(options["source"]).resolve()):
         raise InputError(f"{options['destination']} is inside {options['source']}. Pack into a folder beside it.")
     config = layered([given(config), {"data": options["source"], "image_size": 1, "small_images": False}])
-    remote_tree.begin(config.cache_size)
-    if detect(part(config, DataSettings)).small_side:
+    storage = Storage(config.cache_size)
+    if detect(part(config, DataSettings), storage).pixels.array_side:
         raise InputError(f"{config.data} is small and is read into memory, so a pack would gain nothing.")
     size, quality = options["size"], None if options["raw"] else options["quality"]
-    with opened(config) as (data, processes):
+    with opened(config, storage) as (data, processes):
         pack(data, options["destination"], size, quality, processes=processes, max_unreadable=config.max_unreadable)
     return 0

@@ -23,6 +23,7 @@ MODEL_SETTINGS = (
 )
 DATA_SETTINGS = (
     *("train_dir", "val_dir", "train_labels", "val_labels", "classes", "class_folders", "label_column", "val_split"),
+    *("label_pattern", "group_column", "exclude"),
     *("multi_label", "hold_out", "exif_rotate", "pixel_range", "loader_workers", "cache_size", "stall_timeout"),
 )
 _HELP_OUTSIDE_TRAINING = {
@@ -123,7 +124,7 @@ def _add_setting(group: Any, name: str, text: str | None) -> None:
     elif choices := [kind for kind in kinds if typing.get_origin(kind) is Literal]:
         options = {"metavar": "|".join(typing.get_args(choices[0]))}
     elif any(tuple in map(typing.get_origin, (kind, *typing.get_args(kind))) for kind in kinds):
-        options |= {"nargs": "*", "action": "extend" if name.endswith("_kwargs") else "store"}
+        options |= {"nargs": "*", "action": "extend" if name.endswith(("_kwargs", "exclude")) else "store"}
     elif facts.if_bare:
         options |= {"nargs": "?", "const": facts.if_bare}
     default = "" if field.default in (None, ()) or bool in kinds else f" ({show(field.default)})"

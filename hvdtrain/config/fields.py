@@ -144,6 +144,20 @@ def _experiment(value: Any) -> Any:
     return {"true": "hvdtrain", "false": ""}.get(str(value).lower(), value)
 
 
+def _with_a_group(pattern: str) -> str:
+    try:
+        groups = re.compile(pattern).groups
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"should be a regular expression ({error})") from None
+    if not groups:
+        raise ValueError(r"should have parentheses around the label, as in '(\w+)_\d+'")
+    return pattern
+
+
+def _one_or_several(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _keyword_arguments(given: Any) -> Any:
     if not isinstance(given, Mapping):
         words = given if isinstance(given, list | tuple) else [given]
@@ -195,5 +209,7 @@ Chance = Annotated[Share, Field(lt=1)]
 Factor = Annotated[Share, Field(gt=0)]
 Policy = Annotated[str, AfterValidator(_policy)]
 OptimizerName = Annotated[str, AfterValidator(_optimizer)]
+Pattern = Annotated[str, AfterValidator(_with_a_group)]
+Globs = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_one_or_several)]
 Keywords = Annotated[tuple[str, ...], BeforeValidator(_keyword_arguments)]  # as text, so that any file can hold them
 Experiment = Annotated[str, BeforeValidator(_experiment)]

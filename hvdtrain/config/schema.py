@@ -47,8 +47,8 @@ class TrainConfig(BaseModel):
     recipe: str | None = _model(None, "published settings, such as goyal, rsb-a2, deit-small or finetune", "NAME",
         common=True, replaced_by=("loop",))
 
-    data: PathText | None = _location("a folder, an address or a name such as cifar10 (a demo)", "PATH", in_eval=True,
-        common=True)
+    data: PathText | None = _location("a folder, a manifest, an address or a name such as cifar10 (a demo)", "PATH",
+        in_eval=True, common=True)
     train_dir: PathText | None = _location("the training images", "DIR", in_eval=True, common=True)
     val_dir: PathText | None = _location("the validation images", "DIR", in_eval=True, common=True)
     test_dir: PathText | None = _location("images on which the best model is scored at the end", "DIR")
@@ -57,7 +57,13 @@ class TrainConfig(BaseModel):
     classes: PathText | None = _location("class names in index order, as text or JSON", "FILE", in_eval=True)
     class_folders: Literal["auto", "top", "inner"] = _data("auto", "which folders are the classes, if that is unclear",
         resume="kept", in_eval=True)
-    label_column: str | None = _data(None, "the label file's column of labels: its title or number", "NAME",
+    label_column: str | None = _data(None, "the column of labels, by title or number; or their key in JSON", "NAME",
+        resume="kept", in_eval=True)
+    label_pattern: kinds.Pattern | None = _data(None, "a regular expression whose first group finds the label in an "
+        "image's name", "REGEX", resume="kept", in_eval=True)
+    group_column: str | None = _data(None, "a column whose equal values stay in one split, or none (one called "
+        "patient_id or the like)", "NAME", resume="kept", in_eval=True)
+    exclude: kinds.Globs = _data((), "files and folders to leave out, such as '*.png' or masks; or none", "GLOB",
         resume="kept", in_eval=True)
     val_split: kinds.Selection | None = _data(None, "the label file's rows to validate on, such as fold=0; or none",
         "COLUMN=VALUE", resume="kept", in_eval=True)

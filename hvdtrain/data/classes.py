@@ -8,17 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.formats.listing import is_number
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.tables import class_file
 from hvdtrain.errors import InputError, did_you_mean
-from hvdtrain.system.text import some
+from hvdtrain.system.text import is_number, some
 
 _UNUSED, _WORDNET_ID = re.compile(r"unused \d+"), re.compile(r"n\d{8}")
 
 
 class Known(NamedTuple):
-    """What the weights, or the run that is resumed, say of the data."""
+    """What the starting weights, or the run that is resumed, already settle about the data."""
 
     classes: list[str] | None = None
     outputs: int | None = None  # of the head, where no names come with it
@@ -26,6 +25,8 @@ class Known(NamedTuple):
     predates_pixel_range: bool = False
     is_resumed: bool = False
     held_out: str = ""  # the record of the images that were validated on and not trained on
+    predates_groups: bool = False  # a run without such a record has drawn its hold-out from this data, by image
+    validation_fingerprint: str | None = None  # of the images that this run has drawn
     is_from_hub: bool = False
     is_single_label: bool = False  # as the user has said, whatever the labels look like
     sorts_as_text: bool = False  # as ImageFolder does, with which Horovod's example began the run
@@ -34,12 +35,13 @@ class Known(NamedTuple):
 class ClassMap(NamedTuple):
     names: list[str]
     origin: str  # for messages
-    aliases: Sequence[list[str]] = ()
+    aliases: Sequence[list[str]] = ()  # other spellings of all the classes, such as their ids
     counts_from_zero: bool = False  # as the training labels show
+    is_from_weights: bool = False  # a fine-tune has taken its numbered labels for the weights' classes
 
 
 def named(classes: Sequence[str]) -> list[str]:
-    """Without those that only fill a larger head."""
+    """Returns the classes without the placeholders that only fill a larger head."""
     return [name for name in classes if not _UNUSED.fullmatch(name)]
 
 
@@ -48,12 +50,16 @@ def are_imagenet_ids(classes: Sequence[str]) -> bool:
 
 
 def order(classes: Sequence[str]) -> str:
+    """Describes the order of the classes for a message, by the first three and the last."""
     shown = sorted({0, 1, 2, len(classes) - 1}.intersection(range(len(classes))))
     return ", ".join(f"output {index} is {classes[index]!r}" for index in shown)
 
 
 def choose(source: Source, file: str | None, own: Sequence[str], known: Known, *, training: bool) -> ClassMap:
-    """`own` is the order that the data itself fixes, if any. Other splits may number the classes as `source` does."""
+    """Returns the class map: from --classes `file`, the weights, the order `own` that the data fixes, or by sorting.
+
+    Other splits may call the classes by the numbers that `source` gives them.
+    """
     chosen = _choose(source, file, own, known, training=training)
     id_of = {name: number for number, name in source.names_by_id.items()}
     if not id_of and "0" in source.label_names and "0" not in chosen.names and source.numbers == "unsure":
@@ -76,20 +82,23 @@ def _choose(source: Source, file: str | None, own: Sequence[str], known: Known, 
     if known.sorts_as_text:
         return ClassMap(list(own) or labels, "the training set")
     if known.classes and numbers and _are_indices(numbers, known.classes):
-        return ClassMap(known.classes, "the weights")
+        return ClassMap(known.classes, "the weights", is_from_weights=True)
     if numbers and known.outputs and len(numbers) < known.outputs > numbers[-1] and not (is_count and training):
         return ClassMap(list(map(str, range(known.outputs))), "the model's outputs")
     return ClassMap(list(own) or sorted(labels, key=int if numbers else str), "the training set")
 
 
 def _are_indices(numbers: list[int], classes: list[str]) -> bool:
-    """For fine-tuning. Folders 0 to 9 beside a thousand named classes are a task of their own."""
+    """Returns whether labels that are numbers mean the weights' own classes, when those are fine-tuned.
+
+    Folders 0 to 9 beside a thousand named classes do not: they count up from 0 or 1, and so are a task of their own.
+    """
     is_own_count = numbers[0] <= 1 and numbers[-1] - numbers[0] < len(numbers) < len(classes)
     return numbers[-1] < len(classes) and not (is_own_count or all(map(is_number, named(classes))))
 
 
 def class_indices(source: Source, classes: ClassMap, split: str) -> tuple[NDArray[np.int64], list[str]]:
-    """The class index of each of the source's labels, and a notice if numbers were taken as indices."""
+    """Returns the class index of each of the source's labels, and a notice if numbers were taken as indices."""
     names, origin, labels = classes.names, classes.origin, source.label_names
     are_numbers = all(map(is_number, labels))
     for column in (names, *classes.aliases):
@@ -119,12 +128,13 @@ def class_indices(source: Source, classes: ClassMap, split: str) -> tuple[NDArra
             "Or put each class's number before its name, in --classes FILE."
         )
     notice = f"The {split} labels are taken as places in {origin}: 0 is {names[0]}, and so on."
-    notice += " If they are classes of their own, add --new-head." * (origin == "the weights")
+    if classes.is_from_weights:
+        notice += " If they are classes of their own, add --new-head."
     return numbers.astype(np.int64), [] if source.numbers == "positions" else [notice]
 
 
 def for_head(classes: list[str], size: int | None) -> list[str]:
-    """A name for each output of a head of that size."""
+    """Returns a name for each output of a head of that size, with placeholders after the real classes."""
     if size and size < len(classes):
         raise InputError(f"--num-classes is {size}, but there are {len(classes)} classes. Leave the flag out.")
     return classes + [f"unused {index}" if classes else str(index) for index in range(len(classes), size or 0)]

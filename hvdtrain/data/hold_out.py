@@ -1,46 +1,35 @@
-"""Which images are for training, validation and testing."""
+"""Holds images out for validation where the data has no split, and remembers them by name.
 
-import contextlib
+A record of the names goes into the run's checkpoints, so that added or removed files move no image to the other side.
+"""
+
+import base64
 import dataclasses
-from typing import NamedTuple
+import hashlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data import held_out
-from hvdtrain.data.discovery.labelling import NoLabels
-from hvdtrain.data.discovery.layout import DataSettings, Layout
-from hvdtrain.data.discovery.nearby_tables import FEWEST_FOR_A_PATTERN
-from hvdtrain.data.discovery.places import Place
-from hvdtrain.data.formats.listing import is_number
+from hvdtrain.data.classes import Known
+from hvdtrain.data.formats.groups import NO_GROUP
 from hvdtrain.data.formats.source import Source
-from hvdtrain.data.tables import class_file
+from hvdtrain.data.manifest import Manifest, Part
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
-from hvdtrain.storage import remote_tree
+from hvdtrain.system.text import some
+
+Mask = NDArray[np.bool_]
+Integers = NDArray[np.integer]
+
+_HASH = np.dtype("<u8")
 
 
-class Part(NamedTuple):
-    source: Source
-    rows: NDArray[np.int32] | None = None  # if not all
+def draw(labels: Integers, share: float) -> Mask:
+    """Marks a share of each class. A class of two images or more has some on each side.
 
-
-@dataclasses.dataclass
-class Parts:
-    train: Part | None = None
-    val: Part | None = None
-    test: Part | None = None
-    notices: list[str] = dataclasses.field(default_factory=list)
-
-    @property
-    def sources(self) -> list[Source]:
-        return list(dict.fromkeys(part.source for part in (self.train, self.val, self.test) if part))
-
-
-def hold_out(labels: NDArray[np.integer], share: float) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    """Rows to train on and rows to validate on. A class of two images or more has some on each side.
-
-    The seed is its own, not --seed, so that runs with different seeds are scored on the same images.
+    The seed is its own and not --seed, so that runs with different seeds are scored on the same images.
     """
     shuffled = randomness.permutation(randomness.derive("hold-out"), len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
@@ -48,110 +37,166 @@ def hold_out(labels: NDArray[np.integer], share: float) -> tuple[NDArray[np.int3
     for count in np.bincount(labels).tolist():
         is_held[by_class[start : start + max(0, min(max(1, round(count * share)), count - 1))]] = True
         start += count
-    return np.flatnonzero(~is_held).astype(np.int32), np.flatnonzero(is_held).astype(np.int32)
+    return is_held
 
 
-def _first_sentence(error: Exception) -> str:
-    return str(error).partition(". ")[0]
+def draw_groups(labels: Integers, groups: Integers, share: float) -> Mask:
+    """Marks whole groups, with about that share of each class. Every class keeps some images to train on.
 
-
-def unscored_test(error: InputError, given: DataSettings) -> str:
-    """A competition's test images have no labels, so only a test split that was asked for must be usable."""
-    if given.test_dir:
-        raise error
-    return f"The test split will not be scored: {_first_sentence(error)}."
-
-
-def _found_test(source: Source) -> Part:
-    """Shards often have a placeholder where a test split's labels are kept secret."""
-    if len(source.label_names) == 1 and len(source) >= FEWEST_FOR_A_PATTERN and source.shards():
-        raise NoLabels("all its images have the same label")
-    return Part(source)
-
-
-def _numbered_classes(scored: Source | None, given: DataSettings) -> int:
-    """How many there are, if that shows without the training labels. Or else 0."""
-    if given.multi_label or (not all(map(is_number, scored.label_names)) if scored else given.hold_out):
-        return 0
-    if given.classes:  # its own numbers may not count from 0
-        listed = class_file.read(given.classes)
-        numbers = (sorted(map(int, x)) for x in (listed.names, *listed.aliases) if all(map(is_number, x)))
-        return len(listed.names) * all(own == list(range(len(own))) for own in numbers)
-    if given.num_classes:
-        return given.num_classes
-    names = scored.label_names if scored else []
-    return len(names) * (names == list(map(str, range(len(names)))))
-
-
-def _training_source(layout: Layout, given: DataSettings, parts: Parts, *, training: bool) -> Source:
-    assert layout.train
-    if not isinstance(layout.train, Place):
-        return layout.train()
-    place = layout.train.only("train") if parts.val else layout.train
-    if not (training and remote_tree.holding(place.folder)):
-        return place()
-    scored = parts.val.source if parts.val else None
-    with contextlib.suppress(NoLabels):
-        scored = scored or (layout.val() if layout.val else None)
-    return place.streamed(_numbered_classes(scored, given))
-
-
-def open_parts(layout: Layout, given: DataSettings, *, training: bool, needs_classes: bool) -> Parts:
-    """For scoring, the training images are opened only if validation is among them or needs their classes."""
-    parts = Parts()
-    if layout.val and not (layout.may_lack_val and layout.train):
-        parts.val = Part(layout.val())
-    if layout.train and (training or needs_classes or not parts.val):
-        source = _training_source(layout, given, parts, training=training)
-        own = {split: Part(source, rows) for split, rows in source.splits().items()}
-        parts.train = own.get("train") if own else Part(source)
-        parts.val = parts.val or own.get("val") or own.pop("test", None)
-        parts.test = own.get("test") if training else None
-    if layout.val and layout.may_lack_val and layout.train and (training or not parts.val):
-        try:  # the test folder stands in, unless the training table has a validation split
-            test = _found_test(layout.val())
-            parts.val, parts.test = (parts.val, test) if parts.val else (test, None)
-        except NoLabels as error:
-            parts.notices.append(unscored_test(error, given))
-    if training and not parts.train:
-        raise InputError(
-            f"There is nothing to train on in {layout.description}. Give --train-dir, or --data with train/. "
-            "If its folders are classes, add --class-folders top."
-        )
-    try:
-        if training and layout.test:
-            parts.test = Part(layout.test()) if given.test_dir else _found_test(layout.test())
-    except InputError as error:
-        parts.notices.append(unscored_test(error, given))
-    return parts
-
-
-def with_hold_out(parts: Parts, share: float, recorded: str, *, training: bool, by_class: bool) -> Parts:
-    """Holds out the images that a run has `recorded` if most of them are here, and otherwise a share of each class.
-
-    Sets of labels are too many and too rare for a share of each, so those are not split `by_class`.
+    A group with images of several classes is drawn as the rarest of them.
     """
-    if parts.val or not (parts.train and (share or recorded)):
-        return parts
-    source, rows = parts.train
-    rows = np.arange(len(source), dtype=np.int32) if rows is None else rows
-    labels = source.labels()[rows] * by_class
-    is_held, count = held_out.find(recorded, source) if recorded else (np.zeros(len(source), bool), 0)
-    is_held = is_held[rows]
-    if (found := int(is_held.sum())) and 2 * found >= count:
-        if training and share:  # a class that is new gets its share
-            new = np.flatnonzero(~np.isin(labels, labels[is_held]))
-            is_held[new[hold_out(labels[new], share)[1]]] = True
-        notice = f"The weights' run has held out {count:,} images, and the {found:,} of them that are here are " + (
-            "held out again. --hold-out draws anew." if training else "scored. To score all, use --val-dir."
-        )
-    elif share:
-        is_held = np.isin(np.arange(len(rows)), hold_out(labels, share)[1])
-        whose = "each class" if by_class else "all"
-        notice = f"There is no validation split, so {is_held.sum():,} images ({share:.0%} of {whose}) are held out" + (
-            ". Give --val-dir, or change --hold-out." if training else " and scored. To score all, use --val-dir."
-        )
+    alone = groups.max(initial=0) + 1 + np.arange(len(groups))
+    _, group_of, sizes = np.unique(np.where(groups == NO_GROUP, alone, groups), return_inverse=True, return_counts=True)
+    class_sizes = np.bincount(labels)
+    rarity = np.argsort(np.argsort(class_sizes, kind="stable"))
+    strata = np.full(len(sizes), len(class_sizes))
+    np.minimum.at(strata, group_of, rarity[labels])
+    shuffled = randomness.permutation(randomness.derive("hold-out", "groups"), len(sizes))
+    by_stratum = shuffled[np.argsort(strata[shuffled], kind="stable")]
+    is_held = np.zeros(len(sizes), bool)
+    for members in np.split(by_stratum, np.flatnonzero(np.diff(strata[by_stratum])) + 1):
+        is_held[_nearest_to_share(members, sizes[members], share)] = True
+    has_training_images = np.bincount(labels[~is_held[group_of]], minlength=len(class_sizes)) > 0
+    is_held[group_of[~has_training_images[labels]]] = False
+    held: Mask = is_held[group_of]
+    return held
+
+
+def _nearest_to_share(members: Integers, sizes: Integers, share: float) -> Integers:
+    """Takes groups from the front, but never all. One that is far too large for the share goes last."""
+    if len(members) < 2:
+        return members[:0]
+    wanted = share * sizes.sum()
+    order = np.argsort(sizes > max(2 * wanted, sizes.min()), kind="stable")
+    count = 1 + np.abs(np.cumsum(sizes[order])[:-1] - wanted).argmin()
+    return members[order[:count]]
+
+
+def with_hold_out(manifest: Manifest, share: float, known: Known, *, training: bool, by_class: bool) -> Manifest:
+    """Adds a validation split if there is none: the images that a run has recorded if most are here, or a new draw.
+
+    Sets of labels are too many and too rare for a share of each, so those are not drawn `by_class`.
+    """
+    if manifest.val or not (manifest.train and (share or known.held_out)):
+        return manifest
+    source, rows = manifest.train.source, manifest.train.all_rows
+    labels = source.labels()[rows] if by_class else np.zeros(len(rows), int)
+    groups, columns = _groups(source, rows)
+    if known.predates_groups:
+        groups, columns = None, ""
+    is_held, recorded, recorded_columns = _find(known.held_out, source, rows)
+    found = int(is_held.sum())
+    is_drawn = not found or 2 * found < recorded
+    if is_drawn and not share:
+        return manifest
+    if is_drawn:
+        is_held = _draw(labels, groups, share)
+        notice = _notice_of_a_draw(manifest, is_held, share, groups, columns, training=training, by_class=by_class)
     else:
-        return parts
+        if groups is not None and recorded_columns == columns:  # a new photo of a held-out patient is held out too
+            is_held |= np.isin(groups, groups[is_held]) & (groups != NO_GROUP)
+        if training and share and not known.is_resumed:
+            is_held |= _share_of_new_classes(labels, groups, is_held, share)
+        columns = recorded_columns
+        outcome = "held out again. --hold-out draws anew." if training else "scored. To score all, use --val-dir."
+        notice = (
+            f"The weights' run has held out {recorded:,} images, and the {found:,} of them that are here are {outcome}"
+        )
     val = Part(source, rows[is_held]) if is_held.any() else None
-    return Parts(Part(source, rows[~is_held]), val, parts.test, [*parts.notices, notice])
+    record = f"{columns}:{_hashes_as_text(val)}" if val else ""
+    return manifest.with_notice(notice, train=Part(source, rows[~is_held]), val=val, held_out=record, is_drawn=is_drawn)
+
+
+def with_record(manifest: Manifest) -> Manifest:
+    """Records the validation images also where a table has picked them from among the training images."""
+    train, val = manifest.train, manifest.val
+    if manifest.held_out or not (train and val and val.rows is not None and val.source is train.source):
+        return manifest
+    return dataclasses.replace(manifest, held_out=f":{_hashes_as_text(val)}")
+
+
+def _groups(source: Source, rows: Integers) -> tuple[Integers | None, str]:
+    """Returns the images' groups and the columns that name them, unless no group has more than one image."""
+    found = source.groups()
+    if not found:
+        return None, ""
+    groups = found.of_images[rows]
+    is_repeated = np.bincount(groups[groups != NO_GROUP], minlength=1).max() > 1
+    return groups if is_repeated else None, " and ".join(found.columns)
+
+
+def _draw(labels: Integers, groups: Integers | None, share: float) -> Mask:
+    return draw(labels, share) if groups is None else draw_groups(labels, groups, share)
+
+
+def _share_of_new_classes(labels: Integers, groups: Integers | None, is_held: Mask, share: float) -> Mask:
+    is_new = ~np.isin(labels, labels[is_held])
+    if groups is not None:  # a group that also has images of the old classes has been trained on
+        is_new &= ~np.isin(groups, groups[~is_new]) | (groups == NO_GROUP)
+    added = np.zeros(len(labels), bool)
+    if is_new.any():
+        added[is_new] = _draw(labels[is_new], None if groups is None else groups[is_new], share)
+    return added
+
+
+def _notice_of_a_draw(
+    manifest: Manifest,
+    is_held: Mask,
+    share: float,
+    groups: Integers | None,
+    columns: str,
+    *,
+    training: bool,
+    by_class: bool,
+) -> str:
+    held, how = int(is_held.sum()), f"{share:.0%} of {'each class' if by_class else 'all'}"
+    if groups is not None and not held:
+        raise InputError(
+            f"No validation images can be held out of {manifest.description}, since each class has a single value of "
+            f"{columns}. If that is no group to keep together, add --group-column none. Otherwise give --val-dir."
+        )
+    if not held:
+        return "There is no validation split, and no class has a second image to hold out. Give --val-dir."
+    notice = f"There is no validation split, so {held:,} images ({how}) are held out"
+    if groups is not None:
+        notice = (
+            f"There is no validation split, so {held:,} images ({held / len(is_held):.0%}) are held out, with all "
+            f"images of one {columns} on one side{_classes_left_out(manifest, is_held) if by_class else ''}"
+        )
+    if training:
+        return f"{notice}. Give --val-dir, or change --hold-out."
+    return f"{notice}, and they are scored. To score all, use --val-dir."
+
+
+def _classes_left_out(manifest: Manifest, is_held: Mask) -> str:
+    assert manifest.train
+    source = manifest.train.source
+    labels = source.labels()[manifest.train.all_rows]
+    absent = [source.label_names[label] for label in np.setdiff1d(labels, labels[is_held])]
+    return f" (which leaves none of {some(absent)})" if absent else ""
+
+
+def _hashes_as_text(part: Part) -> str:
+    return base64.b64encode(np.sort(_hashes(part.source)[part.all_rows]).tobytes()).decode()
+
+
+def _find(record: str, source: Source, rows: Integers) -> tuple[Mask, int, str]:
+    """Returns which of the rows a record names, how many images it names, and the columns by which it was drawn."""
+    if not record:
+        return np.zeros(len(rows), bool), 0, ""
+    columns, _, text = record.rpartition(":")
+    hashes = np.frombuffer(base64.b64decode(text), _HASH)
+    return np.isin(_hashes(source)[rows], hashes), len(hashes), columns
+
+
+def _hashes(source: Source) -> NDArray[np.uint64]:
+    names = _distinct(source.relative_names())
+    return np.frombuffer(b"".join(hashlib.blake2b(name, digest_size=_HASH.itemsize).digest() for name in names), _HASH)
+
+
+def _distinct(names: Iterable[bytes]) -> Iterator[bytes]:
+    """Images in Parquet files may share a name. The later ones get a number."""
+    seen = Counter[bytes]()
+    for name in names:
+        yield b"%s\0%d" % (name, seen[name]) if seen[name] else name
+        seen[name] += 1

@@ -1,23 +1,61 @@
-"""Settles a data set's pixel range before a run, from a sample of its images."""
+"""Looks at a sample of the images before a run: for their pixel range, further bands, and missing decoders."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.data.classes import Known
 from hvdtrain.data.decoding import decode, pixel_range
 from hvdtrain.data.decoding.pixel_range import Extent, Range
 from hvdtrain.data.formats.source import Source
+from hvdtrain.data.manifest import Manifest
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
+from hvdtrain.system.notices import Notices
 
 _MAY_BE_DEEP = (".png", ".tif", ".tiff", ".pgm", ".ppm", ".pnm", ".jp2")
 _TIFF, _FEW = (".tif", ".tiff"), 4
 _HEIF = (".heic", ".heif", ".hif")
 _LOOKED_AT, _MOST_READ, _MOST_BYTES = 512, 64, 256 << 20  # of each source
+_WHOLE_RANGES = [(0.0, 65535.0), (0.0, 1.0)]  # as 16 bits and floats are read without a --pixel-range
+
+
+def settled(
+    manifest: Manifest, preprocessing: Preprocessing, known: Known, notices: Notices, *, training: bool
+) -> Preprocessing:
+    """Checks the images of a manifest, and returns the preprocessing with the pixel range that suits them."""
+    sources, pixels = manifest.sources, manifest.pixels
+    _require_plain_pictures(sources)
+    if not pixels.keeps_originals:
+        return with_pixel_range(preprocessing, sources, known, notices)
+    # A pack's training images were brought to 8 bits with one range, which must hold for its original files too.
+    if not preprocessing.pixel_range and not known.predates_pixel_range:
+        _require_decoders(sources)
+        return preprocessing._replace(pixel_range=pixels.pixel_range)
+    fitting = [pixels.pixel_range] if pixels.pixel_range else _WHOLE_RANGES
+    if training and preprocessing.pixel_range not in fitting and _has_deep_images(sources):
+        black, white = fitting[0]
+        raise InputError(
+            f"The training images of {manifest.description} were read with --pixel-range {black:g} {white:g}, and "
+            "this run has another. Give that range, or pack again with the run's."
+        )
+    return with_pixel_range(preprocessing, sources, known, notices)
+
+
+def with_pixel_range(
+    preprocessing: Preprocessing, sources: Sequence[Source], known: Known, notices: Notices
+) -> Preprocessing:
+    """Returns the preprocessing with the range of the images of more than 8 bits. A resumed run keeps its own."""
+    _require_decoders(sources)
+    if known.is_resumed:
+        return preprocessing
+    found, remarks = _pixel_range(sources, preprocessing.pixel_range, known)
+    notices.extend(remarks)
+    return preprocessing._replace(pixel_range=found)
 
 
 def _sample(source: Source) -> list[int]:
-    """Spread over all its classes, and mixed, so that the first few of them are too."""
+    """Returns rows from all over the source, shuffled, so that even the first few come from different classes."""
     rows = range(0, len(source), -(-len(source) // _LOOKED_AT))
     return [rows[place] for place in randomness.permutation(0, len(rows))]
 
@@ -34,22 +72,22 @@ def _extents(source: Source) -> Iterator[Extent]:
             return
 
 
-def has_deep_images(sources: Sequence[Source]) -> bool:
+def _has_deep_images(sources: Sequence[Source]) -> bool:
     return any(True for source in sources for _ in _extents(source))
 
 
-def require_decoders(sources: Sequence[Source]) -> None:
-    """So that a job does not learn of a missing one from its loaders."""
+def _require_decoders(sources: Sequence[Source]) -> None:
+    """Refuses HEIC images without their decoder now, and not in the loaders once training has begun."""
     for source in sources:
         if decode.is_heif(next(source.files(_sample(source), _HEIF), b"")):
             decode.register_heif()
 
 
-def require_plain_pictures(sources: Sequence[Source]) -> None:
+def _require_plain_pictures(sources: Sequence[Source]) -> None:
     """Refuses a data set of TIFF files with further bands or pages. A few among others count as unreadable."""
     for source in sources:
         sample = _sample(source)[:_FEW]
-        problems = list(filter(None, (_surplus(source, row) for row in sample)))
+        problems = list(filter(None, (_further_bands(source, row) for row in sample)))
         if 2 * len(problems) >= len(sample):
             raise InputError(
                 f"{problems[0]}. hvdtrain trains on one grey or RGB picture from each file. "
@@ -57,7 +95,7 @@ def require_plain_pictures(sources: Sequence[Source]) -> None:
             )
 
 
-def _surplus(source: Source, row: int) -> str | None:
+def _further_bands(source: Source, row: int) -> str | None:
     for content in source.files([row], _TIFF):
         try:
             decode.open_picture(content, rotate=False)
@@ -68,8 +106,8 @@ def _surplus(source: Source, row: int) -> str | None:
     return None
 
 
-def settle(sources: Sequence[Source], given: Range | None, known: Known) -> tuple[Range | None, list[str]]:
-    """The range, and notices. A given one holds, though one that the weights bring must suit the data."""
+def _pixel_range(sources: Sequence[Source], given: Range | None, known: Known) -> tuple[Range | None, list[str]]:
+    """Returns the pixel range and notices. A given range holds, but one that the weights bring must suit the data."""
     if not (extents := [extent for source in sources for extent in _extents(source)]):
         return given, []
     every = pixel_range.whole(extents)

@@ -41,7 +41,8 @@ def is_sorted_by_class(labels: NDArray[np.integer], stretch: int) -> bool:
     return _entropy(rows) < _LEAST_VARIETY * _entropy(mixed)
 
 
-def _fit(split: ImageSplit, needed: int, purpose: str, other_remedy: str) -> list[str]:
+def _fit_cache(split: ImageSplit, needed: int, purpose: str, other_remedy: str) -> list[str]:
+    """Reads each image by itself if the cache cannot hold the `needed` bytes, or refuses Parquet. Returns notices."""
     source = split.source
     if not source.cache or needed <= source.cache.limit:
         return []
@@ -55,12 +56,16 @@ def _fit(split: ImageSplit, needed: int, purpose: str, other_remedy: str) -> lis
 
 
 def read_in_any_order(split: ImageSplit, purpose: str, other_remedy: str = "") -> list[str]:
+    """Prepares a split for reads that jump between all its shards. Returns notices."""
     shards = split.source.shards() if split.source.cache else None
-    return _fit(split, int(shards.nbytes.sum()), purpose, other_remedy) if shards else []
+    return _fit_cache(split, int(shards.nbytes.sum()), purpose, other_remedy) if shards else []
 
 
 def settle(split: ImageSplit, settings: ShuffleSettings, host_share: float) -> tuple[Shuffle, list[str]]:
-    """The choice depends on the data alone. `host_share` is this host's part of the workers."""
+    """Returns the kind of shuffle, which depends on the data alone, and notices.
+
+    `host_share` is this host's share of the workers, which decides how much cache it needs.
+    """
     source, asked = split.source, settings.shuffle
     if asked != "shards" and not source.cache:
         return "global", []
@@ -91,4 +96,6 @@ def settle(split: ImageSplit, settings: ShuffleSettings, host_share: float) -> t
         )
     mine = max(1, round(lanes.count * min(1, host_share * settings.repeats)))
     largest = np.sort(shards.nbytes)[-mine * lanes.shards_in_a_window :]
-    return "shards", notices + _fit(split, int(largest.sum()), f"This host streams {len(largest):,} shards at once", "")
+    return "shards", notices + _fit_cache(
+        split, int(largest.sum()), f"This host streams {len(largest):,} shards at once", ""
+    )

@@ -10,7 +10,6 @@ from hvdtrain.data.discovery.places import Place
 from hvdtrain.data.formats.listing import EXTENSIONS
 from hvdtrain.data.formats.source import Source
 from hvdtrain.plan import randomness
-from hvdtrain.storage import remote_tree
 from hvdtrain.system import heartbeat
 
 LONGEST_SIDE = 64  # of a small image
@@ -31,30 +30,29 @@ def defaults(side: int) -> dict[str, Any]:
 
 @heartbeat.doing("working", "opening the data")
 def usual_shape(layout: Layout, *, at_any_size: bool = False) -> Shape | None:
-    """Returns that of the training images, or None if they are not small."""
+    """Returns the typical shape of the training images, or None if they are not small."""
     if not layout.train:
         return None
     short_sides, large, oblong = [], 0, 0
-    with remote_tree.naming_addresses():
-        source = _source_to_sample(layout)
-        rows = randomness.permutation(randomness.derive("image sizes"), len(source))[:_SAMPLED].tolist()
-        for content in source.files(rows, EXTENSIONS):
-            with contextlib.suppress(decode.Unreadable):
-                size = decode.stored_size(content)
-                short_sides.append(min(size))
-                oblong += size[0] != size[1]
-                large += max(size) > LONGEST_SIDE and not at_any_size
-            if large > _LARGE_SHARE * len(rows):
-                return None
+    source = _source_to_sample(layout)
+    rows = randomness.permutation(randomness.derive("image sizes"), len(source))[:_SAMPLED].tolist()
+    for content in source.files(rows, EXTENSIONS):
+        with contextlib.suppress(decode.Unreadable):
+            size = decode.stored_size(content)
+            short_sides.append(min(size))
+            oblong += size[0] != size[1]
+            large += max(size) > LONGEST_SIDE and not at_any_size
+        if large > _LARGE_SHARE * len(rows):
+            return None
     if not short_sides or large > _LARGE_SHARE * len(short_sides):
         return None
     return Shape(statistics.median_low(short_sides), oblong <= _LARGE_SHARE * len(short_sides))
 
 
 def _source_to_sample(layout: Layout) -> Source:
-    """It is the one that training opens, whose index is then at hand. Shards at an address are not all read for it."""
+    """Opens the source that training will, so that its index is built once. Of remote shards it opens the first."""
     assert layout.train
     if not isinstance(layout.train, Place):
         return layout.train()
-    place = layout.train.only("train") if layout.val and not layout.may_lack_val else layout.train
+    place = layout.train.asking(only="train") if layout.val and not layout.val_is_a_test_set else layout.train
     return place.first_remote_shard() or place()

@@ -92,7 +92,7 @@ class Split(Loadable):
         return batch._replace(targets=batch.inputs.targets()) if isinstance(batch.inputs, Collated) else batch
 
 
-Storage = Literal["files", "jpeg pack", "other"]
+StoredAs = Literal["files", "jpeg pack", "other"]
 SplitT = TypeVar("SplitT", bound=Split, covariant=True)
 
 
@@ -111,7 +111,7 @@ class Data(Generic[SplitT]):
     description: str
     is_demo: bool = False
     notices: Sequence[str] = ()
-    stored_as: Storage = "other"
+    stored_as: StoredAs = "other"
     test: SplitT | None = None
     passed_over: Mapping[str, int] = field(default_factory=dict)  # files that are no images, by their extension
     pixel_range: tuple[float, ...] | None = None  # that its images of more than 8 bits are read with

@@ -1,54 +1,64 @@
-"""Images to predict."""
+"""The images that `predict` answers for, which need no labels."""
 
+import contextlib
 import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 import torch
 
+from hvdtrain.data import pixel_checks, preparing
 from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.data.classes import Known
-from hvdtrain.data.discovery.places import images_in
-from hvdtrain.data.formats import archives, index
+from hvdtrain.data.discovery import places
+from hvdtrain.data.discovery.request import NoLabels
+from hvdtrain.data.formats import archives, index_cache
 from hvdtrain.data.formats.listing import Listing, is_image
-from hvdtrain.data.formats.stored import indexed
-from hvdtrain.data.opening import as_validated, passed_over, with_pixel_range
+from hvdtrain.data.formats.shard_index import ShardScan
+from hvdtrain.data.formats.source import Source
+from hvdtrain.data.opening import passed_over
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.data.targets.one_label import OneLabel
 from hvdtrain.errors import InputError
 from hvdtrain.plan.steps import BatchRequest
-from hvdtrain.storage import remote_tree
+from hvdtrain.storage.access import Storage
 from hvdtrain.storage.cache import Cache, Piece
-from hvdtrain.system import files, heartbeat
+from hvdtrain.storage.tree import Tree
+from hvdtrain.system import heartbeat
+from hvdtrain.system.notices import Notices
 
 
-def _scan(path: Path) -> Listing:
-    if path.is_dir() or archives.is_archive(path.name):
-        listing = images_in(*((str(path), ()) if path.is_dir() else (str(path.parent), (path.name,))), labelled=False)
-    else:
-        listing = Listing(str(path.parent), [path.name] if is_image(path.name) else [])
-    if not listing.names:
-        raise InputError(f"{path} holds no images. Name a folder of them, a tar or Parquet file, or one image.")
-    listing.labels = [""] * len(listing.names)
-    return listing
+def shard_scans(tree: Tree) -> list[ShardScan]:
+    """Returns the work on shards at an address that opening these images needs, for the workers to share."""
+    folder, named = (tree.parent, [tree.name]) if tree.is_file() else (tree, [])
+    names = places.remote_shards(folder, named)
+    return archives.scans(folder, names, None) if names else []
+
+
+def _source(tree: Tree, storage: Storage) -> Source:
+    if tree.is_file() and is_image(tree.name):
+        index = index_cache.cached(("one image", tree), lambda: Listing(tree.parent, [tree.name], [""]))
+        return archives.source_of(tree.parent, index, storage)
+    with contextlib.suppress(NoLabels):
+        if tree.is_folder():
+            return places.unlabelled(tree, (), storage)
+        if archives.is_archive(tree.name):
+            return places.unlabelled(tree.parent, (tree.name,), storage)
+    raise InputError(f"{tree} holds no images. Name a folder of them, a tar or Parquet file, or one image.")
 
 
 class Unlabelled(Split):
-    """A batch's targets are its rows, and for each the reason why it could not be read, or None."""
+    """A split whose batches have, in place of targets, their rows and for each why it could not be read, or None."""
 
     @heartbeat.doing("working", "listing the images")
-    def __init__(self, path: str, of_model: Preprocessing, known: Known) -> None:
-        if not os.path.exists(path := remote_tree.folder_for(path, "The path")):
-            raise files.missing(path, "The path")
-        where = Path(path).absolute()
-        root = str(where if where.is_dir() else where.parent)
-        with remote_tree.naming_addresses():
-            source = indexed(root, index.cached(("unlabelled", str(where)), lambda: _scan(where)))
-        self._root = os.path.join(remote_tree.shown(root) if remote_tree.holding(root) else root, "")
-        of_model, self.notices = with_pixel_range(of_model, [source], known)
+    def __init__(self, tree: Tree, storage: Storage, preprocessing: Preprocessing, known: Known) -> None:
+        source, notices = _source(tree, storage), Notices()
+        self.notices: list[str] = []
+        notices.show_with(self.notices.append)
+        preprocessing = pixel_checks.with_pixel_range(preprocessing, [source], known, notices)
         self.passed_over = passed_over([source])
-        self._images = as_validated(source, OneLabel(np.zeros(1, np.int64)), of_model, skips=True)
+        self._root = os.path.join(str(source.root), "")
+        self._images = preparing.for_scoring(source, OneLabel(np.zeros(1, np.int64)), preprocessing, skips=True)
 
     def __len__(self) -> int:
         return len(self._images)

@@ -14,7 +14,9 @@ from hvdtrain.cluster.reduction import Reduction
 from hvdtrain.cluster.team import Team
 from hvdtrain.config.inputs import input_paths
 from hvdtrain.config.schema import TrainConfig, part
-from hvdtrain.data.formats import shard_index
+from hvdtrain.data import opening
+from hvdtrain.data.classes import Known
+from hvdtrain.data.discovery.layout import DataSettings
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.forecast import calibration
@@ -25,6 +27,7 @@ from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.run.bottleneck import SLOWER
 from hvdtrain.run.data import open_without_model
 from hvdtrain.run.summary import count
+from hvdtrain.storage.access import Storage
 from hvdtrain.system import heartbeat, timing
 from hvdtrain.system.device import Hardware
 from hvdtrain.system.limits import shown
@@ -42,7 +45,9 @@ def calibrate(config: TrainConfig, path: Path, team: Team) -> None:
     output = Output(path, "--output", "a calibration", lambda earlier: calibration.read(str(earlier)))
     team.lead(partial(output.require_free, input_paths(config)))
     hardware = claim(part(config, HardwareSettings), team, Notices())  # the table shows each worker's device
-    data = shard_index.together(team, partial(open_without_model, config))
+    storage = Storage(config.cache_size)
+    opening.index_shards(part(config, DataSettings), storage, Known(), team, training=True)
+    data = team.each(partial(open_without_model, config, storage))
     split = data.train or data.val
     assert split
     allreduces = list(_allreduces(hardware, team))

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from hvdtrain.data.classes import order
-from hvdtrain.data.formats.listing import is_number
 from hvdtrain.errors import InputError
 from hvdtrain.reporting.classes import Confusion
 from hvdtrain.system.notices import Notices
+from hvdtrain.system.text import is_number
 
 _REMEDY = "list the classes in the order in which the model was trained, with --classes FILE."
 

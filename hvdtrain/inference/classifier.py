@@ -145,7 +145,7 @@ def load(
             f"{file} does not name its classes and preprocessing. "
             "Add them: hvdtrain export --weights FILE --arch NAME --classes FILE --output model.safetensors"
         )
-    config = layered([defaults.brought_by_weights(origin), preprocessing])
+    config = layered([defaults.stated_by_weights(origin), preprocessing])
     unknown = tuple(name for name in origin.unknown_preprocessing if preprocessing.get(name) is None)
     if not unknown and (config.resize_size or 0) < (config.image_size or 0):
         raise InputError(f"image_size is {config.image_size}, so pass a resize_size of at least that.")

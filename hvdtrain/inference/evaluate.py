@@ -24,7 +24,7 @@ from hvdtrain.run.assembly import Components, assemble
 from hvdtrain.run.bucket_folder import run_folder
 from hvdtrain.run.folder import RunFolder, new_default_folder
 from hvdtrain.step.overrides import Overrides
-from hvdtrain.storage import remote_tree
+from hvdtrain.storage.access import Storage
 from hvdtrain.system.device import on_host
 from hvdtrain.system.notices import Notices
 from hvdtrain.system.terminal import note, say
@@ -32,10 +32,9 @@ from hvdtrain.system.terminal import note, say
 
 def assemble_for_scoring(config: TrainConfig, overrides: Overrides, team: Team, notices: Notices) -> Components:
     """Builds the model and opens the data for a command that does not train. All workers must call it together."""
-    remote_tree.begin(config.cache_size)
     configs = team.gather(config)
     team.each(lambda: resolve.require_same(configs))
-    return assemble(config, overrides, team, notices, training=False)
+    return assemble(config, overrides, team, Storage(config.cache_size), notices, training=False)
 
 
 def share_model(components: Components) -> None:

@@ -20,8 +20,10 @@ from torch import Tensor
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
 from hvdtrain.config.inputs import input_paths
+from hvdtrain.data import unlabelled
 from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.data.classes import Known
+from hvdtrain.data.formats import shard_index
 from hvdtrain.data.split import Batch, Data
 from hvdtrain.data.targets.base import Answer
 from hvdtrain.data.unlabelled import Unlabelled
@@ -33,6 +35,7 @@ from hvdtrain.models.outputs import logits
 from hvdtrain.run import summary
 from hvdtrain.run.assembly import Components
 from hvdtrain.step.overrides import Overrides
+from hvdtrain.storage.access import Storage
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.csv_files import writing_csv
 from hvdtrain.system.notices import Notices
@@ -57,8 +60,11 @@ def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> N
     if outputs.embeddings:
         team.lead(partial(embeddings.output(outputs.embeddings).require_free, [*inputs, outputs.table]))
 
+    storage = Storage(config.cache_size)
+    shard_index.share(team, lambda: unlabelled.shard_scans(storage.existing(images, "The path")))
+
     def opened(of_model: Preprocessing, classes: list[str], known: Known) -> Data:
-        split = Unlabelled(images, of_model, known)
+        split = Unlabelled(storage.existing(images, "The path"), storage, of_model, known)
         return Data(
             None, split, classes, images, notices=split.notices, passed_over=split.passed_over, is_numbered=True
         )

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from hvdtrain.data.classes import named
-from hvdtrain.data.formats.listing import is_number
 from hvdtrain.errors import InputError
-from hvdtrain.system.text import some
+from hvdtrain.system.text import is_number, some
 
 AUXILIARY = ("aux1", "aux2", "AuxLogits")
 # Such as head_dist, aux_head and cls_classifier, but not multihead_attn, or timm's conv_head and pre_logits.

@@ -46,6 +46,8 @@ class Origin:
     unknown_preprocessing: tuple[str, ...] = ()  # settings whose values are mere defaults, since it had its own data
     run_settings: dict[str, Any] = field(default_factory=dict)  # all settings of the run, if it is a checkpoint
     held_out: str = ""  # the record of the images that it was validated on, if they lay among the training images
+    validation_fingerprint: str | None = None
+    image_sizes: dict[str, str] = field(default_factory=dict)  # of the files of a run that is resumed
     is_from_hub: bool = False
     trained: tuple[str, ...] | None = None  # the parameters in the optimizer of a run that is resumed
     predates_pixel_range: bool = False
@@ -59,6 +61,7 @@ class Origin:
             classes=saved["classes"],
             unknown_preprocessing=tuple(saved["unknown_preprocessing"]),
             held_out=saved["held_out"],
+            image_sizes=saved["image_sizes"],
             trained=tuple(name for group in groups for name in group),
         )
 
@@ -112,6 +115,7 @@ def _origin(saved: Mapping[str, Any], ema: bool | None) -> Origin:
         unknown_preprocessing=tuple(saved["unknown_preprocessing"]),
         run_settings=dict(saved["settings"]),
         held_out=saved["held_out"],
+        validation_fingerprint=saved.get("fingerprints", {}).get("validation data"),
         predates_pixel_range=upgrade.predates_pixel_range(settings),
     )
 

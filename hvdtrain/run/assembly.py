@@ -13,9 +13,9 @@ from hvdtrain.cluster.placement import HardwareSettings, claim
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import resolve
 from hvdtrain.config.schema import TrainConfig, about, given, part, without_effect
-from hvdtrain.data import opening, shuffling
+from hvdtrain.data import opening, preparing, shuffling
 from hvdtrain.data.classes import Known, order
-from hvdtrain.data.formats import shard_index
+from hvdtrain.data.discovery.layout import DataSettings
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.own import checks, streams
@@ -29,12 +29,24 @@ from hvdtrain.evaluation.validator import Validator
 from hvdtrain.models import catalogue, factory, heads, modes, pretrained, surgery, weights
 from hvdtrain.models.modes import Modes
 from hvdtrain.models.weights import Origin
-from hvdtrain.run import balancing, best, consistency, defaults, epoch_files, fitting, memory_format, origins, teacher
+from hvdtrain.run import (
+    balancing,
+    best,
+    consistency,
+    defaults,
+    epoch_files,
+    fitting,
+    memory_format,
+    origins,
+    replaced_images,
+    teacher,
+)
 from hvdtrain.run.data import open_data
 from hvdtrain.step import mixing
 from hvdtrain.step.losses import ClassWeights, Losses
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.step.task import Task
+from hvdtrain.storage.access import Storage
 from hvdtrain.storage.patterns import is_pattern
 from hvdtrain.system.address import is_address
 from hvdtrain.system.device import Hardware
@@ -56,6 +68,7 @@ class Components:
     validator: Validator
     origin: Origin  # what the starting weights say about themselves
     fingerprints: consistency.Fingerprints  # of each split
+    image_sizes: dict[str, str]  # of a sample of each split's files, by which a resume notices replaced ones
     sampled_targets: SampledTargets
     unknown_preprocessing: tuple[str, ...]  # the settings that the transforms of a user's own data set may not follow
     class_weights: list[float] | None
@@ -68,6 +81,7 @@ class _Request(NamedTuple):
     given: TrainConfig  # before any default is filled in
     overrides: Overrides
     team: Team
+    storage: Storage
     notices: Notices
     training: bool
     resumed: Origin | None
@@ -78,6 +92,7 @@ def assemble(
     config: TrainConfig,
     overrides: Overrides,
     team: Team,
+    storage: Storage,
     notices: Notices,
     *,
     training: bool,
@@ -89,11 +104,11 @@ def assemble(
     Only rank 0 reads or downloads weights, so the caller must broadcast the model. A forecast names the cluster that
     it is `planned` for.
     """
-    request = _Request(config, overrides, team, notices, training, resumed, planned or team.cluster)
+    request = _Request(config, overrides, team, storage, notices, training, resumed, planned or team.cluster)
 
     # The settings, which depend on the starting weights and on the data.
     tensors, origin = _read_weights(request)
-    config = _with_absolute_paths(shard_index.together(team, partial(_resolve_settings, request, origin)))
+    config = _with_absolute_paths(team.each(partial(_resolve_settings, request, origin)))
     hardware = claim(part(config, HardwareSettings), team, notices)
     tensors = _download_pretrained(request, config) or tensors
 
@@ -105,6 +120,7 @@ def assemble(
     fingerprints = consistency.agreed_data(data.fingerprints, team)
     sampled_targets = checks.require_same_samples(data.splits.values(), team, exact=training and config.exact)
     notices.extend(data.notices)
+    image_sizes = _image_sizes(request, config, data)
     _note_replaced_settings(config, overrides, notices)
 
     # The model on its device, with its starting weights.
@@ -143,6 +159,7 @@ def assemble(
         validator=Validator(evaluation, task, overrides.metrics),
         origin=origin,
         fingerprints=fingerprints,
+        image_sizes=image_sizes,
         sampled_targets=sampled_targets,
         unknown_preprocessing=unknown_preprocessing,
         class_weights=class_weights.of_classes if class_weights else None,
@@ -173,10 +190,10 @@ def _resolve_settings(request: _Request, origin: Origin) -> TrainConfig:
     config, overrides = request.given, request.overrides
     if config.ema and not config.weights:
         raise InputError("--ema picks the averaged weights of --weights. To keep an average, give --ema-decay.")
-    brought = defaults.brought(config, overrides, origin, training=request.training)
+    suggested = defaults.for_open_settings(config, overrides, origin, request.storage, training=request.training)
     if overrides.scheduler:  # it is the whole schedule, unless a warmup is asked for
-        brought = {"warmup_epochs": 0} | brought
-    resolved = resolve.resolve(config, brought, request.planned.size, own_lr=overrides.optimizer is not None)
+        suggested = {"warmup_epochs": 0} | suggested
+    resolved = resolve.resolve(config, suggested, request.planned.size, own_lr=overrides.optimizer is not None)
     _require_known_metric(resolved, overrides)
     if overrides.model is None and factory.is_factory(resolved.arch):
         factory.find(resolved.arch)
@@ -217,6 +234,11 @@ def _download_pretrained(request: _Request, config: TrainConfig) -> dict[str, Te
 def _known_of_data(request: _Request, config: TrainConfig, origin: Origin) -> Known:
     """Collects what the starting weights, or the run that is resumed, already settle about reading the data."""
     resumed, training, asked = request.resumed, request.training, given(request.given)
+    has_drawn_here = origins.has_drawn_without_a_record(origin, config, asked)
+    if resumed:
+        predates_groups = not resumed.held_out
+    else:  # when scoring, the weights may be an export, or the data may have moved
+        predates_groups = has_drawn_here if training else origins.is_unrecorded(origin, asked)
     return Known(
         classes=(resumed or origin).classes if resumed or not (training and config.new_head) else None,
         pixel_range=None if "pixel_range" in asked else config.pixel_range,
@@ -224,6 +246,8 @@ def _known_of_data(request: _Request, config: TrainConfig, origin: Origin) -> Kn
         outputs=None if training or not config.weights else heads.size(request.overrides.model),
         is_resumed=bool(resumed),
         held_out=resumed.held_out if resumed else origins.held_out(origin, asked),
+        predates_groups=predates_groups,
+        validation_fingerprint=origin.validation_fingerprint if has_drawn_here else None,
         is_from_hub=origin.is_from_hub,
         is_single_label="multi_label" in asked,
         sorts_as_text=bool(
@@ -238,13 +262,15 @@ def _open_data_and_model(
     overrides, team, training = request.overrides, request.team, request.training
 
     def opened() -> tuple[Data, nn.Module]:
-        data = open_data(config, overrides, known, training=training)
+        data = open_data(config, overrides, known, request.storage, training=training)
         build = partial(_build_model, config, overrides, data)
         if overrides.model is None and (not overrides.has_data or overrides.open_data):
             fitting.require_room(config, data, build, device, request.planned.local_size)
         return data, build()
 
-    data, model = shard_index.together(team, opened)
+    if not overrides.has_data:
+        opening.index_shards(part(config, DataSettings), request.storage, known, team, training=training)
+    data, model = team.each(opened)
     if training or not data.is_numbered or known.classes or config.classes or config.num_classes:
         return data, model
     # Labels that are numbers are indices into the head. Its size can be read from the weights only by comparing
@@ -290,10 +316,23 @@ def _settle_loading(
         config = config.model_copy(update={"shuffle": shuffle})
         request.notices.extend(of_shuffle)
     if request.training and config.gpu_decode and not overrides.has_data:
-        data = team.each(partial(opening.decoded_on_device, data, device))
+        data = team.each(partial(preparing.decoded_on_device, data, device))
     if overrides.has_data:
         streams.examine([data.train, data.val, data.test], part(config, streams.StreamSettings), team)
     return config, data
+
+
+def _image_sizes(request: _Request, config: TrainConfig, data: Data) -> dict[str, str]:
+    """Has rank 0 read the sizes of the training run's files, and compare them with those of the run that is resumed."""
+
+    def read() -> dict[str, str]:
+        sizes = replaced_images.sizes(data)
+        if request.resumed:
+            earlier = request.resumed.image_sizes
+            request.notices.extend(replaced_images.compare(earlier, sizes, data, config.max_unreadable))
+        return sizes
+
+    return request.team.lead(read) if request.training and isinstance(data.train, ImageSplit) else {}
 
 
 def _note_replaced_settings(config: TrainConfig, overrides: Overrides, notices: Notices) -> None:

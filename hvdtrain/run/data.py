@@ -16,28 +16,38 @@ from hvdtrain.data.split import Data
 from hvdtrain.data.tables import class_file
 from hvdtrain.errors import InputError
 from hvdtrain.models import heads
-from hvdtrain.run.defaults import brought_by_data
+from hvdtrain.run.defaults import suggested_by_data
 from hvdtrain.step.overrides import Overrides
+from hvdtrain.storage.access import Storage
 
 _IMAGENET_CLASSES = 1000
 _ARGUMENTS = ("train_data", "val_data", "test_data")
 
 
-def open_images(config: TrainConfig, *, training: bool, known: Known | None = None) -> Data[ImageSplit]:
-    augmentation, known = part(config, Augmentation) if training else None, known or Known()
-    known = known._replace(outputs=config.num_classes or known.outputs)
-    return opening.open_data(part(config, DataSettings), part(config, Preprocessing), augmentation, known)
+def open_images(
+    config: TrainConfig, *, training: bool, known: Known | None = None, storage: Storage | None = None
+) -> Data[ImageSplit]:
+    """Opens the images that the settings point at. The config must have its image size filled in."""
+    known = known or Known()
+    return opening.open_data(
+        part(config, DataSettings),
+        storage or Storage(config.cache_size),
+        part(config, Preprocessing),
+        part(config, Augmentation) if training else None,
+        known._replace(outputs=config.num_classes or known.outputs),
+    )
 
 
-def open_without_model(config: TrainConfig) -> Data[ImageSplit]:
-    """As training would open it."""
-    layout = detect(part(config, DataSettings))
+def open_without_model(config: TrainConfig, storage: Storage) -> Data[ImageSplit]:
+    """Opens the data as training would, for a command that has no model."""
+    layout = detect(part(config, DataSettings), storage)
     known = Known(is_single_label="multi_label" in given(config))
-    config = resolve(config, {"image_size": 224} | brought_by_data(config, layout, training=True), 1, own_lr=False)
-    return open_images(config, training=layout.train is not None, known=known)
+    config = resolve(config, {"image_size": 224} | suggested_by_data(config, layout, training=True), 1, own_lr=False)
+    return open_images(config, training=layout.train is not None, known=known, storage=storage)
 
 
-def open_data(config: TrainConfig, overrides: Overrides, known: Known, *, training: bool) -> Data:
+def open_data(config: TrainConfig, overrides: Overrides, known: Known, storage: Storage, *, training: bool) -> Data:
+    """Opens a run's data, and gives it a class name for each of the model's outputs."""
     if overrides.open_data:
         named = class_file.read(config.classes).names if config.classes else known.classes or []
         classes = for_head(named, config.num_classes or len(named) or known.outputs or _IMAGENET_CLASSES)
@@ -46,7 +56,7 @@ def open_data(config: TrainConfig, overrides: Overrides, known: Known, *, traini
     if overrides.has_data:
         data = _users_data(config, overrides, training, known)
     else:
-        data = open_images(config, training=training, known=known)
+        data = open_images(config, training=training, known=known, storage=storage)
     return dataclasses.replace(data, classes=for_head(data.classes, config.num_classes))
 
 

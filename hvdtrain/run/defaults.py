@@ -1,4 +1,4 @@
-"""The settings that the model, the data, the recipe and the weights bring along. What the user gave wins over all."""
+"""The defaults that come from the data, the model, the recipe and the weights. What the user gave wins over all."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -18,24 +18,35 @@ from hvdtrain.models.factory import HUB
 from hvdtrain.run import epoch_files
 from hvdtrain.run.folder import default_path
 from hvdtrain.step.overrides import Overrides
+from hvdtrain.storage.access import Storage
 from hvdtrain.system.address import is_address
 
 _FOLLOW_IMAGE_SIZE = ("resize_size", "train_size", "start_size")
-_OF_READING = ("train_labels", "val_labels", "label_column", "class_folders", "val_split")
+_OF_READING = (
+    "train_labels",
+    "val_labels",
+    "label_column",
+    "label_pattern",
+    "class_folders",
+    "exclude",
+    "val_split",
+    "group_column",
+)
 # The new head keeps the recipe's rate of 5e-4. docs/finetuning.md has the measurements.
 _FINETUNE_WITHOUT_BATCHNORM = {"lr": 2e-5, "head_lr_factor": 25.0}
 
 
-def brought(
-    config: TrainConfig, overrides: Overrides, origin: weights.Origin, *, training: bool = True
+def for_open_settings(
+    config: TrainConfig, overrides: Overrides, origin: weights.Origin, storage: Storage, *, training: bool = True
 ) -> dict[str, Any]:
+    """Returns the values that the data, the model, the recipe and the weights suggest, each over those before it."""
     of_reading = _how_it_was_read(config, origin.run_settings)
     where = part(layered([of_reading, given(config)]), DataSettings)
     if overrides.has_data and not (where.is_demo and config.test_dir is None):
         raise InputError("Data was given both in the config and as train_data or val_data. Give it once.")
     of_recipe, asked_size = recipes.load(config.recipe), {"image_size": config.image_size}
-    of_data = {} if overrides.has_data else brought_by_data(config, detect(where), training=training)
-    of_weights = brought_by_weights(origin, config)
+    of_data = {} if overrides.has_data else suggested_by_data(config, detect(where, storage), training=training)
+    of_weights = stated_by_weights(origin, config)
     if training:  # how other photos were turned says nothing about these
         of_weights.pop("exif_rotate", None)
     if overrides.model is not None or given(config).get("arch") not in (None, of_weights.get("arch")):
@@ -63,13 +74,18 @@ def brought(
 
 def _how_it_was_read(config: TrainConfig, run: Mapping[str, Any]) -> dict[str, Any]:
     """Returns how the weights' run has found its labels and its split, if the config names the same images."""
-    places = [(getattr(config, name), run.get(name)) for name in ("data", "train_dir")]
-    if config.val_dir or not any(ours for ours, _ in places) or not all(_is_same_place(*pair) for pair in places):
+    if not names_the_same_images(config, run):
         return {}
     tables = [(config.train_labels, run.get("train_labels")), (config.val_labels, run.get("val_labels"))]
     if any(ours and not _is_same_place(ours, theirs) for ours, theirs in tables):
         return {}
     return {name: run[name] for name in _OF_READING if run.get(name) is not None}
+
+
+def names_the_same_images(config: TrainConfig, run: Mapping[str, Any]) -> bool:
+    """Returns whether the config has the --data and --train-dir of a run's settings, and no --val-dir."""
+    places = [(getattr(config, name), run.get(name)) for name in ("data", "train_dir")]
+    return not config.val_dir and any(ours for ours, _ in places) and all(_is_same_place(*pair) for pair in places)
 
 
 def _is_same_place(one: str | None, other: str | None) -> bool:
@@ -78,14 +94,14 @@ def _is_same_place(one: str | None, other: str | None) -> bool:
     return Path(one).resolve() == Path(other).resolve()
 
 
-def brought_by_data(config: TrainConfig, layout: Layout, *, training: bool) -> dict[str, Any]:
+def suggested_by_data(config: TrainConfig, layout: Layout, *, training: bool) -> dict[str, Any]:
     """Returns the settings that suit the data. Small images get the same ones, however they are stored."""
-    shape = small_images.Shape(layout.small_side) if layout.small_side else None
+    shape = small_images.Shape(layout.pixels.array_side) if layout.pixels.array_side else None
     if not shape and training and _may_have_small_files(config):
         shape = small_images.usual_shape(layout, at_any_size=bool(config.small_images))
     if not shape:
-        return layout.brings | {"small_images": False}
-    settings = layout.brings | small_images.defaults(config.image_size or shape.side) | {"small_images": True}
+        return layout.settings | {"small_images": False}
+    settings = layout.settings | small_images.defaults(config.image_size or shape.side) | {"small_images": True}
     if not shape.is_square:  # a crop would hide the sides
         settings["squash"] = True
     if config.pretrained:  # small_cnn has no published weights
@@ -102,7 +118,7 @@ def _may_have_small_files(config: TrainConfig) -> bool:
     return "min_crop_area" not in given(config) and not part(config, DataSettings).is_demo
 
 
-def brought_by_weights(origin: weights.Origin, config: TrainConfig | None = None) -> dict[str, Any]:
+def stated_by_weights(origin: weights.Origin, config: TrainConfig | None = None) -> dict[str, Any]:
     """Returns the model and the preprocessing that a checkpoint or an export states.
 
     An ImageNet recipe keeps the stored orientation only for its own data. Its model sees any other photo upright.
@@ -135,16 +151,17 @@ def for_model(config: TrainConfig, asked: Mapping[str, Any], model: nn.Module) -
     return config.model_copy(update={name: x for name, x in _FINETUNE_WITHOUT_BATCHNORM.items() if name not in asked})
 
 
-def output(config: TrainConfig, overrides: Overrides, group: str, *, claims: bool = True) -> Path:
+def output(config: TrainConfig, overrides: Overrides, storage: Storage, group: str, *, claims: bool = True) -> Path:
+    """Returns the folder of a run that has no --output. It is named after the model."""
     if config.checkpoint_format:
         return epoch_files.default_folder(config.checkpoint_format)
     origin = weights.read(config.weights)[1] if config.weights else weights.Origin()
-    arch = layered([brought(config, overrides, origin), given(config)]).arch
+    arch = layered([for_open_settings(config, overrides, origin, storage), given(config)]).arch
     return default_path(arch, group, config, claims=claims)
 
 
 def _stacked(levels: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Like `layered`, but a level that changes the image size takes the other sizes along."""
+    """Merges levels of settings, each over those before. One that changes the image size scales the other sizes too."""
     merged: dict[str, Any] = {}
     for level in levels:
         if (new := level.get("image_size")) and (old := merged.get("image_size")):

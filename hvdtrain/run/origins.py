@@ -10,6 +10,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.models import hub
 from hvdtrain.models.factory import HUB
 from hvdtrain.models.weights import Origin
+from hvdtrain.run import defaults
 from hvdtrain.upgrade import NEEDED_PREPROCESSING
 
 _SPLIT_SETTINGS = ("hold_out", "val_split")
@@ -29,11 +30,27 @@ def matched_to_classes(origin: Origin, classes: Sequence[str]) -> Origin:
     return dataclasses.replace(origin, classes=None) if is_by_position and origin.classes != classes else origin
 
 
+def _asks_for_another_split(origin: Origin, asked: Mapping[str, Any]) -> bool:
+    own = {"hold_out": TrainConfig().hold_out} | origin.settings | origin.run_settings
+    return any(name in asked and asked[name] != own.get(name) for name in _SPLIT_SETTINGS)
+
+
 def held_out(origin: Origin, asked: Mapping[str, Any]) -> str:
     """Returns the record of the images that the weights were validated on, unless the user asks for another split."""
-    own = {"hold_out": TrainConfig().hold_out} | origin.settings | origin.run_settings
-    is_overruled = any(name in asked and asked[name] != own.get(name) for name in _SPLIT_SETTINGS)
-    return "" if is_overruled else origin.held_out
+    return "" if _asks_for_another_split(origin, asked) else origin.held_out
+
+
+def is_unrecorded(origin: Origin, asked: Mapping[str, Any]) -> bool:
+    """Returns whether hvdtrain has written the weights, without the names of any images that their run held out."""
+    is_ours = bool(origin.settings) and not origin.is_from_hub
+    return is_ours and not origin.held_out and not _asks_for_another_split(origin, asked)
+
+
+def has_drawn_without_a_record(origin: Origin, config: TrainConfig, asked: Mapping[str, Any]) -> bool:
+    """Returns whether the weights' run had this very data, and would have to draw its hold-out again to find it."""
+    run = origin.run_settings
+    is_read_alike = config.classes == run.get("classes") and not run.get("val_dir")
+    return is_unrecorded(origin, asked) and is_read_alike and defaults.names_the_same_images(config, run)
 
 
 def unknown_preprocessing(stated: Collection[str]) -> tuple[str, ...]:

@@ -25,7 +25,7 @@ from hvdtrain.run.bucket_folder import run_folder
 from hvdtrain.run.elastic import LastCommit
 from hvdtrain.run.folder import RunFolder, next_default_path, status_of
 from hvdtrain.run.run_files import STATUS
-from hvdtrain.storage import remote_tree
+from hvdtrain.storage.access import Storage
 from hvdtrain.system import seeding
 from hvdtrain.system.address import Address, is_address
 from hvdtrain.system.notices import Notices
@@ -42,6 +42,7 @@ class Worker:
     """What this process keeps for as long as it trains, also when an elastic job restarts with other workers."""
 
     team: Team
+    storage: Storage
     stop: StopRequests
     watchdog: Watchdog
     is_dry_run: bool = False
@@ -102,14 +103,13 @@ def join(config: TrainConfig, comm: Any) -> Team:
 @contextlib.contextmanager
 def working(config: TrainConfig, team: Team, *, is_dry_run: bool = False) -> Iterator[Worker]:
     """Catches stop signals and watches for stalls. Afterwards signal handlers and random generators are as before."""
-    remote_tree.begin(config.cache_size)
     with (
         reported_once(),
         StopRequests() as stop,
         seeding.preserved(),
         Watchdog(config.stall_timeout, stop) as watchdog,
     ):
-        yield Worker(team, stop, watchdog, is_dry_run)
+        yield Worker(team, Storage(config.cache_size), stop, watchdog, is_dry_run)
     if not config.output:
         next_default_path()
 

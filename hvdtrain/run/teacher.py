@@ -7,7 +7,6 @@ from torch import Tensor
 
 from hvdtrain.cluster.team import Team
 from hvdtrain.config.schema import TrainConfig, layered, part
-from hvdtrain.data.formats.listing import is_number
 from hvdtrain.errors import InputError
 from hvdtrain.models import catalogue, factory, heads, hub, pretrained, weights
 from hvdtrain.models.digest import model_digest
@@ -15,7 +14,7 @@ from hvdtrain.models.outputs import logits
 from hvdtrain.run import origins
 from hvdtrain.step.distillation import Distillation, DistillationSettings
 from hvdtrain.system.device import Hardware
-from hvdtrain.system.text import some
+from hvdtrain.system.text import is_number, some
 
 _STATISTICS = {"mean", "std"}
 

@@ -62,13 +62,20 @@ def start_training(
     """
     team, notices = worker.team, Notices()
     default_output = functools.partial(
-        defaults.output, config, overrides, team.cluster.group, claims=not worker.is_dry_run
+        defaults.output, config, overrides, worker.storage, team.cluster.group, claims=not worker.is_dry_run
     )
     start = find_start(config, worker, default_output, notices, cleanup, open_folder)
     if planned:
         worker = dataclasses.replace(worker, team=planned)
     components = assemble(
-        start.config, overrides, team, notices, training=True, resumed=start.origin, planned=worker.team.cluster
+        start.config,
+        overrides,
+        team,
+        worker.storage,
+        notices,
+        training=True,
+        resumed=start.origin,
+        planned=worker.team.cluster,
     )
 
     def build() -> Training:
@@ -406,6 +413,7 @@ class Training:
             unreadable=sorted(self._unreadable),
             unknown_preprocessing=list(self.components.unknown_preprocessing),
             held_out=self.components.data.held_out,
+            image_sizes=self.components.image_sizes,
             sampled_targets=self.components.sampled_targets,
         )
         return about_data | self._scores.state_dict() | self.train_step.snapshot(copy) | {"callbacks": callbacks}

@@ -1,10 +1,7 @@
-"""A folder of empty files that stands for what an address holds, so that layouts and labels are found as on a disk.
-
-Whatever reads a data file's content goes through `opened`, `local` or `remote_file`, and whatever shows a path
-through `shown`. For a path on a disk they change nothing.
-"""
+"""The objects at an address as a tree. They are listed once for each job and host, into a small database."""
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
@@ -14,222 +11,126 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 from hvdtrain.errors import InputError
 from hvdtrain.storage import file, patterns
 from hvdtrain.storage.cache import Cache, key_of
 from hvdtrain.storage.file import RemoteFile
 from hvdtrain.storage.store import Object, Store, locate
-from hvdtrain.system import files, heartbeat, limits
-from hvdtrain.system.address import is_address, public
+from hvdtrain.storage.tree import Contents, Tree
+from hvdtrain.system import files, heartbeat
 from hvdtrain.system.resources import cache_folder, made_once
 
-_KEEP_SECONDS = 90 * 24 * 3600  # a mirror of what the address no longer holds, from its last use
-_looking_up = threading.Lock()
+_KEEP_SECONDS = 90 * 24 * 3600  # for which an outdated listing stays, since a long job may still be using it
+_SCHEMA = """
+CREATE TABLE objects (folder TEXT, name TEXT, size INTEGER, version TEXT, PRIMARY KEY (folder, name)) WITHOUT ROWID;
+CREATE TABLE folders (folder TEXT, name TEXT, PRIMARY KEY (folder, name)) WITHOUT ROWID;
+"""
+_querying = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Mirror:
-    store: Store
-    folder: str  # the key that `root` stands for
-    home: Path
-    cache: Cache
+@dataclass(frozen=True, kw_only=True)
+class RemoteTree(Tree):
+    """A folder or file at an address, as it was when it was listed. Its path is the key within the store."""
 
-    @property
-    def root(self) -> str:
-        """It has the folder's own name, which may say that it is a split."""
-        return f"{self.home}/tree/{posixpath.basename(self.folder) or 'data'}"
+    database: Path  # its name holds a hash of the listing, so other content has another path
+    store: Store = field(repr=False, compare=False)
+    cache: Cache = field(repr=False, compare=False)
 
-    def file(self, path: str) -> RemoteFile:
-        key = posixpath.join(self.folder, os.fsencode(path[len(self.root) + 1 :]).decode())
-        return RemoteFile(self.store, _looked_up(self.home, key), self.cache)
+    def __str__(self) -> str:
+        return self.store.address(self.path)
 
-    def shown(self, text: str) -> str:
-        return text.replace(self.root, self.store.address(self.folder))
+    def _list(self) -> Contents:
+        folders = _query(self.database, "SELECT name FROM folders WHERE folder = ?", self.path)
+        objects = _query(self.database, "SELECT name FROM objects WHERE folder = ?", self.path)
+        return Contents([name for (name,) in folders], [name for (name,) in objects])
+
+    def is_folder(self) -> bool:
+        query = "SELECT 1 FROM folders WHERE folder = ? AND name = ?"
+        return not self.path or bool(_query(self.database, query, *posixpath.split(self.path)))
+
+    def is_file(self) -> bool:
+        return _listed_object(self.database, self.path) is not None
+
+    def remote_file(self, name: str = "") -> RemoteFile:
+        """Returns this file, or the one of that name below this folder, for reading through the cache."""
+        key = posixpath.join(self.path, name) if name else self.path
+        if not (listed := _listed_object(self.database, key)):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), key)
+        return RemoteFile(self.store, listed, self.cache)
+
+    def size(self) -> int:
+        return self.remote_file().listed.size
+
+    def open(self, *, fills_cache: bool = False) -> BinaryIO:
+        return cast(BinaryIO, self.remote_file().open(fills_cache=fills_cache))
+
+    def on_disk(self, most_bytes: int | None = None) -> str:
+        return str(file.copy_of(self.store, self.remote_file().listed, most_bytes))
 
 
 @functools.cache
-def _catalogue(home: Path, process: int) -> sqlite3.Connection:
-    return sqlite3.connect(f"{(home / 'objects').absolute().as_uri()}?immutable=1", uri=True, check_same_thread=False)
+def _connection(database: Path, process: int) -> sqlite3.Connection:
+    return sqlite3.connect(f"{database.as_uri()}?immutable=1", uri=True, check_same_thread=False)
+
+
+def _query(database: Path, query: str, *values: str) -> list[Any]:
+    with _querying:
+        return _connection(database, os.getpid()).execute(query, values).fetchall()
 
 
 @functools.lru_cache(4096)
-def _looked_up(home: Path, key: str) -> Object:
-    with _looking_up:
-        row = _catalogue(home, os.getpid()).execute("SELECT * FROM objects WHERE key = ?", [key]).fetchone()
-    if not row:
-        raise FileNotFoundError(2, "No such file or directory", key)
-    return Object(*row)
-
-
-@dataclass
-class _Job:
-    """What this process has opened since `begin`."""
-
-    cache_size: int | None = None
-    began: float = field(default_factory=time.time)
-    paths: dict[str, str] = field(default_factory=dict)  # by address or pattern
-    mirrors: list[Mirror] = field(default_factory=list)
-    names: dict[str, str] = field(default_factory=dict)  # to show, by the paths of copies and links
-
-    @functools.cached_property
-    def cache(self) -> Cache:
-        return Cache(self.cache_size)
-
-
-_job = _Job()
-
-
-def begin(cache_size: int | None) -> None:
-    """Each job lists its addresses anew, once on each host."""
-    global _job
-    _job = _Job(cache_size)
-
-
-def cache() -> Cache:
-    return _job.cache
-
-
-def _build(found: patterns.Found, mirror: Mirror) -> None:
-    names = {one.key[len(found.folder) :].lstrip("/") for one in found.objects}
-    for folder in {posixpath.dirname(name) for name in names}:
-        os.makedirs(_on_disk(mirror, folder), exist_ok=True)
-    blank = b""
-    for name in names:
-        path = _on_disk(mirror, name)
-        try:
-            os.link(blank, path)  # so that a million names take no million inodes
-        except FileExistsError:  # a folder has its name too
-            continue
-        except OSError:
-            os.close(os.open(blank := path, os.O_CREAT, 0o666))
-    with contextlib.closing(sqlite3.connect(mirror.home / "objects")) as catalogue, catalogue:
-        catalogue.execute("CREATE TABLE objects (key TEXT PRIMARY KEY, size INTEGER, version TEXT) WITHOUT ROWID")
-        catalogue.executemany("INSERT INTO objects VALUES (?, ?, ?)", found.objects)
-
-
-def _on_disk(mirror: Mirror, name: str) -> bytes:
-    return os.path.join(os.fsencode(mirror.root), name.encode())
-
-
-def _listed_once(store: Store, key: str, flag: str, homes: Path) -> tuple[Path, str, str]:
-    """The mirror's home, its folder and its one file. Of a host's workers, the first lists and the others wait."""
-    latest = homes / "latest"
-    with files.locked(homes / "lock"):
-        if not (store.can_list and latest.exists() and latest.stat().st_mtime > _job.began):
-            found = patterns.find(store, key, flag)
-            digest = hashlib.sha256()
-            for one in found.objects:
-                digest.update(ascii(one).encode())
-            home = homes / digest.hexdigest()[:16]
-            made_once(home, lambda unfinished: _build(found, Mirror(store, found.folder, unfinished, cache())))
-            home.touch()
-            files.write_text(latest, json.dumps([home.name, found.folder, found.file]))
-            for old in homes.iterdir():
-                if old.is_dir() and time.time() - old.stat().st_mtime > _KEEP_SECONDS:
-                    shutil.rmtree(old, ignore_errors=True)
-        name, folder, one_file = json.loads(latest.read_bytes())
-    return homes / name, folder, one_file
+def _listed_object(database: Path, key: str) -> Object | None:
+    rows = _query(database, "SELECT size, version FROM objects WHERE folder = ? AND name = ?", *posixpath.split(key))
+    return Object(key, *rows[0]) if rows else None
 
 
 @heartbeat.doing("working", "listing the data")
-def _mirrored(address: str, flag: str) -> str:
+def listed(address: str, flag: str, cache: Cache, not_before: float) -> RemoteTree:
+    """Lists an address, unless another worker on this host has done so since the time `not_before`."""
     store, key = locate(address)
-    homes = cache_folder("mirrors").absolute() / key_of(address)
+    home = cache_folder("listings").absolute() / key_of(address)
+    latest = home / "latest"
     try:
-        homes.mkdir(exist_ok=True)
-        home, folder, one_file = _listed_once(store, key, flag, homes)
+        home.mkdir(exist_ok=True)
+        with files.locked(home / "lock"):
+            # A web server is asked again by each worker, since its answers show whether it serves ranges.
+            if not (store.can_list and latest.exists() and latest.stat().st_mtime > not_before):
+                found = patterns.find(store, key, flag)
+                path = posixpath.join(found.folder, found.file).rstrip("/")
+                files.write_text(latest, json.dumps([_save(found.objects, home), path]))
+            name, path = json.loads(latest.read_bytes())
     except (OSError, sqlite3.Error) as error:
-        raise InputError(f"The names in {address} cannot be kept in {homes} ({error}). Check HVDTRAIN_CACHE.") from None
-    _job.mirrors.append(mirror := Mirror(store, folder, home, cache()))
-    return os.path.join(mirror.root, one_file).rstrip("/")
+        raise InputError(f"The names in {address} cannot be kept in {home} ({error}). Check HVDTRAIN_CACHE.") from None
+    database = home / name / "objects"
+    return RemoteTree(path, is_selection=patterns.is_pattern(key), database=database, store=store, cache=cache)
 
 
-def _linked(pattern: str, flag: str) -> str:
-    """A folder of links to the files on a disk that the pattern names."""
-    paths, folder = patterns.on_disk(pattern, flag), os.path.abspath(patterns.fixed_folder(pattern))
-    name = os.path.basename(folder) or "data"
-
-    def link(home: Path) -> None:
-        for path in paths:
-            (own := home / name / os.path.relpath(path, folder)).parent.mkdir(parents=True, exist_ok=True)
-            own.symlink_to(os.path.abspath(path))
-
-    root = str(made_once(cache_folder("mirrors").absolute() / key_of(folder, os.getcwd(), paths), link) / name)
-    _job.names[root] = folder
-    return root
+def _save(objects: list[Object], home: Path) -> str:
+    """Keeps a listing in a folder of its own, and returns that folder's name."""
+    digest = hashlib.sha256()
+    for one in objects:
+        digest.update(ascii(one).encode())
+    folder = made_once(home / digest.hexdigest()[:16], functools.partial(_write_database, objects))
+    folder.touch()
+    for old in home.iterdir():
+        if old.is_dir() and time.time() - old.stat().st_mtime > _KEEP_SECONDS:
+            shutil.rmtree(old, ignore_errors=True)
+    return folder.name
 
 
-def _once(text: str, make: Callable[[str], str]) -> str:
-    if (text := public(text)) not in _job.paths:
-        _job.paths[text] = make(text)
-    return _job.paths[text]
-
-
-def folder_for(text: str, flag: str) -> str:
-    """A path in place of an address or a pattern of images."""
-    if is_address(public(text)):
-        return _once(text, lambda address: _mirrored(address, flag))
-    is_pattern = patterns.is_pattern(text) and not os.path.exists(text)
-    return _once(text, lambda pattern: _linked(pattern, flag)) if is_pattern else text
-
-
-def file_for(text: str, flag: str) -> str:
-    """A path in place of the address of a label or class file."""
-
-    def copied(address: str) -> str:
-        path = str(file.download(address, flag, limits.LABEL_FILE_BYTES))
-        _job.names[path] = address
-        return path
-
-    return _once(text, copied) if is_address(text) else text
-
-
-def mirrors() -> list[Mirror]:
-    return _job.mirrors
-
-
-def holding(path: str | Path) -> Mirror | None:
-    return next((mirror for mirror in _job.mirrors if f"{path}/".startswith(f"{mirror.root}/")), None)
-
-
-def remote_file(path: str | Path) -> RemoteFile | None:
-    return mirror.file(str(path)) if (mirror := holding(path)) else None
-
-
-def opened(path: str | Path, *, fills_cache: bool = False) -> Any:
-    return remote.open(fills_cache=fills_cache) if (remote := remote_file(path)) else open(path, "rb")
-
-
-def size(path: str | Path) -> int:
-    return remote.listed.size if (remote := remote_file(path)) else os.path.getsize(path)
-
-
-def local(path: str | Path, most_bytes: int | None = None) -> str:
-    """The path of a file with the real content."""
-    if not (remote := remote_file(path)):
-        return str(path)
-    copy = str(file.copy_of(remote.store, remote.listed, most_bytes))
-    _job.names[copy] = remote.address
-    return copy
-
-
-def shown(text: str) -> str:
-    for mirror in _job.mirrors:
-        text = mirror.shown(text)
-    for path, name in _job.names.items():
-        text = text.replace(path, name)
-    return text
-
-
-@contextlib.contextmanager
-def naming_addresses() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        error.args = (shown(str(error)),)
-        raise
+def _write_database(objects: list[Object], folder: Path) -> None:
+    folders: set[str] = set()
+    for path in {posixpath.dirname(one.key) for one in objects}:
+        while path and path not in folders:
+            folders.add(path)
+            path = posixpath.dirname(path)
+    rows = ((*posixpath.split(one.key), one.size, one.version) for one in objects if one.key not in folders)
+    folder.mkdir()
+    with contextlib.closing(sqlite3.connect(folder / "objects")) as database, database:
+        database.executescript(_SCHEMA)
+        database.executemany("INSERT INTO objects VALUES (?, ?, ?, ?)", rows)
+        database.executemany("INSERT INTO folders VALUES (?, ?)", map(posixpath.split, folders))

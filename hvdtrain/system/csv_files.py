@@ -20,6 +20,13 @@ def _inert(cell: Any) -> Any:
     return f"'{cell}" if is_risky else cell
 
 
+def original_text(cell: str) -> str:
+    """Undoes what `writing_csv` does to a cell that looks like a formula, and to bytes of a name that are no text."""
+    if cell.startswith("'") and _inert(cell[1:]) == cell:
+        cell = cell[1:]
+    return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda byte: chr(int(byte[1], 16)), cell) if "\\u" in cell else cell
+
+
 @contextlib.contextmanager
 def writing_csv(
     folder: Path, open_table: Callable[[], contextlib.AbstractContextManager[BinaryIO]]

@@ -36,29 +36,29 @@ def missing(path: str | Path, flag: str) -> InputError:
     return InputError(f"{flag} {path} does not exist.{hint or ' Check the path, on every host.'}")
 
 
-def read_text(path: str | Path, flag: str, most_bytes: int) -> str:
+def read_text(path: str | Path, flag: str, most_bytes: int, *, shown_as: str | None = None) -> str:
     """Returns a user's text file with Unix line ends. It is UTF-8, unless a byte-order mark says UTF-16."""
-    most = min(most_bytes, limits.free_memory() // _PARSED_BYTES)
+    most, shown = min(most_bytes, limits.free_memory() // _PARSED_BYTES), shown_as or path
     try:
         with heartbeat.reading(str(path)), open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
             raw = b"" if size > most else file.read((size or most) + 1)
     except FileNotFoundError:
-        raise missing(path, flag) from None
+        raise missing(shown, flag) from None
     except OSError as error:
-        raise InputError(f"{flag} {path} cannot be read: {error.strerror}.") from None
+        raise InputError(f"{flag} {shown} cannot be read: {error.strerror}.") from None
     if max(size, len(raw)) > most:
         which = "" if most == most_bytes else " that the memory at hand allows"
         raise InputError(
-            f"{flag} {path} is larger than the limit of {limits.shown(most)}{which}. Check that it is the right file."
+            f"{flag} {shown} is larger than the limit of {limits.shown(most)}{which}. Check that it is the right file."
         )
     try:
         text, _ = webencodings.decode(raw, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{flag} {path}, line {line} is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(f"{flag} {shown}, line {line} is not UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
-        raise InputError(f"{flag} {path} is not a text file. Save it as UTF-8.")
+        raise InputError(f"{flag} {shown} is not a text file. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -22,7 +22,6 @@ from hvdtrain.data.loading.loader import Loader
 from hvdtrain.errors import InputError
 from hvdtrain.plan.steps import Plan, Progress, validation_requests
 from hvdtrain.run.data import open_images
-from hvdtrain.storage import remote_tree
 from tests.support import jobs, pictures, shards
 
 SMALL = {"arch": "small_cnn", "image_size": 16, "batch_size": 8, "global_batch_size": 16, "tensorboard": False}
@@ -77,7 +76,7 @@ def test_each_layout_opens_as_on_a_disk_though_a_tenth_of_requests_fail(write, m
     assert everything(remote) == everything(local)
     assert remote.fingerprints() == local.fingerprints()
     assert address in remote.description and remote.train.name(0).startswith(address)
-    assert not any("mirrors" in text for text in (*remote.notices, remote.description))
+    assert not any("listings" in text for text in (*remote.notices, remote.description))
 
 
 def test_patterns_name_shards_at_an_address_and_on_a_disk(minio, proxy):
@@ -119,8 +118,8 @@ def test_the_worker_loads_the_same_batches_until_its_loaders_have_started(minio,
 def test_loaders_that_start_late_cost_a_small_cache_no_downloads(minio, proxy):
     address = stored(minio, tars, counted=True)
     size = sum(path.stat().st_size for path in Path("data").glob("train*"))
-    remote_tree.begin(size // 3)
-    split = open_images(TrainConfig(data=address, image_size=16, resize_size=16), training=True).train
+    config = TrainConfig(data=address, image_size=16, resize_size=16, cache_size=size // 3)
+    split = open_images(config, training=True).train
     requests, before = validation_requests(len(split), 10, 0, 1), proxy.downloaded()
     with contextlib.closing(Loader([split], 1)) as loader:
         os.kill(loader._pool._server.pid, signal.SIGSTOP)
@@ -158,8 +157,7 @@ def test_a_shard_that_is_not_as_its_count_file_says_ends_the_run(samples, messag
 def test_indexing_hops_over_large_images_that_the_cache_could_not_keep(minio, proxy, monkeypatch):
     monkeypatch.setattr(pixel_checks, "_MOST_READ", 0)  # or the look at their bit depth reads all of these few PNGs
     address = stored(minio, lambda root: shards.write_tars(root, "train", shards.noisy(40, side=400), 8))
-    remote_tree.begin(1 << 20)
-    data = pictures.opened(data=address)
+    data = pictures.opened(data=address, cache_size=1 << 20)
     assert len(data.train.source) == 40
     assert proxy.downloaded() < sum(path.stat().st_size for path in Path("data").iterdir()) / 2
     assert any("sizes.json" in notice for notice in data.notices)

@@ -22,6 +22,7 @@ from hvdtrain.models import catalogue, families, pretrained
 from hvdtrain.models.weights import Origin
 from hvdtrain.run import defaults
 from hvdtrain.step.overrides import Overrides
+from hvdtrain.storage.access import Storage
 from hvdtrain.system.notices import Notices
 from hvdtrain.upgrade import upgrade
 from tests.support import jobs, pictures, shards, toy
@@ -39,7 +40,7 @@ def digest(folder):
 
 def settings(*words):
     config = parse_config("train", list(words))
-    return resolve(config, defaults.brought(config, Overrides(), Origin()), 1, own_lr=False)
+    return resolve(config, defaults.for_open_settings(config, Overrides(), Origin(), Storage()), 1, own_lr=False)
 
 
 @pytest.fixture

@@ -32,8 +32,9 @@ def imagenet():
 
 def fashion(split):
     from hvdtrain.data.layouts import idx
+    from hvdtrain.storage.tree import local
 
-    source = idx.read(needs.fashion_mnist(), split)
+    source = idx.read(local(needs.fashion_mnist()), split)
     return [(encoded(image), int(label)) for image, label in zip(source.images, source.labels(), strict=True)]
 
 

@@ -1,265 +1,354 @@
-"""Gives each image of a listing its class and its split: from the label file that was named, those that lie beside the
-images, or the folders."""
+"""Gives each image of a listing its label, its split and its group, and accounts for whatever else could.
 
-import os
+The labels come from the first of these that applies: the layout's own labeller, --label-pattern, the label file that
+was named, the shards themselves, --label-column, the class folders, a table nearby, the file beside each image.
+"""
+
+import re
 import shlex
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from hvdtrain.data.discovery import class_folders, masks, table_files
-from hvdtrain.data.discovery.nearby_tables import NearbyTables, Splits
-from hvdtrain.data.discovery.request import Request
-from hvdtrain.data.formats.listing import Listing, SplitName, is_number
-from hvdtrain.data.layouts import imagenet
-from hvdtrain.data.tables.columns import NO_SPLIT, correspond
-from hvdtrain.data.tables.label_file import LabelFile, Labels, by_number
-from hvdtrain.data.tables.vocabulary import is_annotations
+from hvdtrain.data.discovery import class_folders, masks, name_pattern, shard_names, table_files, table_splits
+from hvdtrain.data.discovery.nearby_tables import NearbyTables
+from hvdtrain.data.discovery.request import NoLabels, Request
+from hvdtrain.data.discovery.sidecars import Sidecars
+from hvdtrain.data.discovery.table_labels import TableLabels, agree
+from hvdtrain.data.discovery.table_splits import NO_SPLITS, Splits
+from hvdtrain.data.discovery.unlabelled_images import drop_unlabelled
+from hvdtrain.data.formats.listing import Listing, SplitName
+from hvdtrain.data.formats.vocabulary import NONE, title
+from hvdtrain.data.tables import cells
+from hvdtrain.data.tables.label_file import LabelFile, Labels, in_order_of_ids
 from hvdtrain.errors import InputError
+from hvdtrain.storage.tree import Tree
 from hvdtrain.system.text import some
 
 
-class NoLabels(InputError):
-    """Nothing says what the images show, as is usual for a test set."""
+def label(listing: Listing, request: Request, near: list[Tree], where: str) -> None:
+    """Leaves the listing with the images that have a label. `near` holds the tables above or beside its folder."""
+    if request.labeller:
+        request.labeller(listing)
+        has_own_labels = False
+    else:
+        has_own_labels = _Labelling(listing, request, near, where).run()
+    listing.groups = {name: _without_blanks(values) for name, values in listing.groups.items()}
+    drop_unlabelled(listing, request, where, are_listed=has_own_labels)
 
 
-class _Problem(NamedTuple):
-    message: str
-    is_in_earnest: bool  # the table is plainly meant to label the images
+def _without_blanks(values: list[str | None]) -> list[str | None]:
+    """An image whose patient is unknown belongs to no group."""
+    names = cells.labels(filter(None, values))
+    names = {cell: name for cell, name in names.items() if cell.lower() not in ("-1", "-", "?", "none", "unknown")}
+    return [names.get(value or "") for value in values]
 
 
-class _Assigner:
-    def __init__(self, listing: Listing, asked: Request, near: list[str], where: str) -> None:
-        self._listing, self._asked, self._where = listing, asked, where
-        self._tables = NearbyTables(listing, asked, near, where)
+class _Labelling:
+    def __init__(self, listing: Listing, request: Request, near: list[Tree], where: str) -> None:
+        self._listing, self._request, self._where = listing, request, where
+        self._tables = NearbyTables(listing, request, near, where)
+        self._table_labels = TableLabels(listing, request, self._tables, where)
+        self._sidecars = Sidecars(listing, request.columns.fields)
+        self._opened: list[LabelFile] = []  # the tables that name images here
+        self._label_files: list[LabelFile] = []  # those of them that give the labels
+        self._splits = NO_SPLITS
 
-    def run(self) -> None:
-        asked = self._asked
-        if asked.file:
-            self._from_named_file(asked.file)
-        elif not self._listing.archives:
-            self._from_what_is_there()
-        if (
-            asked.split == "train"
-            and asked.columns.val_split not in (None, NO_SPLIT)
-            and not self._tables.has_split_column
-        ):
-            raise InputError(f"--val-split {asked.columns.val_split}: no label file of {self._where} has that column.")
-
-    def _from_named_file(self, path: str) -> None:
-        listing, tables = self._listing, self._tables
-        if imagenet.is_devkit(path):
-            for name in imagenet.files(path):
-                listing.watch(name)
-            return self._take(Labels(imagenet.read(path, listing.names), []), {}, [path])
-        tables.join_ids()
-        if not (file := tables.open(path)):
-            raise InputError(
-                f"--{self._asked.split}-labels {path} names none of the images in {self._where}, such as "
-                f"{listing.names[0]}. It needs an image's name and its label on each line."
-            )
-        if not (labels := file.labels() or self._labels_from_folders(file.images())).of_images:
-            raise NoLabels(f"{path} names images, but has no labels. Put each one's label beside its name.")
-        if file.columns.has_splits or self._asked.only:
-            splits = Splits(file.splits(), [])
-        else:  # train.txt is one split already, and labels.csv may have the lists beside it
-            says = (
-                table_files.says_splits
-                if table_files.split_of(path)
-                else lambda x: table_files.says_splits(x) or table_files.split_of(x)
-            )
-            splits = tables.splits(
-                tables.found([x for x in tables.paths if says(x) and table_files.may_label(x)], has_classes=True)
-            )
-        labels = tables.with_class_names(labels) if tables.joined else labels
-        self._take(labels, splits.of_images, [path, *(other.path for other in splits.files)])
-        self._remark_on(file)
-
-    def _from_what_is_there(self) -> None:
-        listing, tables = self._listing, self._tables
-        try:
-            by_folders, doubt = self._labels_from_folders(None), None
-        except InputError as error:
-            by_folders, doubt = Labels({}, [], False), error
-        has_classes = 2 * len(by_folders.of_images) > len(listing.names)
-        if paths := [path for path in tables.paths if table_files.may_label(path, is_needed=not has_classes)]:
-            tables.join_ids()
-        files = tables.found(paths, has_classes=has_classes)
-        try:
-            splits = tables.splits(files)
-        except InputError as error:
-            raise InputError(
-                f"{error} Or do without the splits: --val-split {NO_SPLIT}" if has_classes else str(error)
-            ) from None
-        said, problems = self._what_they_say(files, splits)
-        chosen = (
-            self._against_folders(said, problems, by_folders) if has_classes else self._among(said, problems, splits)
-        )
-        if chosen:
-            labels = tables.with_class_names(_merged([said[file] for file in chosen]))
-        elif splits.of_images and not has_classes:  # only the folders of the listed images need be classes
-            labels = self._labels_from_folders(list(splits.of_images))
-        elif doubt:
-            raise doubt
+    def run(self) -> bool:
+        """Returns whether tables have said which of the images count."""
+        listing, request = self._listing, self._request
+        if request.label_file:
+            labels = self._from_named_file(request.label_file)
+        elif listing.archives:
+            labels = self._from_names() or Labels(listing.labels, listing.classes, is_from_a_table=False)
         else:
-            order = by_number(listing.names_by_id.items()) if splits.of_images else []
-            labels = by_folders._replace(classes=order if set(order) >= set(by_folders.of_images.values()) else [])
-        self._take(labels, splits.of_images, list(dict.fromkeys(file.path for file in chosen + splits.files)))
-        for file in chosen[:1]:
-            self._remark_on(file)
+            labels = self._from_what_is_there()
+        listing.labels, listing.classes = labels.of_images, labels.classes
+        if labels.is_from_a_table:
+            listing.numbers = "unsure"
+        elif not listing.archives:
+            self._account_for_second_images()
+        self._take_splits(labels)
+        with_groups = self._take_groups()
+        used = [*self._label_files, *self._splits.files]
+        joined = self._tables.joined if used else []
+        listing.tables = list(dict.fromkeys(map(str, [*(x.file for x in (*used, *with_groups)), *joined])))
+        for file in self._label_files[:1]:
+            self._account_for_columns(file)
+        val_split = request.columns.val_split
+        if request.split == "train" and val_split not in (None, NONE) and not self._tables.has_split_column:
+            raise InputError(f"--val-split {val_split}: no label file of {self._where} has that column.")
+        return bool(used)
 
-    def _what_they_say(self, files: list[LabelFile], splits: Splits) -> tuple[dict[LabelFile, Labels], list[_Problem]]:
-        """The labels of the tables that have any, and the faults of those that may. The likeliest come first."""
-        said, problems = {}, []
-        for file in sorted(files, key=lambda file: (file not in splits.files, not table_files.says_labels(file.path))):
-            try:
-                if (labels := self._tables.labels_of(file)) and labels.of_images:
-                    said[file] = labels
-            except InputError as problem:
-                problems.append(_Problem(str(problem), file in splits.files or file.columns.is_titled))
-        return said, problems
-
-    def _among(self, said: dict[LabelFile, Labels], problems: list[_Problem], splits: Splits) -> list[LabelFile]:
-        """The tables to take the labels from, where the folders have none."""
-        if self._asked.level != "auto" and splits.of_images:
-            return []
-        of_splits = [file for file in splits.files if file in said]
-        is_sure = of_splits or any(table_files.says_labels(file.path) or file.columns.is_titled for file in said)
-        if problems and (problems[0].is_in_earnest or not is_sure):
-            raise InputError(problems[0].message)
-        if of_splits and (len(splits.files) > 1 or splits.files[0].columns.has_splits):
-            return of_splits
-        named = [file for file in said if table_files.says_labels(file.path) or table_files.split_of(file.path)]
-        chosen = self._tables.the_one(named or [file for file in said if file.columns.is_titled] or list(said))
-        return [chosen] if chosen else []
-
-    def _against_folders(
-        self, said: dict[LabelFile, Labels], problems: list[_Problem], by_folders: Labels
-    ) -> list[LabelFile]:
-        """The same beside class folders. Tables that agree with them are not needed, and others do not simply win."""
-        asked, notices = self._asked, self._listing.notices
-        if asked.level != "auto":
-            return []
-        if asked.columns.label_column:
-            if problems and not said:
-                raise InputError(problems[0].message)
-            return (
-                list(said)
-                if all(table_files.split_of(file.path) for file in said)
-                else self._among(said, [], Splits({}, []))
+    def _from_named_file(self, path: Tree) -> Labels:
+        request, tables = self._request, self._tables
+        tables.join_ids()
+        file = tables.open(path)
+        if not file:
+            raise InputError(
+                f"{request.flag_prefix}-labels {path} names none of the images in {self._where}, such as "
+                f"{self._listing.names[0]}. It needs an image's name and its label on each line."
             )
-        for file, labels in said.items():
-            pairs = {(label, by_folders.of_images.get(row)) for row, label in labels.of_images.items()}
-            flag = f"--{asked.split}-labels {shlex.quote(file.path)}"
-            if correspond(pairs) and all(is_number(label) for label, _ in pairs):
-                self._listing.names_by_id |= {label: name for label, name in pairs if name}
-            elif all(label == name for label, name in pairs):
-                continue
-            elif file.columns.is_titled and os.path.basename(file.path).lower().startswith("metadata."):
-                return [file]  # Hugging Face's rule
-            elif not correspond(pairs):
-                is_named = table_files.says_labels(file.path) or table_files.split_of(file.path)
-                is_grouping = len(pairs) == len({name for _, name in pairs}) > 1 and not is_named
-                if (file.columns.is_titled or not file.header) and not (is_grouping or file.columns.has_predictions):
-                    raise InputError(
-                        f"{file.path} gives the images in {self._where} other classes than their folders do. "
-                        f"Choose one with {flag}, or --class-folders top."
-                    )
-                notices.append(f"The classes are the folders. To take them from {file.path}, add {flag}")
-        notices += [f"The classes are the folders, and not those of a table: {problem.message}" for problem in problems]
-        return []
+        self._opened, self._label_files = [file], [file]
+        if by_name := self._from_names():
+            listed = set(file.images())
+            labels = by_name._replace(of_images=[x if at in listed else None for at, x in enumerate(by_name.of_images)])
+        else:
+            labels = file.labels() or self._from_folders(file.images())
+        if not labels.labelled:
+            raise NoLabels(f"{path} names images, but has no labels. Put each one's label beside its name.")
+        if file.columns.split or request.only:
+            self._splits = Splits(file.splits(), [])
+        elif request.columns.val_split != NONE:
+            # train.txt is one split already, but labels.csv may have a list for each split beside it.
+            is_one_split = table_files.split_of(path.name)
+            names = {x: x.name for x in tables.files if table_files.is_worth_reading(x.name, labels_are_needed=False)}
+            dividing = [
+                other
+                for other, name in names.items()
+                if table_files.says_splits(name) or (table_files.split_of(name) and not is_one_split)
+            ]
+            opened = tables.about_this_folder(dividing, has_labels=True)
+            self._splits = table_splits.read(self._listing, opened, self._where)
+        return self._with_class_names(labels) if tables.joined or request.conventions.class_name_pattern else labels
+
+    def _from_what_is_there(self) -> Labels:
+        listing, request, tables = self._listing, self._request, self._tables
+        by_name, by_folders, folders_problem = self._from_names(), None, None
+        is_in_sidecars = request.conventions.labels_in_sidecars and request.class_level == "auto"
+        try:
+            by_folders = None if by_name or is_in_sidecars else self._from_folders(None)
+        except InputError as error:
+            folders_problem = error
+        has_class_folders = by_folders is not None and 2 * by_folders.labelled > len(listing.names)
+        self._open_tables(has_labels=bool(by_name or has_class_folders))
+        if is_in_sidecars:
+            folders = sorted({folder.partition("/")[0] for folder in listing.by_folder} | {*listing.empty_folders})
+            listing.unexplained += shard_names.gaps(listing.root, folders, f"{request.flag_prefix}-dir")
+        if by_name:
+            return by_name
+        if by_folders and has_class_folders:
+            return self._beside_class_folders(by_folders)
+        is_in_folders = request.class_level != "auto" and bool(self._splits.of_images)
+        if not is_in_folders and (labels := self._from_nearby_tables_or_sidecars()):
+            return labels
+        if self._splits.of_images and not is_in_sidecars:  # only the folders of the listed images need be classes
+            return self._from_folders(list(self._splits.of_images))
+        if problem := next(filter(None, [*tables.unreadable, self._unknown_sidecar_key(), folders_problem]), None):
+            raise problem
+        return by_folders or Labels([None] * len(listing.names), [], is_from_a_table=False)
+
+    def _open_tables(self, *, has_labels: bool) -> None:
+        tables, request = self._tables, self._request
+        files = [x for x in tables.files if table_files.is_worth_reading(x.name, labels_are_needed=not has_labels)]
+        if files:
+            tables.join_ids()
+        self._opened = tables.about_this_folder(files, has_labels=has_labels)
+        if request.only or request.columns.val_split == NONE:
+            return
+        try:
+            self._splits = table_splits.read(self._listing, self._opened, self._where)
+        except InputError as error:
+            if has_labels:
+                raise InputError(f"{error} Or do without the splits: --val-split {NONE}") from None
+            raise
+
+    def _from_nearby_tables_or_sidecars(self) -> Labels | None:
+        request, sidecars = self._request, self._sidecars
+        if request.conventions.labels_in_sidecars and sidecars.has_labels:
+            return self._from_sidecars()
+        chosen = self._table_labels.choose(self._opened, self._splits)
+        if not chosen and sidecars.are_beside_most_images and sidecars.has_labels:
+            return self._from_sidecars()
+        chosen = chosen or self._table_labels.only_undeclared(self._opened)
+        if not chosen:
+            return None
+        self._label_files = list(chosen)
+        labels = self._with_class_names(self._table_labels.merged(chosen))
+        self._check_sidecars(labels, f"{request.flag_prefix}-labels {shlex.quote(str(self._label_files[0].file))}")
+        return labels
+
+    def _beside_class_folders(self, by_folders: Labels) -> Labels:
+        listing, request = self._listing, self._request
+        if request.class_level == "auto" and request.columns.label_column:
+            if labels := self._from_nearby_tables_or_sidecars():
+                return labels
+            if request.split == "train":
+                listing.unexplained.append(
+                    f"--label-column {request.columns.label_column}: no table or JSON file of {self._where} has that "
+                    "name. Leave the flag out to take the folders as classes, or name the table with --train-labels."
+                )
+        elif request.class_level == "auto":
+            file = self._table_labels.check_against_folders(self._opened, by_folders.of_images)
+            if file and (labels := file.labels()):
+                self._label_files = [file]
+                return self._with_class_names(labels)
+            self._check_sidecars(by_folders, "--class-folders top")
+        order = in_order_of_ids(listing.names_by_id) if self._splits.of_images else []
+        return by_folders._replace(classes=order if set(by_folders.of_images) <= {None, *order} else [])
+
+    def _from_names(self) -> Labels | None:
+        pattern = self._request.label_pattern
+        if not pattern:
+            return None
+        self._listing.numbers = "names"
+        return Labels(name_pattern.labels(self._listing.names, pattern), [], is_from_a_table=False)
+
+    def _from_sidecars(self) -> Labels:
+        self._listing.numbers = "positions"
+        self._listing.has_labels_in_sidecars = True
+        return Labels(self._sidecars.labels(), [], is_from_a_table=False)
+
+    def _unknown_sidecar_key(self) -> InputError | None:
+        sidecars = self._sidecars
+        if not sidecars.are_beside_most_images:
+            return None
+        if not (sidecars.other_label_key or self._request.conventions.labels_in_sidecars):
+            return None
+        return NoLabels(
+            f"The files beside the images, such as {sidecars.example}, have no key "
+            f"{self._request.columns.label_column or 'label'}. Name the key of the labels: "
+            f"--label-column {shlex.quote(sidecars.other_label_key or 'KEY')}"
+        )
+
+    def _check_sidecars(self, labels: Labels, flag_to_keep: str) -> None:
+        """Notes files beside the images that give other labels than those which were taken."""
+        sidecars, flags = self._sidecars, self._request.columns
+        if flags.label_column or not (sidecars.has_labels or sidecars.other_label_key):
+            return
+        key = None if sidecars.has_labels else sidecars.other_label_key
+        pairs = zip(sidecars.labels(key), labels.of_images, strict=True)
+        if agree((theirs, ours) for theirs, ours in pairs if theirs):
+            return
+        problem = f"The files beside the images, such as {sidecars.example}, give them other classes"
+        if sidecars.are_beside_most_images:
+            self._listing.unexplained.append(
+                f"{problem}. Take those with --label-column {shlex.quote(key or 'label')}, or ignore them with "
+                f"{flag_to_keep}"
+            )
+        else:
+            self._listing.notices.append(f"{problem}. Since most images have no such file, they are not used.")
 
     def _folder_of(self, row: int) -> str:
         name = self._listing.names[row]
         return name[: name.rfind("/") + 1]
 
-    def _labels_from_folders(self, rows: list[int] | None) -> Labels:
-        """Of those images, or of all."""
-        listing, asked, tree = self._listing, self._asked, self._listing.tree
+    def _from_folders(self, rows: Sequence[int] | None) -> Labels:
+        """Labels the images in these rows by their folders, or all images if no rows are given."""
+        listing, request, images = self._listing, self._request, self._listing.by_folder
         if rows is not None:
-            folder_of = {row: self._folder_of(row) for row in rows}
-            tree = {folder: tree.get(folder, []) for folder in dict.fromkeys(folder_of.values())}
-        role = "test" if asked.only == "test" else asked.split
-        found = class_folders.classes(
-            listing.root, tree, asked.level, role, is_whole=rows is not None or asked.is_whole
-        )
+            images = {folder: images.get(folder, []) for folder in dict.fromkeys(map(self._folder_of, rows))}
+        split = "test" if request.only == "test" else request.split
+        is_whole = rows is not None or request.is_whole_data_set
+        found = class_folders.classes(listing.root, images, request.class_level, split, is_whole=is_whole)
         listing.notices += [notice for notice in found.notices if notice not in listing.notices]
-        if rows is not None:
-            return Labels(
-                {row: label for row, folder in folder_of.items() if (label := found.labels[folder])}, [], False
-            )
-        labels: dict[int, str] = {}
-        start = 0
-        for folder, names in tree.items():
-            if label := found.labels[folder]:
-                labels |= dict.fromkeys(range(start, start + len(names)), label)
-            start += len(names)
-        return Labels(labels, [], False)
+        labels: list[str | None] = []
+        if rows is None:
+            for folder, names in images.items():
+                labels += [found.labels[folder]] * len(names)
+        else:
+            labels = [None] * len(listing.names)
+            for row in rows:
+                labels[row] = found.labels[self._folder_of(row)]
+        return Labels(labels, [], is_from_a_table=False)
 
-    def _splits_from_folders(self, labels: Labels) -> dict[int, SplitName]:
-        folders = set(map(self._folder_of, labels.of_images)) if labels.is_from_file else self._listing.tree
-        if not (by_folder := class_folders.splits(folders)):
-            return {}
-        return {row: split for row in labels.of_images if (split := by_folder.get(self._folder_of(row)))}
+    def _with_class_names(self, labels: Labels) -> Labels:
+        """Turns labels that are numbers into names, by a class list or by the layout's pattern for file names."""
+        pattern = self._request.conventions.class_name_pattern
+        if not pattern or self._request.columns.label_column:
+            return self._tables.with_class_names(labels)
+        pairs = zip(labels.of_images, self._listing.names, strict=True)
+        names_by_id = {label: match[1] for label, name in pairs if label and (match := re.search(pattern, name))}
+        return Labels([label and names_by_id.get(label) for label in labels.of_images], in_order_of_ids(names_by_id))
 
-    def _take(self, labels: Labels, splits: dict[int, SplitName], files: list[str]) -> None:
-        listing, asked, rows = self._listing, self._asked, range(len(self._listing.names))
-        listing.labels, listing.classes = list(map(labels.of_images.get, rows)), labels.classes
-        listing.tables = list(dict.fromkeys(files + self._tables.joined)) if files else []
-        if labels.is_from_file:
-            listing.numbers = "unsure"
-        if not splits and asked.is_whole and asked.level == "auto" and asked.columns.val_split != NO_SPLIT:
+    def _account_for_second_images(self) -> None:
+        listing, where = self._listing, self._where
+        if self._request.keeps_every_image:
+            return
+        keep = f"--exclude {NONE} keeps them."
+        rows = [row for row in masks.named_as_masks(listing) if listing.labels[row]]
+        names = some(sorted(listing.names[row] for row in rows))
+        if rows and self._request.class_level == "top":  # with this flag, earlier runs have trained on them
+            listing.unexplained.append(f"{where} has masks: {names}. Leave them out with --exclude GLOB. {keep}")
+        elif rows:
+            listing.notices.append(f"Masks in {where} are left out: {names}. {keep}")
+            listing.masks = set(rows)
+            for row in rows:
+                listing.labels[row] = None
+        twins = masks.twins(listing)
+        if not twins:
+            return
+        problem = (
+            f"In {where}, {twins.pairs:,} images are named after another one, as {twins.example[1]} is after "
+            f"{twins.example[0]}. If they are masks or copies, leave them out with {twins.exclude}"
+        )
+        if twins.are_many:
+            listing.unexplained.insert(0, f"{problem}. If they are images like the others, {keep}")
+        elif twins.pairs > 1:
+            listing.notices.append(problem)
+
+    def _take_splits(self, labels: Labels) -> None:
+        listing, request, splits = self._listing, self._request, self._splits.of_images
+        may_be_in_folders = request.is_whole_data_set and request.class_level == "auto" and not listing.archives
+        if not splits and may_be_in_folders and request.columns.val_split != NONE:
             splits = self._splits_from_folders(labels)
         if splits:
             listing.labels = [label if row in splits else None for row, label in enumerate(listing.labels)]
         if set(splits.values()) - {"train"}:
-            listing.splits = [splits.get(row, "train") for row in rows]
+            listing.splits = [splits.get(row, "train") for row in range(len(listing.names))]
 
-    def _remark_on(self, file: LabelFile) -> None:
-        asked, notices = self._asked, self._listing.notices
-        if (fold := file.columns.fold_column) and not (self._listing.splits or asked.only or asked.columns.val_split):
-            notices.append(
-                f"The {fold} column of {file.path} is not used. To validate on one, add --val-split {fold}=0"
+    def _splits_from_folders(self, labels: Labels) -> dict[int, SplitName]:
+        rows = (row for row, label in enumerate(labels.of_images) if label)
+        folders = set(map(self._folder_of, rows)) if labels.is_from_a_table else self._listing.by_folder
+        by_folder = class_folders.splits(folders)
+        if not by_folder:
+            return {}
+        found = ((row, by_folder.get(self._folder_of(row))) for row, label in enumerate(labels.of_images) if label)
+        return {row: split for row, split in found if split}
+
+    def _take_groups(self) -> list[LabelFile]:
+        """Collects the group columns of all tables and sidecars. Returns the tables that have any."""
+        listing, used = self._listing, []
+        has_own_groups = bool(listing.archives) and not self._request.label_file
+        of_sidecars = self._sidecars.groups()
+        groups = {title(key): values for key, values in of_sidecars.items()}
+        names = {title(key): key for key in of_sidecars}
+        for file in [] if has_own_groups else [*self._opened, *self._tables.with_groups(self._opened)]:
+            label_columns = self._label_columns(file)
+            for column in file.columns.groups:
+                if column not in label_columns:
+                    name = file.table.column_name(column)
+                    names.setdefault(title(name), name)
+                    groups.setdefault(title(name), {}).update(file.pairs(file.table.column(column)))
+                    used.append(file)
+        for key, values in groups.items():
+            listing.groups[names[key]] = list(map(values.get, range(len(listing.names))))
+        return used
+
+    def _label_columns(self, file: LabelFile) -> list[int]:
+        gives_labels = file in self._label_files and not self._request.label_pattern
+        return file.row_labels.columns if gives_labels and file.row_labels else []
+
+    def _account_for_columns(self, file: LabelFile) -> None:
+        listing, request, columns, table = self._listing, self._request, file.columns, file.table
+        if columns.fold is not None and not (listing.splits or request.only or request.columns.val_split):
+            fold, first = table.heading(columns.fold), min(filter(None, table.counts(columns.fold)))
+            flag = f"--val-split {shlex.quote(f'{fold}={first}')}"
+            listing.notices.append(f"The {fold} column of {file.file} is not used. To validate on one, add {flag}")
+        if request.label_pattern:
+            return
+        if rivals := columns.rival_labels():
+            names = [table.heading(column) for column in (columns.titled_labels()[0], *rivals)]
+            listing.unexplained.append(
+                f"The columns {some(names, 9)} of {file.file} could each be the label. "
+                f"Choose one, as in --label-column {shlex.quote(names[0])}"
             )
-        one_hot = file.columns.one_hot() if asked.columns.multi_label and file.columns.titled_label() is None else []
-        if one_hot and (rest := [file.columns.heading(c) for c in file.columns.others if c not in one_hot]):
-            notices.append(f"These columns of {file.path} are no classes, since they are not 0 or 1: {some(rest, 9)}.")
-        if (titles := file.columns.rival_labels()) and asked.split == "train":
-            notices.append(
-                f"The labels are the column {titles[0]} of {file.path}, and not {some(titles[1:])}. "
-                "--label-column names another."
+        if not (request.columns.multi_label and columns.titled_label() is None and columns.one_hot()):
+            return
+        if unsure := [table.heading(column) for column in columns.unsure_findings()]:
+            listing.unexplained.append(
+                f"In {file.file}, {some(unsure)} have -1 beside 0 or empty cells, which may mean that a finding is "
+                "unsure. Replace each -1 with 0 or 1, or remove those rows."
             )
-
-
-def _merged(parts: list[Labels]) -> Labels:
-    merged = {row: label for part in parts for row, label in part.of_images.items()}
-    return Labels(merged, list(dict.fromkeys(name for part in parts for name in part.classes)))
-
-
-def assign(listing: Listing, asked: Request, near: list[str], where: str) -> None:
-    """Leaves the listing with the images that have a label, and a notice of the others."""
-    _Assigner(listing, asked, near, where).run()
-    if found := set() if listing.tables or asked.level == "top" else masks.inside_classes(listing.root, listing.tree):
-        listing.notices.append(f"Masks in {where} are left out: {some(sorted(found))}. --class-folders top keeps them.")
-        listing.keep([row for row, name in enumerate(listing.names) if name not in found])
-    if None not in listing.labels:
-        return
-    unlabelled = [name for name, label in zip(listing.names, listing.labels, strict=True) if label is None]
-    if listing.columns and not listing.tables:
-        if len(unlabelled) == len(listing.names):
-            raise NoLabels(f"{where} has no labels. If a column holds them, name it with --label-column.")
-        listing.notices.append(f"{len(unlabelled):,} images in {where} have no label, and are left out.")
-        return listing.keep([row for row, label in enumerate(listing.labels) if label is not None])
-    is_listed = bool(listing.tables) and len(unlabelled) < len(listing.names)
-    if not is_listed and (listing.archives or 2 * len(unlabelled) >= len(listing.names)):
-        own = "a .cls file beside each image" if listing.archives else "a folder for each class"
-        raise NoLabels(
-            f"{where} has images without labels ({some(unlabelled, 2)}). Make {own}, or give "
-            f"--{'train' if asked.split == 'train' else 'val'}-labels FILE with a name and a label on each line. "
-            f"For ImageNet, put {imagenet.NAME}.tar.gz beside the data."
-        )
-    reason = "they are in no class folder"
-    if listing.tables:
-        unlabelled = [name for name in unlabelled if not any(map(is_annotations, name.split("/")[:-1]))]
-        reason = f"{some(list(map(os.path.basename, listing.tables)))} does not list them with a label and this split"
-    if unlabelled and not asked.shares_folder:
-        listing.notices.append(f"Some images in {where} are left out, because {reason}: {some(unlabelled)}.")
-    listing.keep([row for row, label in enumerate(listing.labels) if label is not None])
+        if rest := [table.heading(column) for column in columns.label_candidates() if column not in columns.one_hot()]:
+            listing.notices.append(
+                f"These columns of {file.file} are no classes, since they are not 0 or 1: {some(rest, 9)}."
+            )

@@ -1,22 +1,18 @@
-"""The interface of a data source: `recognise(candidate)` returns a `Layout`, a folder to look into instead, or None."""
+"""The interface of a layout: `recognise(candidate)` looks at a folder or file, and says how to open its splits."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from hvdtrain.data.discovery.class_folders import Level
+from hvdtrain.data.discovery.request import ClassLevel, Conventions
+from hvdtrain.data.formats import archives
 from hvdtrain.data.formats.listing import is_image
 from hvdtrain.data.formats.source import Source
-from hvdtrain.data.split import Storage
-from hvdtrain.errors import InputError
-from hvdtrain.storage import remote_tree
-from hvdtrain.system.text import is_visible
-
-_OF_IMAGES = ("data", "train_dir", "val_dir", "test_dir")
-_OF_TABLES = ("train_labels", "val_labels", "classes")
+from hvdtrain.data.formats.vocabulary import NONE
+from hvdtrain.data.split import StoredAs
+from hvdtrain.storage.access import Storage
+from hvdtrain.storage.tree import Tree
 
 
 class DataSettings(NamedTuple):
@@ -27,8 +23,11 @@ class DataSettings(NamedTuple):
     train_labels: str | None
     val_labels: str | None
     classes: str | None
-    class_folders: Level
+    class_folders: ClassLevel
     label_column: str | None
+    label_pattern: str | None
+    group_column: str | None
+    exclude: tuple[str, ...]
     val_split: str | None
     hold_out: float
     skip_unreadable: bool
@@ -36,65 +35,80 @@ class DataSettings(NamedTuple):
     multi_label: bool
 
     @property
+    def excluded_globs(self) -> tuple[str, ...]:
+        return tuple(glob for glob in self.exclude if glob != NONE)
+
+    @property
     def is_demo(self) -> bool:
         return not (self.data or self.train_dir or self.val_dir)
 
-    def with_paths(self) -> "DataSettings":
-        """In place of addresses and patterns."""
-        paths: dict[str, Any] = {}
-        for names, path_for in ((_OF_IMAGES, remote_tree.folder_for), (_OF_TABLES, remote_tree.file_for)):
-            texts = {name: text for name in names if (text := getattr(self, name))}
-            paths |= {name: path_for(text, f"--{name.replace('_', '-')}") for name, text in texts.items()}
-        return self._replace(**paths)
+
+class Pixels(NamedTuple):
+    """What a layout knows about the form in which its images are stored."""
+
+    stored_as: StoredAs = "files"
+    array_side: int | None = None  # the short side of images that are arrays in memory, and not files
+    may_be_flipped: bool = False  # its small images are known to be photos, unlike digits
+    packed_side: int | None = None  # to which a pack's training images were resized
+    keeps_originals: bool = False  # a pack's validation and test images are the original files
+    pixel_range: tuple[float, ...] | None = None  # with which a pack was made
 
 
 @dataclass(frozen=True)
 class Layout:
-    """How to open each split. Nothing is indexed until then."""
+    """A function for each split that opens its images. Nothing is indexed until one is called."""
 
-    description: str
+    description: str  # for the header
     train: Callable[[], Source] | None = None
     val: Callable[[], Source] | None = None
     test: Callable[[], Source] | None = None
-    classes: list[str] | None = None  # where the data fixes their order
-    small_side: int | None = None  # of small images that are arrays in memory, and not files
-    mirrors: bool = False  # its small images are known to be photos, which may be flipped as digits must not
-    packed_side: int | None = None
-    keeps_originals: bool = False  # a pack's validation and test images are the original files
-    pixel_range: tuple[float, ...] | None = None  # with which it was packed
-    stored_as: Storage = "files"
-    may_lack_val: bool = False  # `val` is a test set, which may have no labels
-    is_called_validation: bool = False  # all of it, though it is opened as `train`
+    classes: list[str] | None = None  # in order, if the data fixes that
+    pixels: Pixels = Pixels()  # noqa: RUF009 (a tuple)
+    val_is_a_test_set: bool = False  # it stands in for a missing validation split, and may have no labels
+    is_named_as_validation: bool = False  # the only folder is, though it is opened as `train`
     notices: Sequence[str] = ()
-    brings: dict[str, Any] = field(default_factory=dict)  # settings that suit this data
-
-
-class Contents(NamedTuple):
-    folders: list[str]
-    files: list[str]  # that are not images
-    has_images: bool
+    settings: dict[str, Any] = field(default_factory=dict)  # defaults that suit this data
 
 
 @dataclass
 class Candidate:
-    """What --data says, or a folder inside that."""
+    """What --data names, or a folder inside that, for the layouts to look at."""
 
-    text: str
+    tree: Tree
     settings: DataSettings
-    above: tuple[Path, ...] = ()  # the folders on the way here from --data, the nearest first
-
-    @property
-    def path(self) -> Path:
-        return Path(self.text).absolute()
+    storage: Storage
+    above: tuple[Tree, ...] = ()  # the folders on the way here from --data, the nearest first
+    conventions: Conventions = field(default_factory=Conventions)
 
     @cached_property
-    def contents(self) -> Contents:
-        """Of the top folder alone."""
-        try:
-            with os.scandir(self.path) as entries:
-                visible = [(entry.name, entry.is_dir()) for entry in entries if is_visible(entry.name)]
-        except OSError as error:
-            raise InputError(f"{self.path} cannot be listed: {error.strerror}. Check its permissions.") from None
-        files = [name for name, is_folder in visible if not is_folder]
-        others = sorted(name for name in files if not is_image(name))
-        return Contents(sorted(name for name, is_folder in visible if is_folder), others, len(others) < len(files))
+    def _entries(self) -> tuple[list[str], list[str], bool]:
+        if not self.tree.is_folder():
+            return [], [], False
+        contents = self.tree.list()
+        others = sorted(name for name in contents.files if not is_image(name))
+        return sorted(contents.folders), others, len(others) < len(contents.files)
+
+    @property
+    def folders(self) -> list[str]:
+        """The names of the folders directly inside, sorted. If the candidate is a file, there are none."""
+        return self._entries[0]
+
+    @property
+    def files(self) -> list[str]:
+        """The names of the files directly inside that are not images, sorted."""
+        return self._entries[1]
+
+    @property
+    def has_images(self) -> bool:
+        """Whether images lie directly inside."""
+        return self._entries[2]
+
+    @property
+    def archives(self) -> list[str]:
+        """The names of the tar files directly inside, or else those of the Parquet files."""
+        return archives.among(name for name in self.files if not self.conventions.ignores(name))
+
+
+# A layout's `recognise` returns how to open the data; or a folder in which to look instead; or what the general
+# layouts must know to read the data; or None, if the data is not its own.
+Recognised = Layout | Tree | Conventions | None

@@ -1,192 +1,193 @@
-"""The tables around one folder of images: which of them name its images, and which give splits or labels."""
+"""Opens the tables around one folder of images, and joins them by ids and with a class list."""
 
-import os
-import shlex
+import contextlib
+import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
 
 from hvdtrain.data.discovery import table_files
 from hvdtrain.data.discovery.request import Request
-from hvdtrain.data.formats.listing import Listing, SplitName, is_number
-from hvdtrain.data.tables import class_file, reader
-from hvdtrain.data.tables.columns import NO_SPLIT
-from hvdtrain.data.tables.image_names import Names
-from hvdtrain.data.tables.label_file import LabelFile, Labels, UnclearLabels, Wanted
+from hvdtrain.data.formats import image_files
+from hvdtrain.data.formats.listing import Listing, SplitName
+from hvdtrain.data.formats.vocabulary import NONE
+from hvdtrain.data.tables import class_file, label_table
+from hvdtrain.data.tables.image_names import ImageNames
+from hvdtrain.data.tables.label_file import LabelFile, Labels, Scope
 from hvdtrain.errors import InputError
-from hvdtrain.system.text import some
+from hvdtrain.storage.tree import Tree
+from hvdtrain.system.text import is_number
 
-_PROBES = 20
-FEWEST_FOR_A_PATTERN = 5  # rows, before labels that are all alike or all different mean something
-
-
-class Splits(NamedTuple):
-    of_images: dict[int, SplitName]
-    files: list[LabelFile]
+_PROBED_IMAGES = 20
+_HEADER_BYTES = 1 << 14
 
 
 class NearbyTables:
-    def __init__(self, listing: Listing, asked: Request, near: list[str], where: str) -> None:
-        """`near` has the tables beside the label file that was named, or else those above the folder."""
-        self._listing, self._asked, self._near, self._where = listing, asked, near, where
-        self.joined: list[str] = []  # the files that have given ids or class names
+    """`near` holds the tables beside the label file that the user has named, or else those above the folder."""
+
+    def __init__(self, listing: Listing, request: Request, near: list[Tree], where: str) -> None:
+        self._listing, self._request, self._near, self._where = listing, request, near, where
+        self.joined: list[Tree] = []  # the files that have given ids or class names
+        self.unreadable: list[InputError] = []  # the faults of files that nobody had named
         self.has_split_column = False
 
     @cached_property
-    def _names(self) -> Names:
-        return Names(self._listing.names)
+    def _images(self) -> ImageNames:
+        return ImageNames(self._listing.names)
 
     @cached_property
-    def paths(self) -> list[str]:
-        if self._asked.file:
-            return [path for path in self._near if path != self._asked.file]
-        return list(dict.fromkeys(table_files.tables([self._listing.root]) + self._near))
+    def _images_with_excluded(self) -> ImageNames:
+        root = self._listing.root
+        return ImageNames(image_files.scan(root.excluding(())).names)
 
-    def open(self, path: str, *, is_shared: bool = False) -> LabelFile | None:
-        asked = self._asked
-        self._listing.watch(path)
-        if not (table := reader.read(path, f"--{asked.split}-labels", self._names)):
+    def _is_excluded(self, name: str) -> bool:
+        root = self._listing.root
+        if not root.exclude:
+            return False
+        return root.excludes_anywhere(name) or (not self._listing.archives and self._images_with_excluded.knows(name))
+
+    @cached_property
+    def files(self) -> list[Tree]:
+        request, listing = self._request, self._listing
+        if request.label_file:
+            return [file for file in self._near if file.path != request.label_file.path]
+        sidecars = listing.sidecars.get("", {}).values()
+        inside = table_files.around([listing.root], request.conventions)
+        inside = [file for file in inside if file.name not in sidecars or table_files.says_labels(file.name)]
+        return list(dict.fromkeys(inside + self._near))
+
+    def open(self, file: Tree, *, is_shared: bool = False) -> LabelFile | None:
+        """Returns None for a file that names none of the images. A shared one may name other folders' images too."""
+        request = self._request
+        self._listing.watched.add(file)
+        titles = request.conventions.titles.get(file.name, ())
+        table = label_table.read(file, f"{request.flag_prefix}-labels", self._images, titles)
+        if not table:
             return None
-        only: Wanted = asked.only or (("train", "val") if asked.has_test_folder else None)
-        file = LabelFile(table, self._names, self._where, asked.columns, only, is_shared=is_shared)
-        self.has_split_column |= file.columns.has_splits
-        return file
+        splits: tuple[SplitName, ...] = ("train", "val") if request.has_test_folder else ()
+        scope = Scope(self._where, (request.only,) if request.only else splits, is_shared, self._is_excluded)
+        opened = LabelFile(table, self._images, request.columns, scope)
+        self.has_split_column |= opened.columns.split is not None
+        return opened
 
     def join_ids(self) -> None:
-        """Other tables may then call the images by their ids, as CUB-200's do."""
-        for path in filter(table_files.says_ids, self.paths):
-            file = self.open(path, is_shared=True)
-            if file and not self._may_mean_training_images(file) and (ids := file.ids()):
-                self._names.ids = ids
-                self.joined.append(path)
+        """Reads images.txt or the like, after which the other tables may call the images by the ids in that."""
+        for file in self.files:
+            if not table_files.says_ids(file.name):
+                continue
+            opened = self.open(file, is_shared=True)
+            ids = opened.ids() if opened and not self._may_mean_training_images(opened) else {}
+            if ids:
+                self._images.ids = ids
+                self.joined.append(file)
                 return
 
-    def found(self, paths: list[str], *, has_classes: bool) -> list[LabelFile]:
-        """Those that are about this folder. For one split's, that is the nearest kind that names any of its images."""
-        only, root = self._asked.only, self._listing.root
-        if not only:
-            own = [path for path in paths if not (self._asked.has_test_folder and table_files.split_of(path) == "test")]
-            return list(self._opened(own, has_classes))
-        inside = [
-            path for path in paths if os.path.dirname(path) == root and table_files.split_of(path) in (None, only)
-        ]
-        choices = inside, *([path for path in paths if table_files.split_of(path) == split] for split in (only, None))
-        return next(filter(None, (list(self._opened(choice, has_classes)) for choice in choices)), [])
+    def about_this_folder(self, files: list[Tree], *, has_labels: bool) -> list[LabelFile]:
+        """Opens those of the files that name this folder's images. `has_labels` says that the images have some."""
+        request = self._request
+        split_of = {file: table_files.split_of(file.name) for file in files}
+        if not request.only:
+            own = [file for file in files if not (request.has_test_folder and split_of[file] == "test")]
+            return list(self._opened(own, has_labels))
+        # For one split's folder, the tables inside it go before those with its name, and those before the rest.
+        inside = [x for x in files if x.parent == self._listing.root and split_of[x] in (None, request.only)]
+        named = [file for file in files if split_of[file] == request.only]
+        for choice in (inside, named):
+            if opened := list(self._opened(choice, has_labels)):
+                return opened
+        return list(self._opened([file for file in files if not split_of[file]], has_labels))
 
-    def _opened(self, paths: list[str], has_classes: bool) -> Iterator[LabelFile]:
-        """A file that nobody has asked for may be anything."""
-        for path in paths:
-            is_outside = not path.startswith(os.path.join(self._listing.root, ""))
-            is_for_all = not self._asked.is_whole and is_outside and not table_files.split_of(path)
+    def with_groups(self, opened: list[LabelFile]) -> list[LabelFile]:
+        """Returns the further tables, such as patients.csv, whose first lines have the title of a group column."""
+        flags = self._request.columns
+        if (flags.group_column or "").lower() == NONE:
+            return []
+        done = {file.file.path for file in opened}
+        found: list[LabelFile] = []
+        for file in self.files:
+            is_new = file.path not in done and table_files.is_worth_reading(file.name, labels_are_needed=False)
+            is_ours = not self._request.only or table_files.split_of(file.name) in (None, self._request.only)
+            if is_new and is_ours and any(map(flags.fields.is_group, _first_cells(file))):
+                found += self._opened([file], has_labels=True)
+        return found
+
+    def _opened(self, files: list[Tree], has_labels: bool) -> Iterator[LabelFile]:
+        listing, request = self._listing, self._request
+        for file in files:
+            names_a_split = bool(table_files.split_of(file.name))
+            is_for_all_splits = not (request.is_whole_data_set or listing.root.contains(file) or names_a_split)
             try:
-                file = self.open(path, is_shared=is_for_all)
+                opened = self.open(file, is_shared=is_for_all_splits)
             except InputError as error:
-                is_needed = not has_classes and (table_files.says_labels(path) or table_files.split_of(path))
-                if is_needed or self._asked.columns.val_split:
-                    raise
-                self._listing.notices.append(f"{path} is not used: {error}")
+                self._note_unreadable(file, error, has_labels)
                 continue
-            # A short column of 0, 1, 2 is a class list's or a log's, though there are images of those names.
-            is_chance = file and has_classes and not self._names.ids and file.is_numbered(len(self._listing.names))
-            if file and not is_chance and not (is_for_all and self._may_mean_training_images(file)):
-                yield file
+            if not opened or (is_for_all_splits and self._may_mean_training_images(opened)):
+                continue
+            # A short column of 0, 1, 2 belongs to a class list or a log, though there are images of those names.
+            is_short = 2 * len(opened.table.rows) < len(listing.names)
+            if not (has_labels and is_short and not self._images.ids and opened.counts_its_rows()):
+                yield opened
 
-    def _may_mean_training_images(self, file: LabelFile) -> bool:
-        """labels.csv may label train/1.jpg, and say nothing of test/1.jpg."""
-        if not (folder := self._asked.training_folder) or self._names.ids or file.tells_splits_apart:
+    def _note_unreadable(self, file: Tree, error: InputError, has_labels: bool) -> None:
+        name = file.name
+        gives_splits = table_files.says_splits(name) or table_files.says_only_a_split(name)
+        gives_labels = table_files.says_labels(name) or table_files.says_description(name) or table_files.split_of(name)
+        if self._request.columns.val_split not in (None, NONE) or (gives_labels and not has_labels):
+            raise error
+        self.unreadable.append(error)
+        if gives_splits and self._request.columns.val_split != NONE:
+            self._listing.unexplained.append(f"{error} Or do without the splits: --val-split {NONE}")
+        else:
+            self._listing.notices.append(f"{file} is not used: {error}")
+
+    def _may_mean_training_images(self, opened: LabelFile) -> bool:
+        """labels.csv may label train/1.jpg and say nothing of test/1.jpg, although both are called 1.jpg."""
+        folder = self._request.training_folder
+        if not folder or self._images.ids or opened.tells_splits_apart:
             return False
-        names = (self._listing.names[row] for row in file.images()[:_PROBES])
-        return any(os.path.exists(os.path.join(folder, name)) for name in names)
+        return any((folder / self._listing.names[image]).is_file() for image in opened.known_images()[:_PROBED_IMAGES])
 
-    def the_one(self, files: list[LabelFile], split: SplitName | None = None) -> LabelFile | None:
-        if len(files) > 1:
-            flag = f"--{split or self._asked.split}-labels"
-            raise InputError(
-                f"Several files list the images in {self._where}: {some([file.path for file in files])}. "
-                f"Choose one, as in {flag} {shlex.quote(files[0].path)}" + " --val-labels FILE" * (split == "train")
-            )
-        return files[0] if files else None
-
-    def splits(self, files: list[LabelFile]) -> Splits:
-        """From a list for each split, or from a split column."""
-        if self._asked.only or self._asked.columns.val_split == NO_SPLIT:
-            return Splits({}, [])
-        lists = self._lists(files)
-        if len(lists) > 1:
-            return Splits(self._by_lists(lists), list(lists.values()))
-        if parting := self.the_one([file for file in files if file.columns.has_splits]):
-            return Splits(parting.splits(), [parting])
-        for split, file in lists.items():  # val.txt alone: the rest is for training
-            if (
-                split != "train"
-                and table_files.says_only_a_split(file.path)
-                and len(file.images()) < len(self._listing.names)
-            ):
-                rest = dict.fromkeys(range(len(self._listing.names)), "train")
-                return Splits(rest | dict.fromkeys(file.images(), split), [file])  # type: ignore[arg-type]
-        return Splits({}, [])
-
-    def _lists(self, files: list[LabelFile]) -> dict[SplitName, LabelFile]:
-        """trainval.txt is for training only where there is no train.txt."""
-        lists, roles = {}, {file: table_files.split_of(file.path) for file in files}
-        for split in dict.fromkeys(filter(None, roles.values())) if set(roles.values()) - {None, "train"} else ():
-            own = [file for file, role in roles.items() if role == split]
-            plain = [file for file in own if "trainval" not in os.path.basename(file.path).lower().replace("_", "")]
-            if file := self.the_one(plain or own, "train" if split == "train" else "val"):
-                lists[split] = file
-        return lists if "train" in lists or len(lists) == 1 else {}
-
-    def _by_lists(self, lists: dict[SplitName, LabelFile]) -> dict[int, SplitName]:
-        splits: dict[int, SplitName] = {}
-        for split, file in lists.items():
-            own = file.splits()  # train.csv may have a split column of its own
-            for image in file.images():
-                if splits.setdefault(image, own.get(image, split)) != own.get(image, split):
-                    raise InputError(
-                        f"{self._listing.names[image]} is in both {lists.get(splits[image], file).path} and "
-                        f"{file.path}. Keep it in one, or name the lists with --train-labels and --val-labels."
-                    )
-        return splits
-
-    def labels_of(self, file: LabelFile) -> Labels | None:
-        """Of a table that was found, and not named: None where what it has are plainly no labels."""
-        if file.path in self.joined and not file.columns.is_titled:
-            return None
-        is_test = "test" in (self._asked.only, table_files.split_of(file.path))
-        if is_test and not (file.columns.is_titled or self._is_like_the_training_table(file)):
-            return None
-        try:
-            labels = file.labels()
-        except UnclearLabels:
-            if is_test:
-                return None
-            raise
-        if labels and len(labels.of_images) >= FEWEST_FOR_A_PATTERN:
-            kinds = len(set(labels.of_images.values()))
-            are_captions = kinds == len(labels.of_images) and not (
-                file.columns.is_titled or table_files.split_of(file.path)
-            )
-            return None if are_captions or (is_test and kinds == 1) else labels  # or a competition's placeholders
-        return labels
-
-    def _is_like_the_training_table(self, file: LabelFile) -> bool:
-        """A test set's table often has every column but the label."""
-        of_training = [path for path in self.paths if table_files.split_of(path) == "train"]
-        return not (file.header and of_training) or any(reader.has_header(path, file.header) for path in of_training)
+    def has_the_training_header(self, opened: LabelFile) -> bool:
+        """Returns False if a table has other columns than the training table, as a test table without labels has."""
+        of_training = [file for file in self.files if table_files.split_of(file.name) == "train"]
+        if not (opened.table.header and of_training) or opened.table.separator is None:
+            return True
+        header = [heading.lower() for heading in opened.table.header if heading]
+        return any(header == [cell.lower() for cell in line] for file in of_training for line in _first_lines(file))
 
     def with_class_names(self, labels: Labels) -> Labels:
-        """Numbers become names, where a class list beside them says which is which."""
-        used = set(labels.of_images.values())
-        for path in filter(table_files.says_classes, self.paths if all(map(is_number, used)) else ()):
-            self._listing.watch(path)
-            try:
-                listed = class_file.read(path, sorted(used))
-            except InputError:
-                continue
-            places = [list(map(str, range(len(listed.names))))] * ("0" in used)
-            ids = [column for column in listed.aliases if all(map(is_number, column))] or places
-            if ids and used <= set(ids[0]) and len(set(listed.names)) == len(listed.names):
-                self.joined.append(path)
-                name_of = self._listing.names_by_id = dict(zip(ids[0], listed.names, strict=True))
-                return Labels({row: name_of[label] for row, label in labels.of_images.items()}, listed.names)
+        """Turns labels that are numbers into names, if a class list beside them says which is which."""
+        used = {label for label in labels.of_images if label}
+        if not all(map(is_number, used)):
+            return labels
+        for file in self.files:
+            if table_files.says_classes(file.name) and (names_by_id := self._names_by_id(file, used)):
+                self.joined.append(file)
+                self._listing.names_by_id = names_by_id
+                return Labels([label and names_by_id[label] for label in labels.of_images], [*names_by_id.values()])
         return labels
+
+    def _names_by_id(self, file: Tree, used: set[str]) -> dict[str, str] | None:
+        self._listing.watched.add(file)
+        try:
+            listed = class_file.read(file, sorted(used))
+        except InputError:
+            return None
+        ids = next((alias for alias in listed.aliases if all(map(is_number, alias))), None)
+        if ids is None and "0" in used:  # without a 0, the labels may count from 1
+            ids = list(map(str, range(len(listed.names))))
+        if ids and used <= set(ids) and len(set(listed.names)) == len(listed.names):
+            return dict(zip(ids, listed.names, strict=True))
+        return None
+
+
+def _first_lines(file: Tree) -> list[list[str]]:
+    """Returns the words or cells in each of a file's first lines, without reading all of it."""
+    with contextlib.suppress(OSError), file.open() as content:
+        lines = content.read(_HEADER_BYTES).replace(b"\0", b"").decode(errors="ignore").splitlines()[:10]
+        cut = (re.split(r'[\t,;|:"{}\ufeff]' if re.search("[\t,;|]", line) else " ", line) for line in lines)
+        return [[cell.strip() for cell in cells if cell.strip()] for cells in cut]
+    return []
+
+
+def _first_cells(file: Tree) -> list[str]:
+    return [cell for line in _first_lines(file) for cell in line]

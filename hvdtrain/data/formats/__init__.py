@@ -1,1 +1,1 @@
-"""Lists the images in folders and tar files, once, into an index."""
+"""The ways in which images are stored. Each format has a scan that lists its images, and a `Source` that reads them."""

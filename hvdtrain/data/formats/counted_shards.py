@@ -6,50 +6,66 @@ import functools
 import hashlib
 import itertools
 import json
-import os
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.decoding.decode import Decoding, Picture, is_turned, open_picture
-from hvdtrain.data.formats import tars
-from hvdtrain.data.formats.listing import extension, is_number
+from hvdtrain.data.decoding.decode import Decoding, is_turned
+from hvdtrain.data.formats import shard_index, tars
+from hvdtrain.data.formats.index_cache import code_version
+from hvdtrain.data.formats.indexed import decoded
 from hvdtrain.data.formats.read_ahead import read_ahead
+from hvdtrain.data.formats.sample_labels import Fields
+from hvdtrain.data.formats.shard_index import ShardScan
 from hvdtrain.data.formats.source import Reader, Shards, Source
 from hvdtrain.errors import InputError
-from hvdtrain.storage import remote_tree
-from hvdtrain.storage.cache import Piece, key_of
+from hvdtrain.storage.cache import Cache, Piece, key_of
 from hvdtrain.storage.patterns import COUNT_FILES
+from hvdtrain.storage.remote_tree import RemoteTree
+from hvdtrain.storage.tree import Tree
 from hvdtrain.system import files, limits
+from hvdtrain.system.text import extension, is_number
 
 
-class Counts(NamedTuple):
-    file: str
-    of_shards: dict[str, int]  # by path
+class ShardLengths(NamedTuple):
+    file: Tree  # that gives them
+    of_shards: dict[str, int]  # in images, by the shard's path from that file's folder
 
 
-def counts(folder: str, shards: Sequence[str]) -> Counts | None:
-    """From timm's _info.json or OpenCLIP's sizes.json, in the folder or the one above, if it has all the shards."""
-    for place, name in itertools.product((folder, os.path.dirname(folder)), COUNT_FILES):
-        if not (remote_tree.holding(place) and os.path.isfile(path := os.path.join(place, name))):
+def stated_lengths(folder: Tree) -> Iterator[ShardLengths]:
+    """Yields what timm's _info.json or OpenCLIP's sizes.json says, in the folder or in the one above."""
+    for file in (place / name for place in (folder, folder.parent) for name in COUNT_FILES):
+        if not file.is_file():
             continue
-        text = files.read_text(remote_tree.local(path, limits.CLASS_FILE_BYTES), "The file", limits.CLASS_FILE_BYTES)
-        with contextlib.suppress(json.JSONDecodeError, KeyError, TypeError, AttributeError, RecursionError):
-            found = json.loads(text)
-            if "splits" in found:
-                splits = found["splits"].values()
-                found = {
-                    name: n for one in splits for name, n in zip(one["filenames"], one["shard_lengths"], strict=False)
-                }
-            paths = [os.path.join(folder, shard) for shard in shards]
-            of_shards = {shard: found[os.path.relpath(shard, place)] for shard in paths}
-            if all(type(count) is int and 0 <= count <= remote_tree.size(shard) for shard, count in of_shards.items()):
-                return Counts(remote_tree.shown(path), of_shards)
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            path = file.on_disk(limits.CLASS_FILE_BYTES)
+            stated = json.loads(files.read_text(path, "The file", limits.CLASS_FILE_BYTES))
+            if "splits" in stated:
+                pairs = (zip(x["filenames"], x["shard_lengths"], strict=False) for x in stated["splits"].values())
+                stated = dict(itertools.chain(*pairs))
+            yield ShardLengths(file, {name: length for name, length in stated.items() if type(length) is int})
+
+
+def lengths_of(folder: Tree, shards: Sequence[str]) -> ShardLengths | None:
+    """Returns the lengths of these shards, by their names, if a file beside them has plausible ones for all."""
+    for file, stated in stated_lengths(folder):
+        prefix = "" if file.parent == folder else f"{folder.name}/"
+        lengths = {name: stated.get(prefix + name, -1) for name in shards}
+        if all(0 <= length <= (folder / name).size() for name, length in lengths.items()):
+            return ShardLengths(file, lengths)
     return None
+
+
+def sample_scans(folder: Tree, shards: Sequence[str], fields: Fields) -> list[ShardScan]:
+    """Returns the tasks that list the two shards which are read before training, to see what the labels are like."""
+    return tars.scans([folder / shards[number] for number in _sampled(len(shards))], fields)
+
+
+def _sampled(shards: int) -> list[int]:
+    return sorted({0, shards // 2})
 
 
 class _Image(NamedTuple):
@@ -61,91 +77,96 @@ class _Image(NamedTuple):
 
 
 class CountedShards(Source):
-    """Its labels are the numbers below `classes`."""
+    """Shards whose labels are taken to be the numbers below `classes`. Each label is checked when it is read."""
 
     numbers = "positions"
+    root: RemoteTree
+    cache: Cache
 
-    def __init__(self, counted: Counts, classes: int, holder: remote_tree.Mirror) -> None:
-        paths = list(counted.of_shards)
-        self._files, self._counts_file = [holder.file(path) for path in paths], counted.file
-        self._starts = [0, *itertools.accumulate(counted.of_shards.values())]
-        self.label_names, self.cache = list(map(str, range(classes))), holder.cache
-        sampled = sorted({0, len(paths) // 2})
-        found = tars.surveyed([paths[shard] for shard in sampled])
-        self._sample = [
-            _Image(shard, *image)
-            for shard, (images, _) in zip(sampled, found, strict=True)
-            for image in self._checked(shard, images)
-        ]
+    def __init__(self, folder: RemoteTree, lengths: ShardLengths, classes: int, fields: Fields) -> None:
+        self.root, self.cache, self._fields = folder, folder.cache, fields
+        self.label_names = list(map(str, range(classes)))
+        self._names, self._lengths_file = list(lengths.of_shards), str(lengths.file)
+        self._files = [folder.remote_file(name) for name in self._names]
+        self._starts = [0, *itertools.accumulate(lengths.of_shards.values())]
+        self._sample: list[_Image] = []
+        self.has_groups = False
+        contents = shard_index.results(sample_scans(folder, self._names, fields))
+        for shard, (members, _) in zip(_sampled(len(self._names)), contents, strict=True):
+            self._sample += self._images_of(shard, members)
+            self.has_groups |= any(tars.Member(*member).groups for member in members)
 
     @property
-    def has_numbers(self) -> bool:
-        return all(
-            is_number(image.label or "") and int(image.label or 0) < len(self.label_names) for image in self._sample
-        )
+    def has_numbered_labels(self) -> bool:
+        """Whether the labels of the sampled shards are all numbers of classes."""
+        return all(self._is_a_class(image.label) for image in self._sample)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _checked(self, shard: int, images: list[Any]) -> list[Any]:
-        if len(images) != (expected := self._starts[shard + 1] - self._starts[shard]):
+    def _is_a_class(self, label: str | None) -> bool:
+        return label is not None and is_number(label) and int(label) < len(self.label_names)
+
+    def _images_of(self, shard: int, members: list[Any]) -> list[_Image]:
+        expected = self._starts[shard + 1] - self._starts[shard]
+        if len(members) != expected:
             raise InputError(
-                f"{self._files[shard].address} holds {len(images):,} images, but {self._counts_file} says "
+                f"{self._files[shard].address} holds {len(members):,} images, but {self._lengths_file} says "
                 f"{expected:,}. Correct that file, or delete it."
             )
-        return images
+        return [_Image(shard, name, label, offset, size) for name, label, offset, size, _ in members]
 
-    def _table(self, shard: int) -> Piece:
-        file = self._files[shard]
-
+    def _table_of_contents(self, shard: int) -> Piece:
         def make() -> list[bytes]:
-            images, _ = tars.read(file.address, partial(file.open, fills_cache=self.fills_cache))  # type: ignore[arg-type]
-            return [json.dumps(images).encode()]
+            members, _ = tars.contents(self.root / self._names[shard], self._fields, fills_cache=self.fills_cache)
+            return [json.dumps(members).encode()]
 
-        size = 64 * (self._starts[shard + 1] - self._starts[shard])
-        return Piece(key_of("members", file.store.root, *file.listed), size, make)
+        file, size = self._files[shard], 64 * (self._starts[shard + 1] - self._starts[shard])
+        return Piece(key_of("members", code_version(), self._fields, file.store.root, *file.listed), size, make)
 
     def _shard_of(self, row: int) -> int:
         return bisect.bisect(self._starts, row) - 1
 
     def _image(self, row: int) -> _Image:
         shard = self._shard_of(row)
-        return _Image(shard, *_members(self, shard)[row - self._starts[shard]])
+        return _images_in(self, shard)[row - self._starts[shard]]
 
     def _label(self, image: _Image) -> int:
-        if not (is_number(label := image.label or "") and int(label) < len(self.label_names)):
-            problem = (
-                f"the label {label}, but the classes run from 0 to {len(self.label_names) - 1}" if label else "no label"
-            )
-            raise InputError(
-                f"{self._files[image.shard].address}:{image.name} has {problem}. Correct it, or start a new run with "
-                "--num-classes N."
-            )
-        return int(label)
+        if image.label and self._is_a_class(image.label):
+            return int(image.label)
+        problem = "no label"
+        if image.label:
+            problem = f"the label {image.label}, but the classes run from 0 to {len(self.label_names) - 1}"
+        raise InputError(
+            f"{self._files[image.shard].address}:{image.name} has {problem}. Correct it, or start a new run with "
+            "--num-classes N."
+        )
 
-    def _bytes(self, image: _Image, *, is_alone: bool = False) -> bytes:
-        fills_cache = self.fills_cache and not is_alone
+    def _read(self, image: _Image, *, is_one_off: bool = False) -> bytes:
+        fills_cache = self.fills_cache and not is_one_off
         return self._files[image.shard].read(image.offset, image.offset + image.size, fills_cache=fills_cache)
 
     def readers(self, rows: Sequence[int], decoding: Decoding) -> Iterator[Reader]:
-        def opened(content: Future[bytes], label: int) -> tuple[Picture, int]:
-            return open_picture(content.result(), **decoding._asdict()), label
-
         images = [self._image(row) for row in rows]
-        for content, image in zip(read_ahead(self._bytes, images), images, strict=True):
-            yield partial(opened, content, self._label(image))
+        for content, image in zip(read_ahead(self._read, images), images, strict=True):
+            yield partial(decoded, content, self._label(image), decoding)
 
     def pieces(self, rows: Sequence[int]) -> Iterable[Piece]:
         for shard in dict.fromkeys(map(self._shard_of, rows)):
-            yield from self._files[shard].pieces(0, self._files[shard].listed.size * self.fills_cache)
-            yield self._table(shard)
+            if self.fills_cache:
+                yield from self._files[shard].pieces(0, self._files[shard].listed.size)
+            yield self._table_of_contents(shard)
 
     def shards(self) -> Shards:
         sizes, nbytes = np.diff(self._starts), np.array([file.listed.size for file in self._files])
         return Shards(sizes[sizes > 0], nbytes[sizes > 0])
 
     def name(self, row: int) -> str:
-        return f"{self._files[(image := self._image(row)).shard].address}:{image.name}"
+        image = self._image(row)
+        return f"{self._files[image.shard].address}:{image.name}"
+
+    def archive_names(self) -> list[str]:
+        return [file.address for file in self._files]
 
     def labels(self) -> NDArray[np.integer]:
         return np.array([self._label(self._image(row)) for row in range(len(self))])
@@ -157,15 +178,14 @@ class CountedShards(Source):
         return hashlib.sha256(json.dumps([self._starts, self.shards().nbytes.tolist(), self._sample]).encode()).digest()
 
     def is_turned(self, row: int) -> bool:
-        return is_turned(self._bytes(self._image(row)))
+        return is_turned(self._read(self._image(row)))
 
     def files(self, rows: Sequence[int], extensions: Sequence[str]) -> Iterator[bytes]:
         images = (image for image in self._sample if extension(image.name) in extensions)
-        return (content.result() for content in read_ahead(partial(self._bytes, is_alone=True), images))
+        return (content.result() for content in read_ahead(partial(self._read, is_one_off=True), images))
 
 
 @functools.lru_cache(256)
-def _members(source: CountedShards, shard: int) -> list[Any]:
-    assert source.cache
-    with source.cache.open(source._table(shard)) as table:
-        return source._checked(shard, json.loads(table.read()))
+def _images_in(source: CountedShards, shard: int) -> list[_Image]:
+    with source.cache.open(source._table_of_contents(shard)) as table:
+        return source._images_of(shard, json.loads(table.read()))

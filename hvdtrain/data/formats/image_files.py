@@ -1,53 +1,58 @@
-"""Finds the images below a folder, in an order that no file system or locale changes."""
+"""Finds the image files below a folder, in an order that no file system or locale changes."""
 
-import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from hvdtrain.data.formats.listing import EXTENSIONS, READERS, Listing, composed, extension, is_image
+from hvdtrain.data.formats.changes import READERS
+from hvdtrain.data.formats.listing import EXTENSIONS, Listing, is_image
 from hvdtrain.errors import InputError
-from hvdtrain.system import heartbeat
+from hvdtrain.storage.tree import Tree
 from hvdtrain.system.terminal import progress
-from hvdtrain.system.text import is_visible
-
-_DEEPEST_PEEK = 8
+from hvdtrain.system.text import composed, extension
 
 
 class _Folder(NamedTuple):
-    prefix: str
+    prefix: str  # its path from the root, with a slash at the end
     images: list[str]
     folders: list[str]
     others: Counter[str]
+    sidecars: dict[str, str]
 
 
-def scan(root: str) -> Listing:
-    """Every image, without a label."""
+def scan(root: Tree) -> Listing:
+    """Lists every image below the folder, without labels."""
     listing = Listing(root)
-    top, above = _read(listing, ""), (os.path.realpath(root),)
+    top, above = _read(listing, ""), (_real_path(root),)
     _add(listing, [top])
     with ThreadPoolExecutor(READERS, "index") as pool, progress(f"Indexing {root}", len(top.folders)) as show:
-        for done, walked in enumerate(pool.map(lambda name: _walk(listing, f"{name}/", above), top.folders), 1):
+        walks = pool.map(lambda name: _walk(listing, f"{name}/", above), top.folders)
+        for done, (name, walked) in enumerate(zip(top.folders, walks, strict=True), 1):
             _add(listing, walked)
             if not any(folder.images for folder in walked):
-                listing.empty_folders.append(top.folders[done - 1])
+                listing.empty_folders.append(name)
             show(done)
     listing.labels = [None] * len(listing.names)
     return listing
 
 
 def _add(listing: Listing, folders: list[_Folder]) -> None:
-    for prefix, images, _, others in folders:
-        listing.passed_over.update(others)
-        if images:
-            listing.tree[prefix] = images
-            listing.names += [prefix + name for name in images]
+    for folder in folders:
+        listing.passed_over += folder.others
+        if folder.sidecars:
+            listing.sidecars[folder.prefix] = folder.sidecars
+        if folder.images:
+            listing.by_folder[folder.prefix] = folder.images
+            listing.names += [folder.prefix + name for name in folder.images]
+
+
+def _real_path(folder: Tree) -> str:
+    return os.path.realpath(folder.disk_path) if folder.disk_path else str(folder)
 
 
 def _walk(listing: Listing, prefix: str, above: tuple[str, ...]) -> list[_Folder]:
-    real = os.path.realpath(os.path.join(listing.root, prefix))
+    real = _real_path(listing.root / prefix)
     if any(f"{ancestor}/".startswith(f"{real.rstrip('/')}/") for ancestor in above):  # a link that leads back up
         return []
     found = [_read(listing, prefix)]
@@ -57,40 +62,29 @@ def _walk(listing: Listing, prefix: str, above: tuple[str, ...]) -> list[_Folder
 
 
 def _read(listing: Listing, prefix: str) -> _Folder:
-    path = os.path.join(listing.root, prefix)
-    listing.watch(path)
-    images, folders, others = [], [], Counter[str]()
-    try:
-        with heartbeat.reading(path), os.scandir(path) as entries:
-            for entry in entries:
-                name = entry.name
-                if name.lower().endswith(EXTENSIONS) and name[0] != "." and entry.is_file():
-                    images.append(name)
-                elif not is_visible(name):
-                    continue
-                elif entry.is_dir():
-                    folders.append(name)
-                elif not entry.is_symlink() or os.path.exists(entry):
-                    # Reading a pipe or a device could block for ever, whatever it is called.
-                    others[extension(name) if entry.is_file() else "not regular"] += 1
-                elif is_image(name):
-                    images.append(name)  # which will be named as unreadable
-                elif "." not in name:
-                    # Passing over it would silently drop a class, and shift the ones after it.
-                    raise InputError(f"{entry.path} is a link that leads nowhere. Repair or remove it.")
-    except OSError as error:
-        raise InputError(f"{path} cannot be listed: {error.strerror}. Check its permissions.") from None
+    folder = listing.root / prefix
+    listing.watched.add(folder, len(listing.names))
+    contents = folder.list()
+    images = [name for name in contents.files if name.lower().endswith(EXTENSIONS)]
+    others = Counter({"not regular": contents.irregular, "excluded": contents.excluded})
+    if len(images) < len(contents.files):
+        others.update(extension(name) for name in contents.files if not is_image(name))
+    for name in contents.broken_links:
+        if is_image(name):
+            images.append(name)  # it will be named as unreadable
+        elif "." not in name:
+            # Passing over it would silently drop a class, and shift the ones after it.
+            raise InputError(f"{folder / name} is a link that leads nowhere. Repair or remove it.")
+    sidecars = _sidecars(images, set(contents.files)) if others[".json"] or others[".cls"] else {}
     images.sort(key=None if "".join(images).isascii() else composed)
-    return _Folder(prefix, images, sorted(folders, key=composed), others)
+    return _Folder(prefix, images, sorted(contents.folders, key=composed), others, sidecars)
 
 
-def holds(path: str, is_wanted: Callable[[str], bool], depth: int = _DEEPEST_PEEK) -> bool:
-    """Whether a file with such a name lies below it. It looks no further than the first."""
-    folders = []
-    with contextlib.suppress(OSError), os.scandir(path) as entries:
-        for entry in (entry for entry in entries if is_visible(entry.name)):
-            if entry.is_dir():
-                folders.append(entry.path)
-            elif is_wanted(entry.name):
-                return True
-    return depth > 0 and any(holds(folder, is_wanted, depth - 1) for folder in folders)
+def _sidecars(images: list[str], files: set[str]) -> dict[str, str]:
+    """Returns the label file of each image that has one: x.cls, x.json or x.jpg.json for x.jpg."""
+    found = {}
+    for image in images:
+        stem = image.rpartition(".")[0]
+        if sidecar := next(filter(files.__contains__, (f"{stem}.cls", f"{stem}.json", f"{image}.json")), None):
+            found[image] = sidecar
+    return found

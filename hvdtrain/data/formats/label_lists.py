@@ -1,21 +1,21 @@
-"""An image's several labels, as the one text that an index holds for it."""
+"""Encodes the several labels of an image as the one text that an index holds for it."""
 
 from collections.abc import Iterable
 
-_END = "\x1f"  # follows each tag, whatever that holds
+_END = "\x1f"  # follows each label, which may therefore hold any separator that people use
 
 
-def joined(tags: Iterable[str]) -> str:
-    return "".join(f"{tag}{_END}" for tag in tags) or _END
+def joined(labels: Iterable[str]) -> str:
+    return "".join(f"{label}{_END}" for label in labels) or _END
 
 
 def merged(first: str, second: str) -> str:
     return joined(dict.fromkeys([*parts(first), *parts(second)]))
 
 
-def is_list(label: str) -> bool:
-    return label.endswith(_END)
+def is_list(text: str) -> bool:
+    return text.endswith(_END)
 
 
-def parts(label: str) -> list[str]:
-    return list(filter(None, label.split(_END)))
+def parts(text: str) -> list[str]:
+    return list(filter(None, text.split(_END)))

@@ -1,26 +1,19 @@
-"""The images that a scan has found, before they become an index."""
+"""The images that a scan has found, with their labels, splits and groups, before they are saved as an index."""
 
-import contextlib
-import hashlib
-import os
 import re
-import unicodedata
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Literal
 
-import psutil
+from hvdtrain.data.formats.changes import Watched
+from hvdtrain.storage.tree import Tree
 
-from hvdtrain.system import heartbeat
-
-EXTENSIONS = tuple(
-    f".{name}"
-    for name in "jpg jpeg jpe jfif png webp bmp tif tiff gif ppm pgm pbm pnm jp2 avif heic heif hif mpo".split()  # noqa: SIM905
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif", ".hif", ".mpo"),
 )
-READERS = 8  # threads, which hide a network file system's latency
-MOST_LISTED_AGAIN = 50_000  # images. Up to there it costs too little to rely on time stamps
-SYNSET = re.compile(r"n\d{8}\b")
+SYNSET = re.compile(r"n\d{8}\b")  # a WordNet id, by which ImageNet names its classes
 
 # What labels that are whole numbers mean beside a list of class names.
 #   names      folders' names: places in the list, unless it has those very names
@@ -29,79 +22,53 @@ SYNSET = re.compile(r"n\d{8}\b")
 Numbers = Literal["names", "positions", "unsure"]
 SplitName = Literal["train", "val", "test"]
 SPLITS: tuple[SplitName, ...] = ("train", "val", "test")
-Tree = dict[str, list[str]]  # the images' names by their folder, such as "cat/2024/", or "" for the top
+ImagesByFolder = dict[str, list[str]]  # the keys end in a slash, as "cat/2024/" does; that of the top folder is ""
 
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
 
 
-def extension(name: str) -> str:
-    return os.path.splitext(name)[1].lower() or "no extension"
-
-
-def composed(text: str) -> str:
-    """macOS stores "é" as two characters, and everything else as one."""
-    return text if text.isascii() else unicodedata.normalize("NFC", text)
-
-
-def is_number(label: str) -> bool:
-    return label.isascii() and label.isdigit()
-
-
 @dataclass
 class Listing:
-    """Columns with a row for each image. An image is a file below `root`, or a stretch of one of the archives."""
+    """A table with a row for each image. An image is a file below `root`, or a range of bytes in an archive there."""
 
-    root: str
+    root: Tree
     names: list[str] = field(default_factory=list)
-    labels: list[str | None] = field(default_factory=list)
-    stretches: list[tuple[int, int, int]] = field(default_factory=list)  # archive, offset, size; none for files
+    labels: list[str | None] = field(default_factory=list)  # images without one are left out in the end
+    splits: list[SplitName] = field(default_factory=list)  # empty unless the images are of several splits
+    groups: dict[str, list[str | None]] = field(default_factory=dict)  # by the title of the column that names them
+    ranges: list[tuple[int, int, int]] = field(default_factory=list)  # archive, offset and size; empty for files
+
     archives: list[str] = field(default_factory=list)
-    columns: list[str] = field(default_factory=list)  # of the images, in each archive that is Parquet
-    splits: list[SplitName] = field(default_factory=list)  # none, unless the images are of several
-    tree: Tree = field(default_factory=dict)  # of the files that the scan found
+    containers: list[str] = field(default_factory=list)  # of a manifest: the files that hold some of its images
+    common_folder: str = ""  # of a manifest: where the names begin, if all are files in one place
+    image_columns: list[str] = field(default_factory=list)  # for each archive, if they are Parquet files
+    by_folder: ImagesByFolder = field(default_factory=dict)  # of the files that the scan found
+    sidecars: dict[str, dict[str, str]] = field(default_factory=dict)  # by folder, each image's .json or .cls file
     empty_folders: list[str] = field(default_factory=list)  # at the top
-    passed_over: Counter[str] = field(default_factory=Counter)  # other files, by their extension
-    tables: list[str] = field(default_factory=list)  # the files that labels and splits came from
-    classes: list[str] = field(default_factory=list)  # if those fix their order
-    names_by_id: dict[str, str] = field(default_factory=dict)  # of the classes, if its tables number them
+    passed_over: Counter[str] = field(default_factory=Counter)  # how many other files there are, by their extension
+
+    tables: list[str] = field(default_factory=list)  # the files that have given labels, splits or groups
+    classes: list[str] = field(default_factory=list)  # in order, if the data fixes that
+    names_by_id: dict[str, str] = field(default_factory=dict)  # the classes' names, if a table numbers them
     numbers: Numbers = "names"
+    has_labels_in_sidecars: bool = False
+    masks: set[int] = field(default_factory=set)  # rows that are left out with a notice of their own
     notices: list[str] = field(default_factory=list)
-    stamps: dict[str, list[int]] = field(default_factory=dict)  # of what was read, to notice changes
-    listed: dict[str, str] = field(default_factory=dict)  # of folders: digests of their names
+    unexplained: list[str] = field(default_factory=list)  # what could change a label or a split, each with its remedy
+    watched: Watched = field(init=False)
 
-    def watch(self, path: str) -> None:
-        """Call it before reading the path, so that a change during the scan shows too."""
-        self.stamps[path] = stamp(path)
-        if (self.is_bucket or len(self.names) <= MOST_LISTED_AGAIN) and os.path.isdir(path):
-            self.listed[path] = digest_of_names(path)
+    def __post_init__(self) -> None:
+        self.watched = Watched(self.root)
 
-    @cached_property
-    def is_bucket(self) -> bool:
-        """Whether it is mounted with FUSE, as buckets are. There a folder's time stamp ignores its content."""
-        root = os.path.join(os.path.realpath(self.root), "")
-        mounts = [
-            mount for mount in psutil.disk_partitions(all=True) if root.startswith(os.path.join(mount.mountpoint, ""))
-        ]
-        return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype.startswith("fuse")
-
-    def keep(self, rows: list[int]) -> None:
+    def keep(self, rows: Sequence[int]) -> None:
+        """Drops all other rows."""
         self.names = [self.names[row] for row in rows]
         self.labels = [self.labels[row] for row in rows]
-        self.stretches = self.stretches and [self.stretches[row] for row in rows]
+        self.ranges = self.ranges and [self.ranges[row] for row in rows]
         self.splits = self.splits and [self.splits[row] for row in rows]
+        self.groups = {title: [values[row] for row in rows] for title, values in self.groups.items()}
 
-
-def digest_of_names(folder: str) -> str:
-    with contextlib.suppress(OSError), heartbeat.reading(folder):
-        return hashlib.sha256(b"/".join(sorted(os.listdir(os.fsencode(folder))))).hexdigest()[:16]
-    return ""
-
-
-def stamp(path: str) -> list[int]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return [0, -1]
-    return [status.st_mtime_ns, status.st_size, status.st_ctime_ns]
+    def keep_labelled(self) -> None:
+        self.keep([row for row, label in enumerate(self.labels) if label is not None])

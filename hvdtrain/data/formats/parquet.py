@@ -1,28 +1,22 @@
-"""Finds the images in Parquet files, from their footers and their small columns. docs/remote.md has the rules."""
+"""Finds the images in Parquet files, from their footers and their small columns."""
 
 import contextlib
-import json
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from hvdtrain.data.formats import label_lists, shard_index
-from hvdtrain.data.formats.listing import Listing, composed
+from hvdtrain.data.formats import label_lists, parquet_columns, shard_index
+from hvdtrain.data.formats.listing import Listing
+from hvdtrain.data.formats.parquet_columns import ImageColumn, by_title, title
+from hvdtrain.data.formats.sample_labels import WITHHELD, Fields
+from hvdtrain.data.formats.shard_index import ShardScan
 from hvdtrain.errors import HvdtrainError, InputError, extra, one_line
-from hvdtrain.storage import remote_tree
+from hvdtrain.storage.tree import Tree
 from hvdtrain.system import heartbeat, limits
-from hvdtrain.system.text import some
+from hvdtrain.system.text import composed, some
 
 SUFFIX = ".parquet"
-ROW_BITS = 32  # an image's offset is its row group, and below these bits its row in that
-_IMAGE_TITLES = ("image", "img", "jpg", "jpeg", "png", "imagebytes", "pixelvalues", "photo", "content", "bytes")
-_LABEL_TITLES = ("label", "labels", "finelabel", "class", "cls", "target", "classid", "classname", "category", "y")
-
-
-class _Images(NamedTuple):
-    content: str  # a column, or a field of one
-    names: str | None
+ROW_BITS = 32  # an image's offset in the index is its row group, shifted by this, plus its row in that group
 
 
 def is_parquet(name: str) -> bool:
@@ -30,208 +24,169 @@ def is_parquet(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def reading(path: str, content: Any, footer: Any = None) -> Iterator[Any]:
-    """Takes the file opened, and its `metadata` if that has been read before."""
+def reading(file: Tree, footer: Any = None) -> Iterator[Any]:
+    """Opens a Parquet file, and turns pyarrow's errors into a message. `footer` is its `metadata`, if that is known."""
     parquet = extra("pyarrow.parquet", "parquet", "Reading Parquet")
     import pyarrow
 
     try:
-        with heartbeat.reading(path), content:
+        content = file.open()
+    except OSError as error:
+        raise InputError(f"{file} cannot be read: {error.strerror}.") from None
+    try:
+        with heartbeat.reading(str(file)), content:
             yield parquet.ParquetFile(content, metadata=footer, pre_buffer=False)
     except (HvdtrainError, MemoryError):
         raise
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is cut short or is no Parquet file ({one_line(error)}). Download it again.") from None
+        raise InputError(f"{file} is cut short or is no Parquet file ({one_line(error)}). Download it again.") from None
 
 
-def _features(schema: Any) -> dict[str, dict[str, Any]]:
-    """What the `datasets` library says of each column."""
+def is_shard(file: Tree) -> bool:
+    """Returns whether a Parquet file holds images, unlike a table that only describes some."""
     try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        inner = {name: x[0] if isinstance(x, list) else x.get("feature", x) for name, x in features.items()}  # of lists
-        return {name: feature for name, feature in inner.items() if isinstance(feature, dict)}
-    except (TypeError, LookupError, ValueError, AttributeError):
-        return {}
-
-
-def _title(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
-
-
-def _by_title(columns: list[str], titles: tuple[str, ...]) -> str | None:
-    return next((column for wanted in titles for column in columns if _title(column) == wanted), None)
-
-
-def _image_columns(schema: Any) -> dict[str, _Images]:
-    from pyarrow import types
-
-    def is_bytes(kind: Any) -> bool:
-        return bool(types.is_binary(kind) or types.is_large_binary(kind) or types.is_binary_view(kind))
-
-    found, features = {}, _features(schema)
-    for column in schema:
-        fields = {field.name: field.type for field in column.type} if types.is_struct(column.type) else {}
-        if features.get(column.name, {}).get("_type") in ("Audio", "Video", "Pdf"):
-            continue
-        if "bytes" in fields and is_bytes(fields["bytes"]):
-            found[column.name] = _Images(f"{column.name}.bytes", f"{column.name}.path" if "path" in fields else None)
-        elif is_bytes(column.type):
-            found[column.name] = _Images(column.name, _by_title(schema.names, ("path", "filename", "file", "key")))
-    return found
-
-
-def _images(schema: Any, path: str) -> _Images:
-    columns = _image_columns(schema)
-    if chosen := next(iter(columns)) if len(columns) == 1 else _by_title(list(columns), _IMAGE_TITLES):
-        return columns[chosen]
-    if columns:
-        raise InputError(f"{path} has several columns of images: {some(list(columns))}. Call the right one `image`.")
-    raise InputError(
-        f"{path} has no column of images among {some(schema.names, 6)}. It needs the files' bytes, as datasets.Image "
-        "stores them. If it only labels images that lie beside it, save it as CSV."
-    )
-
-
-def _label_column(schema: Any, asked: str | None, path: str) -> tuple[str | None, list[str]]:
-    """And the other columns that could be it."""
-    from pyarrow import types
-
-    def is_label(kind: Any) -> bool:
-        kinds = types.is_integer, types.is_string, types.is_large_string, types.is_boolean, types.is_dictionary
-        return any(is_kind(kind) for is_kind in kinds)
-
-    def is_list(kind: Any) -> bool:
-        kinds = types.is_list, types.is_large_list, types.is_fixed_size_list
-        return any(is_kind(kind) for is_kind in kinds) and (is_label(x := kind.value_type) or types.is_floating(x))
-
-    usable = [column.name for column in schema if is_label(column.type)]
-    lists = [column.name for column in schema if is_list(column.type)]
-    if asked:
-        by_number = schema.names[int(asked) - 1 : int(asked)] if asked.isdecimal() else []
-        named = [name for name in schema.names if name == asked] or [_by_title(schema.names, (_title(asked),))]
-        if (chosen := (by_number or named)[0]) not in usable + lists:
-            raise InputError(
-                f"--label-column {asked} is not one of {path}'s columns of labels: {some(usable + lists, 8)}."
-            )
-        return chosen, []
-    declared = [name for name in usable if _features(schema).get(name, {}).get("_type") == "ClassLabel"]
-    chosen = declared[0] if len(declared) == 1 else _by_title(declared or usable, _LABEL_TITLES)
-    if not chosen and declared:
-        raise InputError(f"{path} has several columns of classes: {some(declared)}. Choose one with --label-column.")
-    of_classes = (name for name in lists if _features(schema).get(name, {}).get("_type") == "ClassLabel")
-    chosen = chosen or _by_title(lists, (*_LABEL_TITLES, "tags")) or next(of_classes, None)
-    titled = [name for name in schema.names if _title(name) in _LABEL_TITLES]
-    return chosen, [name for name in declared or titled if name != chosen]
-
-
-def is_shard(path: str) -> bool:
-    """Whether it holds images, unlike a table that describes some."""
-    try:
-        with reading(path, remote_tree.opened(path)) as file:
-            return bool(_image_columns(file.schema_arrow))
-    except (InputError, OSError):
+        with reading(file) as table:
+            return bool(parquet_columns.image_columns(table.schema_arrow))
+    except InputError:
         return False
 
 
-def column(file: Any, group: int, name: str) -> Any:
-    """Of one row group, as chunks. The name may be of a field in a column."""
-    values = file.read_row_group(group, [name], use_threads=False)
+def column(table: Any, row_group: int, name: str) -> Any:
+    """Reads one column of one row group, as a chunked array. The name may be `column.field`."""
+    values = table.read_row_group(row_group, [name], use_threads=False)
     return values.column(0) if values.column_names == [name] else values.flatten().column(0)
 
 
-def _require_one_split(file: Any, path: str) -> None:
-    """Its rows would be pooled, and validation images trained on."""
-    if name := _by_title(file.schema_arrow.names, ("split", "set", "subset", "partition")):
-        values = {str(value).lower() for value in file.read([name], use_threads=False).column(0).to_pylist()}
+def scans(files: Sequence[Tree], fields: Fields | None) -> list[ShardScan]:
+    """Returns the tasks that list the Parquet files. Without `fields`, they leave the labels unread."""
+    return [ShardScan(file, partial(_contents, fields=fields), ("parquet", fields)) for file in files]
+
+
+def _contents(file: Tree, fields: Fields | None) -> dict[str, Any]:
+    with reading(file) as table:
+        schema = table.schema_arrow
+        images = parquet_columns.image_column(schema, file)
+        if table.metadata.num_rows > limits.PARQUET_ROWS:
+            raise InputError(f"{file} has more rows than the limit of {limits.PARQUET_ROWS:,}. Split it.")
+        label, rivals, groups = None, list[str](), []
+        if fields is not None:
+            label, rivals = parquet_columns.label_column(schema, fields.label, file)
+            groups = [name for name in schema.names if name != label and fields.is_group(name)]
+            _require_one_split(table, file)
+        row_groups = [_row_group(table, number, images, label, groups, file) for number in range(table.num_row_groups)]
+        classes = parquet_columns.features(schema).get(label or "", {}).get("names") or []
+    if table.metadata.num_rows and all(len(group["empty"]) == len(group["names"]) for group in row_groups):
+        raise InputError(
+            f"{file} has no bytes in its column of images, as when it holds only their paths. Give the folder of the "
+            "images as --data, or write the file again with the images embedded."
+        )
+    return {"images": images.content, "label": label, "rivals": rivals, "classes": classes, "row_groups": row_groups}
+
+
+def _row_group(
+    table: Any, number: int, images: ImageColumn, label: str | None, groups: list[str], file: Tree
+) -> dict[str, Any]:
+    about = table.metadata.row_group(number)
+    chunks = [chunk for chunk in map(about.column, range(about.num_columns)) if chunk.path_in_schema == images.content]
+    size = sum(chunk.total_uncompressed_size for chunk in chunks)
+    if size > limits.ROW_GROUP_BYTES:
+        raise InputError(
+            f"{file} has a row group of {limits.shown(size)}, and the limit is "
+            f"{limits.shown(limits.ROW_GROUP_BYTES)}. Write it again with a smaller row_group_size."
+        )
+
+    def values(name: str | None) -> list[Any]:
+        return column(table, number, name).to_pylist() if name else [None] * about.num_rows
+
+    def texts(name: str | None) -> list[str | None]:
+        return [None if value is None else str(value) for value in values(name)]
+
+    # Which rows lack their image shows in a `status` column, as img2dataset writes it, without reading the images.
+    nulls = sum(chunk.statistics.null_count or 0 for chunk in chunks if chunk.statistics)
+    empty = list(range(nulls)) if nulls == about.num_rows else []
+    if "status" in table.schema_arrow.names and "error_message" in table.schema_arrow.names:
+        empty = [row for row, status in enumerate(values("status")) if status != "success"]
+    group_values = {name: texts(name) for name in groups}
+    return {"size": size, "names": texts(images.names), "labels": values(label), "groups": group_values, "empty": empty}
+
+
+def _require_one_split(table: Any, file: Tree) -> None:
+    """Refuses a file with a split column, whose validation rows would otherwise be trained on."""
+    if name := by_title(table.schema_arrow.names, ("split", "set", "subset", "partition")):
+        values = {str(value).lower() for value in table.read([name], use_threads=False).column(0).to_pylist()}
         if len(values) > 1 and any(value.startswith(("train", "val", "test")) for value in values):
             raise InputError(
-                f"{path} mixes the splits {some(sorted(values))} in its column {name}. Write each to a file of "
+                f"{file} mixes the splits {some(sorted(values))} in its column {name}. Write each to a file of "
                 "its own, such as train.parquet and validation.parquet."
             )
 
 
-def _survey(path: str, asked: str | None, wants_labels: bool) -> dict[str, Any]:
-    try:
-        content = remote_tree.opened(path)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    with reading(path, content) as file:
-        images = _images(schema := file.schema_arrow, path)
-        label, others = _label_column(schema, asked, path) if wants_labels else (None, [])
-        if file.metadata.num_rows > limits.PARQUET_ROWS:
-            raise InputError(f"{path} has more rows than the limit of {limits.PARQUET_ROWS:,}. Split it.")
-        if wants_labels:
-            _require_one_split(file, path)
-        groups = []
-        for number in range(file.num_row_groups):
-            about = file.metadata.row_group(number)
-            chunks = map(about.column, range(about.num_columns))
-            size = sum(chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema == images.content)
-            if size > limits.ROW_GROUP_BYTES:
-                raise InputError(
-                    f"{path} has a row group of {limits.shown(size)}, and the limit is "
-                    f"{limits.shown(limits.ROW_GROUP_BYTES)}. Write it again with a smaller row_group_size."
-                )
-            names, labels = (
-                column(file, number, name).to_pylist() if name else [None] * about.num_rows
-                for name in (images.names, label)
-            )
-            groups.append({"size": size, "names": [name and str(name) for name in names], "labels": labels})
-        classes = _features(schema).get(label or "", {}).get("names") or []
-    return {"content": images.content, "label": label, "others": others, "classes": classes, "groups": groups}
+def scan(root: Tree, archives: Sequence[str], fields: Fields | None) -> Listing:
+    listing = Listing(root, archives=list(archives), numbers="unsure")
+    files = [root / name for name in archives]
+    for file in files:
+        listing.watched.add(file)
+    label_columns: dict[str, Tree] = {}  # each with the first file that has its labels there
+    empty_rows: set[int] = set()
+    for number, (file, found) in enumerate(zip(files, shard_index.results(scans(files, fields)), strict=True)):
+        classes = [composed(str(name)) for name in found["classes"]]
+        has_labels = any(x not in (None, -1) for group in found["row_groups"] for x in group["labels"])
+        if listing.classes and classes != listing.classes and has_labels:
+            raise InputError(f"{file} names other classes than {files[0]}, or in another order. Write them alike.")
+        if found["label"]:
+            label_columns.setdefault(found["label"], file)
+            _require_one_label_column(label_columns)
+        if classes:
+            listing.classes, listing.numbers = listing.classes or classes, "positions"
+        if found["rivals"] and number == 0:
+            rivals = some(found["rivals"])
+            listing.notices.append(f"The labels are the column {found['label']}, not {rivals}. See --label-column.")
+        listing.image_columns.append(found["images"])
+        empty_rows.update(_add_rows(listing, number, found["row_groups"], classes))
+    if not listing.classes and set(listing.labels) == {WITHHELD}:  # beside 0 or 1, a -1 may be a class
+        listing.labels = [None] * len(listing.labels)
+    for values in listing.groups.values():
+        values += [None] * (len(listing.names) - len(values))
+    if empty_rows:
+        listing.notices.append(f"{len(empty_rows):,} rows in {root} have no image, and are left out.")
+        listing.keep([row for row in range(len(listing.names)) if row not in empty_rows])
+    return listing
 
 
-def _label(value: object, classes: list[str], path: str) -> str | None:
-    """The hub marks a row without a label with -1."""
+def _require_one_label_column(label_columns: dict[str, Tree]) -> None:
+    (first, first_file), (last, last_file) = next(iter(label_columns.items())), next(reversed(label_columns.items()))
+    if title(first) != title(last):
+        raise InputError(
+            f"{last_file} has its labels in the column {last}, and {first_file} in {first}. "
+            "Write them alike, or give --label-column."
+        )
+
+
+def _add_rows(listing: Listing, archive: int, row_groups: list[dict[str, Any]], classes: list[str]) -> list[int]:
+    """Adds one file's rows to the listing, and returns those among them that have no image."""
+    file, first_row, empty_rows = listing.root / listing.archives[archive], len(listing.names), []
+    if len(set(classes)) < len(classes):  # a name would not say which of the classes is meant
+        classes = list(map(str, range(len(classes))))
+    for place, row_group in enumerate(row_groups):
+        start = len(listing.names)
+        empty_rows += [start + row for row in row_group["empty"]]
+        for name, values in row_group["groups"].items():
+            so_far = listing.groups.setdefault(name, [])
+            so_far += [None] * (start - len(so_far)) + values
+        listing.names += [name or f"row {row}" for row, name in enumerate(row_group["names"], start - first_row)]
+        listing.labels += [_label(value, classes, file) for value in row_group["labels"]]
+        rows = range(len(row_group["names"]))
+        listing.ranges += [(archive, place << ROW_BITS | row, row_group["size"]) for row in rows]
+    return empty_rows
+
+
+def _label(value: object, classes: list[str], file: Tree) -> str | None:
     if isinstance(value, list):
-        return label_lists.joined(filter(None, (_label(one, classes, path) for one in value)))
-    if value is None or (classes and value == -1):
+        return label_lists.joined(filter(None, (_label(one, classes, file) for one in value)))
+    if value is None or (classes and value == -1):  # as the hub marks a row without a label
         return None
     if not classes:
         return composed(str(value).strip()) or None
     if not (isinstance(value, int) and 0 <= value < len(classes)):
-        raise InputError(f"{path} has the label {value}, but names only {len(classes)} classes. Write it again.")
+        raise InputError(f"{file} has the label {value}, but names only {len(classes)} classes. Write it again.")
     return classes[value]
-
-
-def scan(root: str, archives: list[str], label_column: str | None, *, wants_labels: bool) -> Listing:
-    listing = Listing(root, archives=archives, numbers="unsure")
-    paths = [os.path.join(root, name) for name in archives]
-    for path in paths:
-        listing.watch(path)
-    read = partial(_survey, asked=label_column, wants_labels=wants_labels)
-    wanted = [shard_index.Survey(read, path, read.keywords) for path in paths]
-    first: tuple[str, str] | None = None  # of the files with labels, and its column
-    for number, (path, found) in enumerate(zip(paths, shard_index.results(wanted), strict=True)):
-        classes, row = [composed(str(name)) for name in found["classes"]], 0
-        if listing.classes and classes != listing.classes and any(x not in (None, -1) for x in _all_labels(found)):
-            raise InputError(f"{path} names other classes than {paths[0]}, or in another order. Write them alike.")
-        label = found["label"]
-        first = first or (label and (path, label))
-        if label and first and _title(first[1]) != _title(label):
-            raise InputError(
-                f"{path} has its labels in the column {label}, and {first[0]} in {first[1]}. "
-                "Write them alike, or give --label-column."
-            )
-        listing.classes = listing.classes or classes
-        listing.columns.append(found["content"])
-        if classes:
-            listing.numbers = "positions"
-        if len(set(classes)) < len(classes):  # a name would not say which of them is meant
-            classes = list(map(str, range(len(classes))))
-        if found["others"] and not number:
-            others = some(found["others"])
-            listing.notices.append(f"The labels are the column {found['label']}, not {others}. See --label-column.")
-        for place, group in enumerate(found["groups"]):
-            rows = range(len(group["names"]))
-            listing.names += [name or f"row {row + at}" for at, name in zip(rows, group["names"], strict=True)]
-            listing.labels += [_label(value, classes, path) for value in group["labels"]]
-            listing.stretches += [(number, place << ROW_BITS | at, group["size"]) for at in rows]
-            row += len(rows)
-    if not listing.classes and set(listing.labels) == {"-1"}:  # beside 0 or 1, it may be a class
-        listing.labels = [None] * len(listing.labels)
-    return listing
-
-
-def _all_labels(found: dict[str, Any]) -> Iterator[object]:
-    return (label for group in found["groups"] for label in group["labels"])

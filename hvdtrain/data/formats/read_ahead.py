@@ -14,7 +14,7 @@ _THREADS = 8
 
 
 def read_ahead(read: Callable[[T], bytes], files: Iterable[T]) -> Iterator[Future[bytes]]:
-    """Each file's content or error, in order. From the first slow read on, the rest are read by threads."""
+    """Yields a future with each file's content, in order. From the first slow read on, threads read the rest."""
     waiting = iter(files)
     for file in waiting:
         began, content = time.monotonic(), Future[bytes]()

@@ -1,1 +1,1 @@
-"""Where images and labels are: one file for each layout. `layout.py` is their interface, and `detect.py` their list."""
+"""The layouts in which data sets come, one in each file. `detect.py` lists them."""

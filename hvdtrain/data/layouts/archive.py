@@ -1,10 +1,12 @@
-"""One tar file."""
+"""One tar or Parquet file."""
 
 from hvdtrain.data.discovery.layout import Candidate, Layout
-from hvdtrain.data.discovery.places import place, require_images
+from hvdtrain.data.discovery.places import place
+from hvdtrain.data.formats import archives
 
 
 def recognise(candidate: Candidate) -> Layout | None:
-    require_images(candidate.text, "--data")
-    path = candidate.path
-    return Layout(str(path), place(path, "train", candidate.settings)) if path.is_file() else None
+    file = candidate.tree
+    if not (archives.is_archive(file.name) and file.is_file()):
+        return None
+    return Layout(str(file), place(candidate, file, "train"))

@@ -1,32 +1,33 @@
-"""One folder with all the images: a folder for each class, shards, or images with label files."""
+"""One folder with all the images: a folder for each class, shards, or images with label files.
+
+It is the layout of any folder that no other layout recognises.
+"""
 
 import dataclasses
 import itertools
-from pathlib import Path
 
 from hvdtrain.data.discovery.layout import Candidate, Layout
-from hvdtrain.data.discovery.places import archives_among, holds_data, layout_of, place
-from hvdtrain.data.formats import archives as archive_files
-from hvdtrain.data.tables.vocabulary import split_in
+from hvdtrain.data.discovery.places import holds_data, layout_of, place
+from hvdtrain.data.formats import archives
+from hvdtrain.data.formats.vocabulary import split_mentioned
+from hvdtrain.storage.tree import Tree
 
 
-def recognise(candidate: Candidate) -> Layout | Path:
-    root, settings = candidate.path, candidate.settings
-    if not (settings.train_labels or settings.val_labels) and (inner := _lone_folder(candidate)):
+def recognise(candidate: Candidate) -> Layout | Tree:
+    root, settings = candidate.tree, candidate.settings
+    if not (settings.train_labels or settings.val_labels) and (inner := _only_folder_with_data(candidate)):
         return root / inner  # as an archive is often unpacked
     if settings.val_labels and not settings.train_labels:
-        return layout_of(candidate, None, place(root, "val", settings))
-    layout = layout_of(candidate, place(root, "train", settings, candidate.above), None)
-    return dataclasses.replace(layout, is_called_validation=split_in(root.name) in ("val", "test"))
+        return layout_of(candidate, None, place(candidate, root, "val"))
+    layout = layout_of(candidate, place(candidate, root, "train"))
+    return dataclasses.replace(layout, is_named_as_validation=split_mentioned(root.name) in ("val", "test"))
 
 
-def _lone_folder(candidate: Candidate) -> str | None:
-    """The only one that holds data, if none lies beside it."""
-    root, (names, files, has_images) = candidate.path, candidate.contents
-    archives = archives_among(files)
-    if has_images or (archives and archive_files.is_shard(str(root / archives[0]))):
+def _only_folder_with_data(candidate: Candidate) -> str | None:
+    root, shards = candidate.tree, candidate.archives
+    if candidate.has_images or (shards and archives.is_shard(root / shards[0])):
         return None
-    if len(names) == 1 and not archives:
-        return names[0]
-    filled = (name for name in names if holds_data(root / name))
-    return found[0] if len(found := list(itertools.islice(filled, 2))) == 1 else None
+    if len(candidate.folders) == 1 and not shards:
+        return candidate.folders[0]
+    with_data = list(itertools.islice((name for name in candidate.folders if holds_data(root / name)), 2))
+    return with_data[0] if len(with_data) == 1 else None

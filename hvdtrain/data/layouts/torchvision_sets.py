@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.data.discovery.layout import Candidate, Layout
-from hvdtrain.data.formats.source import ArrayImages
+from hvdtrain.data.discovery.layout import Layout, Pixels
+from hvdtrain.data.formats.arrays import ArrayImages
 from hvdtrain.errors import InputError, did_you_mean, one_line
+from hvdtrain.storage.tree import Tree, local
 from hvdtrain.system.resources import cache_folder, made_once
 from hvdtrain.system.terminal import is_live, say
 
@@ -25,19 +26,21 @@ _CLASSES = {
 }
 
 
-def recognise(candidate: Candidate) -> Layout | Path | None:
-    if os.path.exists(text := candidate.text):
+def recognise_name(text: str) -> Layout | Tree | None:
+    """Takes the value of --data. A folder of that name goes before the data set."""
+    if os.path.exists(text):
         return None
     plain = text.lower().replace("-", "").replace("_", "")
-    if not (name := next((known for known in _CLASSES if known.replace("-", "") == plain), None)):
+    name = next((known for known in _CLASSES if known.replace("-", "") == plain), None)
+    if not name:
         if "/" not in text and (hint := did_you_mean(text.lower(), _CLASSES)):
             raise InputError(f"--data {text} is neither a folder nor a known data set.{hint}")
         return None
     if name == "imagenette":
-        return download(name) / "imagenette2-320"
-    train, val = (partial(arrays, name, train=is_train) for is_train in (True, False))
+        return local(download(name) / "imagenette2-320")
     is_cifar = name.startswith("cifar")
-    return Layout(name, train, val, small_side=32 if is_cifar else 28, mirrors=is_cifar)
+    pixels = Pixels(stored_as="other", array_side=32 if is_cifar else 28, may_be_flipped=is_cifar)
+    return Layout(name, partial(arrays, name, train=True), partial(arrays, name, train=False), pixels=pixels)
 
 
 def _dataset(name: str, root: Path, **options: bool) -> Any:
@@ -65,13 +68,12 @@ def download(name: str) -> Path:
 
 
 def arrays(name: str, *, train: bool) -> ArrayImages:
-    """CIFAR's files are pickles, which torchvision opens only if they have the published hashes."""
     root = download(name)
-    try:
+    try:  # CIFAR's files are pickles, which torchvision opens only if they have the published hashes
         dataset = _dataset(name, root, train=train)
     except RuntimeError:
         raise InputError(f"{root} is damaged. Delete it, and it will be downloaded again.") from None
     labels = np.asarray(dataset.targets)
     # MNIST's classes stay numbers, as in a folder of its IDX files, so that weights fit both.
     names = dataset.classes if name.startswith("cifar") else map(str, range(labels.max() + 1))
-    return ArrayImages(np.asarray(dataset.data), labels, list(names), name)
+    return ArrayImages(np.asarray(dataset.data), labels, list(names), f"{name}:{'train' if train else 'test'}")

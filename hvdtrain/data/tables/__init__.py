@@ -1,1 +1,1 @@
-"""Which class and which split an image belongs to: from its folders, or from the files beside them."""
+"""Reads the tables that users bring: labels, class lists and class weights. `reader.py` cuts all of them into cells."""

@@ -1,36 +1,32 @@
-"""Class lists as people have them: names, numbered names, synsets with words, and the shapes of JSON."""
+"""Reads a class list: names, numbered names, WordNet ids with their words, or one of the usual shapes of JSON."""
 
-import csv
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hvdtrain.data.formats.listing import SYNSET, composed, is_number
-from hvdtrain.data.tables import documents
-from hvdtrain.data.tables.vocabulary import title
+from hvdtrain.data.formats.listing import SYNSET
+from hvdtrain.data.formats.vocabulary import title
+from hvdtrain.data.tables import documents, reader
 from hvdtrain.errors import InputError
-from hvdtrain.storage import remote_tree
+from hvdtrain.storage.access import table_file
+from hvdtrain.storage.tree import Tree
 from hvdtrain.system import heartbeat, limits
-from hvdtrain.system.files import read_text
+from hvdtrain.system.text import composed, is_number
 
+_FLAG = "--classes"
 _HEADER = re.compile(r"((class|label|synset|wnid|name|categor(y|ie)|specie|breed|id|idx|index)e?s?)+")
-_NUMBERED = (
-    re.compile(r"\{?\s*[\"']?(?P<id>\d+)[\"']?\s*[\s,;:=|.)]\s*(?P<name>.+?)\}?"),
-    re.compile(r"\{?(?P<name>.+?)\s*[\s,;:=|]\s*(?P<id>\d+)\}?"),
+_NUMBER_AND_NAME = re.compile(r"[\"']?(?P<id>\d+)[\"']?\s*[\s,;:=|.)]\s*(?P<name>.+?)")
+_NAME_AND_NUMBER = re.compile(r"(?P<name>.+?)\s*[\s,;:=|]\s*[\"']?(?P<id>\d+)[\"']?[\s,;]*")
+_LONGEST_NUMBERED_LINE = 1000
+_PADDING = " \t\xa0"
+_KEYS_OF_THE_LIST = (
+    *("id2label", "label2id", "idx_to_class", "class_to_idx"),
+    *("classes", "class_names", "categories", "labels", "names"),
 )
-_LONGEST_NUMBERED = 1000
-_WRAPPERS = (
-    "id2label",
-    "label2id",
-    "idx_to_class",
-    "class_to_idx",
-    "classes",
-    "class_names",
-    "categories",
-    "labels",
-    "names",
-)
-_NAME_KEYS, _ID_KEYS = ("wnid", "synset", "name", "label", "class", "class_name"), ("id", "index", "idx", "class_id")
+_NAME_KEYS = ("wnid", "synset", "name", "label", "class", "class_name")
+_ID_KEYS = ("id", "index", "idx", "class_id")
+
+Spellings = list[list[str]]  # a list of all classes for each way in which the file spells them
 
 
 class ClassList(NamedTuple):
@@ -39,120 +35,150 @@ class ClassList(NamedTuple):
 
 
 @heartbeat.doing("working", "reading the class list")
-def read(path: str, in_data: Sequence[str] = ()) -> ClassList:
-    """Where the file spells each class in several ways, the names are those that the data's labels use."""
-    text = composed(
-        read_text(
-            remote_tree.local(remote_tree.file_for(str(path), "--classes"), limits.CLASS_FILE_BYTES),
-            "--classes",
-            limits.CLASS_FILE_BYTES,
-        )
-    )
-    too_many = InputError(f"--classes {path} lists more than the limit of {limits.CLASSES:,} classes. Check the file.")
-    if not documents.is_json(path) and (text.strip().count("\n") or text.count(",")) > limits.CLASSES:
+def read(file: str | Tree, in_data: Sequence[str] = ()) -> ClassList:
+    """Where the file spells each class in several ways, the names are the spelling that the labels `in_data` use."""
+    file = file if isinstance(file, Tree) else table_file(file, _FLAG)
+    text = reader.text_of(file, _FLAG, limits.CLASS_FILE_BYTES)
+    too_many = InputError(f"{_FLAG} {file} lists more than the limit of {limits.CLASSES:,} classes. Check the file.")
+    if not documents.is_json(file) and (text.strip().count("\n") or text.count(",")) > limits.CLASSES:
         raise too_many
-    is_json = documents.is_json(path) or re.match(r'\s*[\[{]\s*["\[{]', text)
-    names, *aliases = _from_json(path, text) if is_json else _from_text(text, set(in_data))
-    if len(names) > limits.CLASSES:
+    spellings = _spellings(file, text, set(in_data))
+    if len(spellings[0]) > limits.CLASSES:
         raise too_many
-    if not names:
-        raise InputError(f"--classes {path} is empty. List one class a line, in index order.")
+    if not spellings[0]:
+        raise InputError(f"{_FLAG} {file} is empty. List one class a line, in index order.")
     if not all(map(is_number, in_data)):
-        names, *aliases = sorted([names, *aliases], key=lambda column: -len(set(column).intersection(in_data)))
-    return ClassList(names, aliases)
+        spellings.sort(key=lambda names: -len(set(names).intersection(in_data)))
+    return ClassList(spellings[0], spellings[1:])
 
 
-def _bare(cell: str) -> str:
-    cell = cell.strip(" \t\xa0,;")
-    return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == "'" else cell.strip('"')
+def _spellings(file: Tree, text: str, in_data: set[str]) -> Spellings:
+    lines = [line for raw in text.split("\n") if (line := raw.strip(_PADDING))]
+    are_symbols = len(lines) > 1 and all(len(line) == 1 for line in lines[:3])  # as for OCR, where { is a class
+    if documents.is_json(file) or (not are_symbols and re.match(r'\s*[\[{]\s*["\[{]', text)):
+        found = list(documents.parse_json(file, text).values())
+        return _from_document(file, found[0] if len(found) == 1 else found)
+    # A list or a dict as Python prints it is YAML too, and so is a YOLO data set's `names:`.
+    if not are_symbols and re.search(r"\A\s*[\[{]\s*('|\d+\s*:)|(?m:^names: *(\[|\{|\n\s+\S|\n-))", text):
+        return _from_document(file, documents.parse_yaml(file, text))
+    return _from_lines(file, lines, in_data)
 
 
-def _from_text(text: str, in_data: set[str]) -> list[list[str]]:
-    if yolo := re.search(r"(?m)^names: *(\[.*\])", text):
-        text = yolo[1]
-    lines = [
-        line for raw in text.split("\n") if (line := raw.strip(" \t\xa0,;")) and line[0] != "#" and line not in "{}"
-    ]
-    lines = lines[1:] if lines and lines[0].lower().startswith("sep=") else lines
+def _from_lines(file: Tree, lines: list[str], in_data: set[str]) -> Spellings:
+    is_numbers = bool(in_data) and all(map(is_number, in_data))
+    if not _numbered(lines):
+        lines = _without_remarks(lines, in_data)
     if len(lines) == 1 and not SYNSET.match(lines[0]):
-        lines = re.split("[,;\t]", lines[0].strip("[]"))
-    if top := _header_lines(lines, in_data):
-        lines = _id_and_name(lines[top - 1], lines[top:])
-    whole = list(map(_bare, lines))
-    if (not in_data or not in_data <= set(whole)) and (
-        columns := _numbered(lines, may_skip=bool(in_data) and all(map(is_number, in_data)))
-    ):
-        return [*_with_synsets(columns[0]), columns[1]]
-    return _with_synsets(whole)
+        lines = re.split("[,;\t]", lines[0].strip("[],;"))
+    if above := _lines_above(lines, in_data):
+        lines = _ids_and_names(file, lines[above - 1], lines[above:])
+    names = list(map(_unquoted, lines))
+    if in_data and in_data <= set(names):  # the numbers in `2 wheels` and `1 wheel` belong to the names
+        return _with_synsets(names)
+    if numbered := _numbered(lines, may_have_gaps=is_numbers):
+        return [*_with_synsets(list(numbered.values())), list(numbered)]
+    return _with_synsets(names)
 
 
-def _header_lines(lines: list[str], in_data: set[str]) -> int:
-    """A header, and perhaps a title above it. `label` may be a class too: the data or the numbers decide."""
-    for count, line in enumerate(lines[:3] if not _numbered(lines) else (), 1):
-        is_header = _HEADER.fullmatch(title(line)) and not re.search(r"\d", line)
-        is_known = in_data and (count == 1 or not all(map(is_number, in_data)))
-        if (len(lines) > count + 1 and _numbered(lines[count:])) or (is_header and is_known):
-            return count if in_data.isdisjoint(map(_bare, lines[:count])) or all(map(is_number, in_data)) else 0
+def _without_remarks(lines: list[str], in_data: set[str]) -> list[str]:
+    """Drops comments, Excel's `sep=` line, and a spreadsheet's empty rows. A lone # or comma is a class."""
+    are_hashtags = 2 * sum(bool(re.match(r"#\w", line)) for line in lines) > len(lines)
+    separators = [mark for mark in ",;" if 2 * sum(mark in line for line in lines) > len(lines)]
+
+    def is_remark(line: str) -> bool:
+        is_comment = re.match(r"#+\s+\S" if are_hashtags else r"#+\s*\w", line) is not None
+        is_empty_row = not line.strip(",;\t") and (len(line) > 1 or line in separators)
+        return (is_comment or is_empty_row or line.lower().startswith("sep=")) and line not in in_data
+
+    return [line for line in lines if not is_remark(line)]
+
+
+def _unquoted(cell: str) -> str:
+    """Drops the quotes around a name, and the separators of the empty cells beside it."""
+    cell = cell.strip(f"{_PADDING},;") or cell.strip(_PADDING)[:1]
+    if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "'\"":
+        return cell[1:-1].replace('""', '"')
+    return cell
+
+
+def _lines_above(lines: list[str], in_data: set[str]) -> int:
+    """Counts the title and header lines. `label` may be a class too, so the data or the numbering has to show it."""
+    if _numbered(lines):
+        return 0
+    is_numbers = all(map(is_number, in_data))
+    for count, line in enumerate(lines[:3], 1):
+        is_header = bool(_HEADER.fullmatch(title(line))) and not re.search(r"\d", line)
+        data_can_tell = bool(in_data) and (count == 1 or not is_numbers)
+        if (is_header and data_can_tell) or (len(lines) > count + 1 and _numbered(lines[count:])):
+            return count if is_numbers or in_data.isdisjoint(map(_unquoted, lines[:count])) else 0
     return 0
 
 
-def _id_and_name(header: str, lines: list[str]) -> list[str]:
-    """Of a table with further columns."""
-    separator = max(",;\t", key=header.count)
-    titles, *rows = csv.reader([header, *lines], delimiter=separator)
-    if len(titles) < 3 or any(len(row) != len(titles) for row in rows):
+def _ids_and_names(file: Tree, header: str, lines: list[str]) -> list[str]:
+    """Cuts a table of three or more columns down to its first one and that of the names."""
+    table = reader.parse(file, "\n".join([header, *lines]))
+    if table.separator == reader.SPACES or table.width < 3 or any(len(row) != table.width for row in table.rows):
         return lines
+    titles, *rows = table.rows
     column = next((place for place, heading in enumerate(titles) if place and "name" in heading.lower()), 1)
     return [f"{row[0]}\t{row[column]}" for row in rows]
 
 
-def _numbered(lines: list[str], *, may_skip: bool = False) -> tuple[list[str], list[str]] | None:
-    """The names and their ids, in the ids' order. Not for `stage 1` and `stage 2`, whose numbers are in the names."""
-    if not lines or max(map(len, lines)) > _LONGEST_NUMBERED or not re.search(r"\d", lines[-1]):
+def _numbered(lines: list[str], *, may_have_gaps: bool = False) -> dict[str, str] | None:
+    """Returns the names by their numbers, in order, if each line has one. `stage 1` and `stage 2` are whole names."""
+    if not lines or max(map(len, lines)) > _LONGEST_NUMBERED_LINE or not re.search(r"\d", lines[-1]):
         return None
-    for pattern in _NUMBERED:
+    for pattern in (_NUMBER_AND_NAME, _NAME_AND_NUMBER):
         matches = [match for line in lines if not SYNSET.fullmatch(line) and (match := pattern.fullmatch(line))]
-        names = {int(match["id"]): _bare(match["name"]) for match in matches}
-        is_count = sorted(names) in (list(range(len(lines))), list(range(1, len(lines) + 1)))
-        is_count = is_count or (may_skip and len(names) == len(lines))  # as COCO's ids do
-        if is_count and len(set(names.values())) > 0.9 * len(lines):
-            return [names[number] for number in sorted(names)], list(map(str, sorted(names)))
+        names = {int(match["id"]): _unquoted(match["name"]) for match in matches}
+        counts_up = sorted(names) in (list(range(len(lines))), list(range(1, len(lines) + 1)))
+        has_gaps = may_have_gaps and len(names) == len(lines)  # as COCO's ids have
+        if (counts_up or has_gaps) and len(set(names.values())) > 0.9 * len(lines):
+            return {str(number): names[number] for number in sorted(names)}
     return None
 
 
-def _with_synsets(names: list[str]) -> list[list[str]]:
-    """A synset may be followed by its words."""
+def _with_synsets(names: list[str]) -> Spellings:
+    """Returns two spellings, since a WordNet id may be followed by its words: the ids, and the words."""
     synsets = [synset[0] if (synset := SYNSET.match(name)) else name for name in names]
-    return [synsets, [_bare(name.removeprefix(synset)) or name for name, synset in zip(names, synsets, strict=True)]]
+    words = [_unquoted(name.removeprefix(synset)) or name for name, synset in zip(names, synsets, strict=True)]
+    return [synsets, words]
 
 
-def _from_json(path: str, text: str) -> list[list[str]]:
-    found = list(documents.documents(path, text).values())
-    content = found[0] if len(found) == 1 else found
+def _from_document(file: Tree, content: Any) -> Spellings:
     if isinstance(content, dict):
-        content = next((content[key] for key in _WRAPPERS if isinstance(content.get(key), list | dict)), content)
-    if isinstance(content, dict) and all(type(value) is int for value in content.values()):
+        inner = (content[key] for key in _KEYS_OF_THE_LIST if isinstance(content.get(key), list | dict))
+        content = next(inner, content)
+    if isinstance(content, dict) and _maps_names_to_numbers(content):
         content = [[number, name] for name, number in content.items()]
     elif isinstance(content, dict):
-        content = [[key, *_spellings(value)] for key, value in content.items()]
-    rows = [_spellings(entry) for entry in content] if isinstance(content, list) else [[]]
+        content = [[key, *_id_and_names(value)] for key, value in content.items()]
+    rows = list(map(_id_and_names, content)) if isinstance(content, list) else [[]]
     if not all(rows) or not all(isinstance(cell, str | int) for row in rows for cell in row):
         raise InputError(
-            f"--classes {path} is no list of classes. Give a list of names, or an object from index to name."
+            f"{_FLAG} {file} is no list of classes. Give a list of names, or an object from index to name."
         )
-    columns = [[composed(str(cell)).strip() for cell in column] for column in zip(*rows, strict=False)] or [[]]
+    columns = [[composed(str(cell)).strip() or cell for cell in column] for column in zip(*rows, strict=False)] or [[]]
     if len(columns) == 1 or not all(map(is_number, columns[0])):
         return [*_with_synsets(columns[0]), *columns[1:]]
     numbers = list(map(int, columns[0]))
-    if sorted(numbers) != list(range(first := min(*numbers, 1), first + len(numbers))):
-        raise InputError(f"--classes {path} does not number its classes 0, 1, 2 and so on. Give each index one class.")
+    first = min(*numbers, 1)
+    if sorted(numbers) != list(range(first, first + len(numbers))):
+        raise InputError(f"{_FLAG} {file} does not number its classes 0, 1, 2 and so on. Give each index one class.")
     order = sorted(range(len(numbers)), key=numbers.__getitem__)
     ids, *spellings = ([column[place] for place in order] for column in columns)
     return [*spellings, ids]
 
 
-def _spellings(entry: Any) -> list[Any]:
-    """With its id first, if it has one."""
+def _maps_names_to_numbers(content: dict[str, Any]) -> bool:
+    if all(type(value) is int for value in content.values()):
+        return True
+    are_numbers = all(isinstance(value, str) and is_number(value) for value in content.values())
+    return are_numbers and not all(map(is_number, content))
+
+
+def _id_and_names(entry: Any) -> list[Any]:
+    """Returns the ways in which one entry spells its class, with its id first if it has one."""
     if isinstance(entry, dict):
         ids = [entry[key] for key in _ID_KEYS if key in entry]
         names = [entry[key] for key in _NAME_KEYS if key in entry]

@@ -2,55 +2,66 @@
 
 from collections.abc import Sequence
 
-from hvdtrain.data.formats.listing import composed
-from hvdtrain.data.tables.vocabulary import is_annotations
+from hvdtrain.data.formats.vocabulary import says_only_annotations
+from hvdtrain.system.text import composed
 
 SEVERAL = -1
 
 
-class Names:
-    """A cell may be an id, the image's path, a longer path, or an end of its path; with the extension or without."""
+class ImageNames:
+    """Looks images up by an id, by their path, by a longer path, or by an end of their path.
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.images = names
-        self.ids: dict[str, int | None] = {}  # that a separate file gives the images
-        self._exact = {composed(name): row for row, name in enumerate(names)}
+    Letter case does not count, and the extension may be missing.
+    """
+
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
+        self.ids: dict[str, int | None] = {}  # that a separate file gives the images; None for one that is not here
+        self._exact = {composed(path): row for row, path in enumerate(paths)}
         self._ends: dict[int, dict[str, int]] = {}  # by how many folders they include
-        self._deepest = max((name.count("/") for name in names), default=0)
+        self._deepest = max((path.count("/") for path in paths), default=0)
+
+    def knows(self, cell: str) -> bool:
+        return self.find(cell) is not None
 
     def find(self, cell: str) -> int | None:
-        """The image's place in `images`, or SEVERAL."""
+        """Returns the image's place in `paths`, SEVERAL if the cell fits more than one, or None."""
         if cell in self.ids:
             return self.ids[cell]
         path = cell.replace("\\", "/").removeprefix("./").lstrip("/")
-        if (row := self._by_path(path)) is not None:
+        row = self._by_end(path)
+        if row is not None:
             return row
-        # Only whole paths end a longer one: cat/1.jpg is not dog/1.jpg.
+        # Only a whole path may end a longer one: cat/1.jpg is not dog/1.jpg.
         while "/" in path:
             path = path.partition("/")[2]
-            row = self._by_path(path)
-            if row is not None and row != SEVERAL and self.images[row].count("/") == path.count("/"):
+            row = self._by_end(path)
+            if row is not None and row != SEVERAL and self.paths[row].count("/") == path.count("/"):
                 return row
         return None
 
-    def _by_path(self, path: str) -> int | None:
-        if path in self._exact or (depth := path.count("/")) > self._deepest:
-            return self._exact.get(path)
+    def _by_end(self, path: str) -> int | None:
+        if path in self._exact:
+            return self._exact[path]
+        depth = path.count("/")
+        if depth > self._deepest:
+            return None
         if depth not in self._ends:
             self._ends[depth] = self._ends_with(depth)
         return self._ends[depth].get(path.lower())
 
     def _ends_with(self, depth: int) -> dict[str, int]:
-        """A mask, which is called as its image is, answers only where no image does."""
+        """Maps the ends of the paths to the images. A file in masks/ or the like counts only where no other does."""
         of_images: dict[str, int] = {}
         of_masks: dict[str, int] = {}
-        is_mask: dict[str, bool] = {}
-        for name, row in self._exact.items():
-            *folders, _ = parts = name.lower().split("/")
-            if (folder := "/".join(folders)) not in is_mask:
-                is_mask[folder] = any(map(is_annotations, folders))
-            if len(folders) >= depth:
-                ends, end = of_masks if is_mask[folder] else of_images, "/".join(parts[-depth - 1 :])
+        holds_masks: dict[str, bool] = {}
+        for path, row in self._exact.items():
+            names = path.lower().split("/")
+            folder = "/".join(names[:-1])
+            if folder not in holds_masks:
+                holds_masks[folder] = any(map(says_only_annotations, names[:-1]))
+            if len(names) > depth:
+                ends, end = of_masks if holds_masks[folder] else of_images, "/".join(names[-depth - 1 :])
                 for key in (end, end.rpartition(".")[0]):
                     ends[key] = SEVERAL if key in ends else row
         return of_masks | of_images if of_masks else of_images

@@ -1,197 +1,146 @@
-"""Label files as people save them, as rows of cells: CSV, TSV, text or JSON, with or without a header or a title.
+"""Cuts a text file into rows of cells, by fixed rules. A cell is text, and its meaning is up to the caller.
 
-Nothing is guessed from how a line looks. The images' real names decide the separator and the column.
+The separator is the one that a `sep=` line names. Otherwise it is whichever of tab, comma, semicolon and bar the most
+lines contain. If under half of the lines contain any, `space_separated.py` cuts them at their spaces.
 """
 
 import csv
 import re
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
-from hvdtrain.data.formats.listing import composed, is_image
-from hvdtrain.data.tables import documents
-from hvdtrain.data.tables.image_names import Names
-from hvdtrain.data.tables.vocabulary import split_named, title
+from hvdtrain.data.formats.vocabulary import LABEL_TITLES, title
+from hvdtrain.data.tables import space_separated
 from hvdtrain.errors import InputError
-from hvdtrain.storage import remote_tree
-from hvdtrain.system import limits
-from hvdtrain.system.files import read_text
+from hvdtrain.storage.tree import Tree
+from hvdtrain.system import files, limits
+from hvdtrain.system.text import composed
 
-LABEL_TITLES = (
-    *("label", "labels", "class", "classname", "category", "target", "synset", "wnid", "classid", "labelid"),
-    *("labelname", "categoryname", "categoryid", "classindex", "classlabel"),
-)
-_BROKEN_ROW = re.compile(
-    r'(?m)^(?:[^"\n]++|"[^"\n]*+")*+(?<=[,;\t])"(?:(?:[^"\n]|"")*+\n){1,20}(?:[^"\n]|"")*+"(?:[,;\t].*)?$'
-)
-_LABEL_CELL = re.compile(rf"(?i)[,;\t] *({'|'.join(LABEL_TITLES)}) *([,;\t]|$)")
+SEPARATORS = "\t,;|"
+SPACES = " "
 _SAMPLED_LINES = 200
-_MOST_LINES_ABOVE = 10
-
-Splitter = Callable[[list[str]], Iterator[list[str]]]
+_MOST_CELLS_FOR_EACH_FILLED = 100  # beyond that, one very long row would make the table far larger than its file
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
+@dataclass
+class Table:
+    """Rows of cells without the spaces around them. Empty rows are left out, and rows may differ in length."""
 
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
+    file: Tree
+    rows: list[list[str]]
+    lines: Sequence[int]  # each row's line in the file, or its place in a JSON list
+    separator: str | None = None  # None for JSON
+    header: list[str] = field(default_factory=list)  # JSON's keys. In text, the caller finds it and calls `below`
+    class_order: list[str] = field(default_factory=list)  # if the file numbers its classes, as COCO's does
+    _columns: dict[int, list[str]] = field(default_factory=dict, init=False, repr=False)
+    _counts: dict[int, Counter[str]] = field(default_factory=dict, init=False, repr=False)
 
+    @cached_property
+    def width(self) -> int:
+        return max(map(len, self.rows), default=0)
 
-class Table(NamedTuple):
-    path: str
-    header: list[str]  # or none
-    rows: list[Row]
-    name_columns: list[int]  # that name the images equally well
+    def heading(self, column: int) -> str:
+        return self.header[column] if column < len(self.header) else ""
 
+    def column_name(self, column: int) -> str:
+        """Returns what the user can call a column in a flag: its title, or else its number from 1."""
+        return self.heading(column) or str(column + 1)
 
-def _delimited(delimiter: str) -> Splitter:
-    # Line by line, so that a stray quote cannot swallow the rows after it.
-    return lambda lines: (
-        next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) if '"' in line else line.split(delimiter)
-        for line in lines
-    )
+    def column(self, column: int) -> list[str]:
+        if column not in self._columns:
+            self._columns[column] = [cells[column] if column < len(cells) else "" for cells in self.rows]
+        return self._columns[column]
 
+    def counts(self, column: int) -> Counter[str]:
+        """Returns how often each value occurs in a column."""
+        if column not in self._counts:
+            self._counts[column] = Counter(self.column(column))
+        return self._counts[column]
 
-def _name_first(lines: list[str]) -> Iterator[list[str]]:
-    return _more_columns([line.split(None, 1) for line in lines], rest=1)
+    def where(self, row: int) -> str:
+        return f"{self.file}, line {self.lines[row]}"
 
+    def below(self, start: int, header: list[str]) -> "Table":
+        """Returns the rows from `start` on, under a header. Files that were joined repeat it, and those rows go."""
+        kept = [row for row in range(start, len(self.rows)) if self.rows[row] != header]
+        return self.only(kept, header)
 
-def _name_with_spaces(lines: list[str]) -> Iterator[list[str]]:
-    return (line.rsplit(None, 1) for line in lines)
-
-
-def _name_last(lines: list[str]) -> Iterator[list[str]]:
-    return _more_columns([line.rsplit(None, 1) for line in lines], rest=0)
-
-
-def _more_columns(rows: list[list[str]], rest: int) -> Iterator[list[str]]:
-    """What stands beside the name is one label, such as `great dane`, unless it holds a split or several numbers."""
-    parts = [cells[rest].split() if len(cells) == 2 else [] for cells in rows]
-    body = list(filter(None, parts))
-    body = body[min(_MOST_LINES_ABOVE, len(body) // 3) :]  # below any title and header
-    if min(map(len, body), default=0) < 2:
-        return iter(rows)
-    if len(set(map(len, body))) == 1 and all(sum(map(_is_numeric, words)) >= 2 for words in body):
-        cut = parts
-    elif _are_splits({words[-1] for words in body}):
-        cut = [[" ".join(words[:-1]), *words[-1:]] for words in parts]
-    elif _are_splits({words[0] for words in body}):
-        cut = [[*words[:1], " ".join(words[1:])] for words in parts]
-    else:
-        return iter(rows)
-    return (
-        [*cells[:rest], *new, *cells[rest + 1 :]] if any(new) else cells for cells, new in zip(rows, cut, strict=True)
-    )
+    def only(self, kept: Sequence[int], header: list[str]) -> "Table":
+        rows, lines = [self.rows[row] for row in kept], [self.lines[row] for row in kept]
+        return Table(self.file, rows, lines, self.separator, header, self.class_order)
 
 
-def _is_numeric(word: str) -> bool:
-    return word.lstrip("-").replace(".", "", 1).isdecimal()
+def text_of(file: Tree, flag: str, most_bytes: int, *, composes: bool = True) -> str:
+    """Returns a user's text file with Unix line ends. If it `composes`, accents are spelt as one character."""
+    text = files.read_text(file.on_disk(most_bytes), flag, most_bytes, shown_as=str(file))
+    return composed(text) if composes else text
 
 
-def _are_splits(values: set[str]) -> bool:
-    return len(values) > 1 and all(map(split_named, values))
-
-
-_SPLITTERS: list[Splitter] = [*map(_delimited, "\t,;|"), _name_first, _name_last, _name_with_spaces]
-
-
-def _whole(lines: list[str]) -> Iterator[list[str]]:
-    return ([line.strip(' \t,;"')] for line in lines)
-
-
-def _rows(lines: list[str], split: Splitter) -> list[Row]:
-    rows = (Row(number, [cell.strip() for cell in cells]) for number, cells in enumerate(split(lines), 1))
-    return [row for row in rows if any(row.cells)]
-
-
-def _sample(rows: list) -> list:
-    """The top, and some of the rest: a file for all splits may begin with another's images."""
-    return rows[:_SAMPLED_LINES] + rows[_SAMPLED_LINES :: 1 + len(rows) // _SAMPLED_LINES]
-
-
-def _name_columns(rows: list[Row], names: Names) -> tuple[int, list[int]]:
-    """How well the best columns name the images, and those columns."""
-    scores = {}
-    for column in range(max((len(row.cells) for row in rows), default=0)):
-        cells = [row.cells[column] for row in rows if len(row.cells) > column]
-        found = {names.find(cell) for cell in cells} - {None}
-        # Numbers can be names, labels, or pandas's row numbers under an empty title.
-        is_other = (column == 0 and not cells[0] and len(rows[0].cells) > 2) or any(
-            title(cell) in LABEL_TITLES and names.find(cell) is None for cell in cells[:_MOST_LINES_ABOVE]
-        )
-        if found and not is_other:
-            scores[column] = len(found) + sum(map(is_image, cells))
-    best = max(scores.values(), default=0)
-    return best, [column for column, score in scores.items() if score == best]
-
-
-def _rejoined(text: str) -> str:
-    """A quoted cell may run over a few lines. Empty ones follow its row, so that later rows keep their numbers."""
-
-    def as_one_line(row: re.Match[str]) -> str:
-        return row[0].replace("\n", " ") + "\n" * row[0].count("\n")
-
-    return _BROKEN_ROW.sub(as_one_line, text) if '"' in text else text
-
-
-def _split_text(text: str, names: Names) -> tuple[list[Row], list[int]]:
-    """By the separator under which most lines name an image."""
-    lines = ["" if line.lstrip().startswith("#") else line for line in _rejoined(text).split("\n")]
-    if text.startswith("#") and _LABEL_CELL.search(top := text.partition("\n")[0]):
-        lines[0] = top.lstrip("# ")  # a header, as NumPy writes it
+def parse(file: Tree, text: str, is_name: Callable[[str], bool] = lambda _: False) -> Table:
+    """Cuts the text into cells. Where spaces separate them, `is_name` shows which words belong together as a name."""
+    lines = text.split("\n")
     if max(map(len, lines)) > limits.LINE_CHARACTERS:
-        raise csv.Error(f"a line is longer than the limit of {limits.LINE_CHARACTERS:,} characters")
-    sample = _sample([line for line in lines if line.strip()])
-    trials = {split: [row for row in _rows(sample, split) if len(row.cells) > 1] for split in _SPLITTERS}
-    scores = {split: _name_columns(rows, names) for split, rows in trials.items()}
-    split = max(scores, key=lambda split: scores[split][0])
-    # A list of names alone. Any line that ends in a name would pass for one, so that alone is no reason.
-    alone = _name_columns([row for row in _rows(sample, _whole) if names.find(row.cells[0]) is not None], names)
-    if alone[0] > scores[split][0]:
-        return _rows(lines, _whole), alone[1]
-    return (_rows(lines, split) if scores[split][0] else []), scores[split][1]
+        raise InputError(
+            f"{file} has a line that is longer than the limit of {limits.LINE_CHARACTERS:,} characters. "
+            "Check that it is the right file."
+        )
+    if "# " in text:
+        _blank_comments(lines)
+    if stated := re.fullmatch(r'(?i)"?sep=(.)"?\W*', lines[0]):  # as Excel writes it
+        lines[0] = ""
+    separator = stated[1] if stated else _separator(lines)
+    if separator == SPACES:
+        rows, numbers = space_separated.rows(lines, is_name), range(1, len(lines) + 1)
+        table = Table(file, rows, numbers, separator)
+    else:
+        table = _delimited(file, lines, separator)
+    table = table.only([row for row, cells in enumerate(table.rows) if any(cells)], [])
+    if table.width * len(table.rows) > _MOST_CELLS_FOR_EACH_FILLED * (sum(map(len, table.rows)) + 10_000):
+        widest = max(range(len(table.rows)), key=lambda row: len(table.rows[row]))
+        raise InputError(f"{table.where(widest)} has {table.width:,} cells, far more than the others. Correct it.")
+    return table
 
 
-def read(path: str, flag: str, names: Names) -> Table | None:
-    """None if it names none of the images."""
-    text = composed(read_text(remote_tree.local(path, limits.LABEL_FILE_BYTES), flag, limits.LABEL_FILE_BYTES))
-    if documents.is_json(path):
-        for header, records in documents.readings(path, text):
-            rows = [Row(line, [composed(cell).strip() for cell in cells]) for line, cells in records]
-            if columns := _name_columns([Row(0, header), *_sample(rows)], names)[1]:
-                return Table(path, header, rows, columns)
-        return None
+def _blank_comments(lines: list[str]) -> None:
+    """Empties the lines that begin with "# ". NumPy writes its header that way, so a first line of titles stays."""
+    first = lines[0]
+    lines[:] = ["" if line.lstrip().startswith("# ") else line for line in lines]
+    titles = re.split(f"[{SEPARATORS}]", first)
+    if not lines[0] and len(titles) > 1 and any(title(cell) in LABEL_TITLES for cell in titles):
+        lines[0] = first.lstrip("# ")
+
+
+def _separator(lines: list[str]) -> str:
+    sample = [re.sub(r'"[^"]*"', "", line.strip(" ")) for line in lines[: 10 * _SAMPLED_LINES] if line.strip()]
+    del sample[_SAMPLED_LINES:]
+    if 2 * sum(map(space_separated.has_space_after_name, sample)) > len(sample):
+        return SPACES  # then a comma belongs to a label, as in `a.jpg tench, Tinca tinca`
+    contained = {mark: sum(mark in line for line in sample) for mark in SEPARATORS}
+    commonest = [mark for mark in SEPARATORS if contained[mark] == max(contained.values())]
+    if not sample or 2 * contained[commonest[0]] < len(sample):
+        return SPACES
+    if "\t" in commonest:
+        return "\t"
+    firsts = (next((letter for letter in line if letter in commonest), "") for line in sample)
+    return Counter(filter(None, firsts)).most_common(1)[0][0]
+
+
+def _delimited(file: Tree, lines: list[str], separator: str) -> Table:
+    def records(lines: Sequence[str], *, strict: bool) -> Any:
+        return csv.reader((f"{line}\n" for line in lines), delimiter=separator, skipinitialspace=True, strict=strict)
+
+    rows, numbers, start = [], [], 0
+    reader = records(lines, strict=False)
     try:
-        rows, columns = _split_text(text, names)
-    except csv.Error as error:
-        raise InputError(f"{flag} {path} is not a table ({error}). It needs a name and a label on each line.") from None
-    known = (place for place, row in enumerate(rows) if names.find(row.cell(columns[0])) is not None)
-    if (first := next(known, None)) is None:
-        return None
-    start = _start(rows, first, columns[0])
-    header = rows[start - 1].cells if start else []
-    # Files that were joined repeat their header.
-    return Table(path, header, [row for row in rows[start:] if row.cells != header], columns)
-
-
-def has_header(path: str, header: list[str]) -> bool:
-    """Whether a text file has a line of just those titles near its top. JSON's keys are taken on trust."""
-    text = read_text(remote_tree.local(path, limits.LABEL_FILE_BYTES), "The label file", limits.LABEL_FILE_BYTES)
-    wanted = title("".join(header))
-    return documents.is_json(path) or any(title(line) == wanted for line in text.split("\n", _MOST_LINES_ABOVE)[:-1])
-
-
-def _start(rows: list[Row], first: int, name_column: int) -> int:
-    """Above the first known image stand a title and a header, and perhaps rows of images that are not here."""
-    below = rows[first : first + _SAMPLED_LINES]
-    values = {
-        (column, cell) for row in below for column, cell in enumerate(row.cells) if cell and column != name_column
-    }
-    for place, row in enumerate(rows[:first]):
-        is_titled = title(row.cell(name_column)).endswith(("name", "file", "path", "id", "image"))
-        is_header = (is_titled and len(row.cells) > 2) or any(title(cell) in LABEL_TITLES for cell in row.cells)
-        if is_image(row.cell(name_column)) or (values.intersection(enumerate(row.cells)) and not is_header):
-            return place
-    return first if first <= _MOST_LINES_ABOVE else 1
+        for cells in reader:
+            if reader.line_num > start + 1:  # a quoted cell spans lines, unless a stray quote has swallowed them
+                list(records(lines[start : reader.line_num], strict=True))
+            rows.append(list(map(str.strip, cells)))
+            numbers.append(start + 1)
+            start = reader.line_num
+    except csv.Error:
+        raise InputError(f"{file}, line {start + 1} opens a quote that is not closed. Correct it.") from None
+    return Table(file, rows, numbers, separator)

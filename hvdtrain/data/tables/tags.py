@@ -16,7 +16,10 @@ _WORDS = re.compile(r"[^\s,;|+\[\]'\"]+")
 
 
 def _look_like_lists(labels: Collection[str]) -> str | None:
-    """An example, if so. Tags recombine or stand alone too. The words of `golden retriever` do neither."""
+    """Returns an example if the labels look like lists of tags, whose words recombine or also stand alone.
+
+    The words of `golden retriever` do neither.
+    """
     tags = {label: _WORDS.findall(label) for label in labels}
     combined = sorted(label for label, words in tags.items() if len(words) > 1)
     distinct = {tag for words in tags.values() for tag in words}
@@ -42,13 +45,13 @@ def doubt(labels: Collection[str], where: str) -> str | None:
 
 
 def are_plainly_lists(labels: Collection[str]) -> bool:
-    """Takes labels that are in `doubt`. Words also recombine in names, such as `very mild` and `ace of spades`."""
+    """Tells lists of tags from names whose words merely recombine, such as `very mild` and `ace of spades`."""
     lengths = {len(_WORDS.findall(label)) for label in labels}
     return {1, 2, 3} <= lengths or any(re.search(r"[;|,]|^\[.*\]$", label) for label in labels)
 
 
 def _bracketed(label: str) -> list[str] | None:
-    """As pandas writes a list or an array into a cell."""
+    """Returns the items of a cell such as `['a', 'b']`, in which pandas has written a list or an array."""
     if not re.fullmatch(r"\[.*\]|\(.*\)|\{.*\}", label):
         return None
     if isinstance(value := literal(re.sub(r"(?<=['\"]) (?=['\"])", ",", label)), list | tuple | set):
@@ -57,7 +60,7 @@ def _bracketed(label: str) -> list[str] | None:
 
 
 def _are_words_tags(cells: Collection[str]) -> bool:
-    """Or else a cell is one name, such as `golden retriever`."""
+    """Returns whether spaces separate tags in these cells, and not the words of a name such as `golden retriever`."""
     words = {word for cell in cells if " " in cell for word in cell.split()}
     return bool(words.intersection(cells) or all(map(str.isdecimal, words)) or _look_like_lists(cells))
 
@@ -67,7 +70,7 @@ def _plain(tag: str) -> str:
 
 
 def _separator(cells: Collection[str], classes: set[str], *, has_lists: bool) -> str | None:
-    """The one that gives known classes. Or the first of | ; and , that occurs, or else the space, which is None."""
+    """Returns the separator that gives known classes, or else the first of | ; and , that occurs. None means spaces."""
     for mark in (_WHOLE, *_SEPARATORS, None):
         if all(classes.issuperset(filter(None, map(_plain, cell.split(mark)))) for cell in cells):
             return mark
@@ -76,7 +79,7 @@ def _separator(cells: Collection[str], classes: set[str], *, has_lists: bool) ->
 
 
 def split(labels: Collection[str], where: str, classes: Collection[str]) -> dict[str, list[str]]:
-    """Each label's tags. One separator holds for all. `classes` are those that are fixed already, if any."""
+    """Returns each label's tags. One separator holds for all. `classes` are the class names, if those are known."""
     found = {label: parts(label) if is_list(label) else _bracketed(label) for label in labels}
     cells = [label for label, tags in found.items() if tags is None]
     separator = _separator(cells, set(classes), has_lists=any(tags and len(tags) > 1 for tags in found.values()))
@@ -89,7 +92,7 @@ def split(labels: Collection[str], where: str, classes: Collection[str]) -> dict
 
 
 def _are_marks(lists: Collection[list[str]], where: str) -> bool:
-    """A yes or a no for each class. As tags, they would be two classes that nearly every image has."""
+    """Returns whether the lists hold a 0 or 1 for each class. As tags, those would be two classes in every image."""
     others = {mark for marks in lists for mark in marks if mark.lower() not in _MARKS}
     if others and all(re.fullmatch(r"0\.\d+|[\d.]+e-\d+", mark) for mark in others):
         raise InputError(f"In {where}, the labels hold fractions, such as {min(others)}. Round them to 0 or 1.")
@@ -111,5 +114,6 @@ def _require_one_spelling(tags: Mapping[str, list[str]], where: str) -> None:
     known = set(distinct)
     for tag in distinct:
         are_known = [piece in known for piece in re.split(rf"\s*[{_SEPARATORS}]\s*", tag)]
-        if len(are_known) > 1 and (all if "," in tag else any)(are_known):  # a name may well hold a comma
+        is_a_list = all(are_known) if "," in tag else any(are_known)  # a name may well hold a comma
+        if len(are_known) > 1 and is_a_list:
             raise InputError(f"In {where}, {tag!r} separates its labels otherwise than the rest. Use one separator.")

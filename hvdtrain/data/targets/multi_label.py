@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hvdtrain.cluster.team import Team
-from hvdtrain.data.formats.listing import is_number
 from hvdtrain.data.tables import tags
 from hvdtrain.data.targets.base import (
     Answer,
@@ -29,7 +28,7 @@ from hvdtrain.data.targets.base import (
 from hvdtrain.data.targets.findings import Findings, LabelResult, Mistake
 from hvdtrain.errors import InputError
 from hvdtrain.system import heartbeat, limits
-from hvdtrain.system.text import some
+from hvdtrain.system.text import is_number, some
 
 
 @dataclass(eq=False)

@@ -49,7 +49,7 @@ class _Inspector(ImageWork):
 
 @heartbeat.doing("working", "checking the data")
 def check(data: Data[ImageSplit], sheet: Path, processes: int) -> int:
-    """Prints the report. Returns the number of unreadable images."""
+    """Decodes every image and prints what it has found. Returns the number of unreadable images."""
     splits, output = data.splits, Output(sheet, "--sheet", "a contact sheet", _is_sheet)
     image_files = (split.name(index) for split in splits.values() for index in range(len(split)))
     output.require_free(image_files if sheet.exists() else ())

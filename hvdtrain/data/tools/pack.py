@@ -22,6 +22,7 @@ from hvdtrain.data.augmentation.transforms import with_short_side
 from hvdtrain.data.decoding import decode
 from hvdtrain.data.decoding.orientation import AS_STORED
 from hvdtrain.data.formats import index, label_lists
+from hvdtrain.data.formats.groups import NO_GROUP
 from hvdtrain.data.formats.listing import Listing
 from hvdtrain.data.formats.source import Reader
 from hvdtrain.data.images import ImageSplit, ImageWork
@@ -32,6 +33,8 @@ from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.storage.folder_lease import FolderLease
+from hvdtrain.storage.patterns import PACK_MANIFEST
+from hvdtrain.storage.tree import local
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.terminal import progress, say
 
@@ -40,6 +43,7 @@ _CHUNK = 50  # images that a loader encodes at a time; it divides a shard
 
 
 class _Sample(NamedTuple):
+    place_in_split: int
     name: str
     classes: list[int]
     content: bytes
@@ -62,7 +66,7 @@ class _Encoder(ImageWork):
             extension = decode.usual_extension(content)
         except decode.Unreadable as reason:
             return self.split.skip(index, reason)
-        return _Sample(Path(self.split.name(index)).name, self.split.classes_of(target), content, extension)
+        return _Sample(index, Path(self.split.name(index)).name, self.split.classes_of(target), content, extension)
 
     def _content(self, file: bytes, image: Image.Image) -> bytes:
         if self.size is None:
@@ -127,7 +131,7 @@ def pack(
                     allowed = most_unreadable(len(encoder.split), max_unreadable if name == "train" else 1)
                     _pack_split(root, name, encoder, loader, data.classes, allowed)
             files.sync(root)
-            files.write_text(root / pack_format.MANIFEST, json.dumps(manifest, indent=1) + "\n")
+            files.write_text(root / PACK_MANIFEST, json.dumps(manifest, indent=1) + "\n")
         shutil.rmtree(work, ignore_errors=True)
     except OSError as error:
         raise InputError(f"Cannot write to {root}: {error.strerror}. Mend that, and run the command again.") from None
@@ -136,8 +140,8 @@ def pack(
 
 
 def _is_done(root: Path, manifest: dict[str, Any]) -> bool:
-    """Refuses a folder that holds anything but this same pack, whole or in part."""
-    for path in (root / pack_format.MANIFEST, root / pack_format.UNFINISHED / "plan.json"):
+    """Returns whether the folder holds this pack, whole. Refuses one that holds anything but a part of it."""
+    for path in (root / PACK_MANIFEST, root / pack_format.UNFINISHED / "plan.json"):
         if path.exists():
             try:
                 earlier = dict(json.loads(path.read_bytes()))
@@ -148,7 +152,7 @@ def _is_done(root: Path, manifest: dict[str, Any]) -> bool:
                 raise InputError(
                     f"{root} holds a pack that differs in its {what}. Delete it, or choose another folder."
                 )
-            return path.name == pack_format.MANIFEST
+            return path.name == PACK_MANIFEST
     if root.exists() and any(path.name != pack_format.UNFINISHED for path in root.iterdir()):
         raise InputError(f"{root} is not empty. Pack into a new folder.")
     return False
@@ -167,7 +171,8 @@ def _pack_split(root: Path, name: str, encoder: _Encoder, loader: Loader, classe
     }
     to_write = [shard for shard in shards if not (shard.exists() and _notes(shard).exists())]
     chunks = loader.stream(encoder, (chunk for shard in to_write for chunk in shards[shard]))
-    listing, skipped = Listing(str(root), archives=[shard.name for shard in shards]), 0
+    listing, skipped = Listing(local(root), archives=[shard.name for shard in shards]), 0
+    indices: list[int] = []  # of the packed images in the split
     if len(set(classes)) < len(classes):  # a name would not say which of them is meant
         classes, listing.numbers = list(map(str, range(len(classes)))), "positions"
     with progress(f"Packing {name}", len(shards)) as show:
@@ -180,17 +185,29 @@ def _pack_split(root: Path, name: str, encoder: _Encoder, loader: Loader, classe
                 labels = [classes[index] for index in (target if isinstance(target, list) else [target])]
                 listing.names.append(image)
                 listing.labels.append(labels[0] if encoder.split.encoding.has_one_class else label_lists.joined(labels))
-                listing.stretches.append((number, offset, size))
+                listing.ranges.append((number, offset, size))
+            indices += notes.get("indices", ())
             for problem in notes["skipped"]:
                 say(f"Left out {problem}")
             if (skipped := skipped + len(notes["skipped"])) > allowed or skipped == count:
                 _notes(shard).unlink()
                 raise InputError(f"{skipped} {name} images are unreadable. Repair them, or raise --max-unreadable.")
             show(number + 1)
+    if len(indices) == len(listing.names):  # a pack that an earlier release began has no indices in its notes
+        listing.groups = _groups(encoder.split, indices)
     content = index.encode(listing, archive_sizes=[shard.stat().st_size for shard in shards])
-    with files.replacing(pack_format.index_path(root, name)) as file:
+    with files.replacing(root / pack_format.index_name(name)) as file:
         file.write(content)
     say(f"{name}: {len(listing.names):,} images in {len(shards):,} shard{'s' * (len(shards) > 1)}")
+
+
+def _groups(split: ImageSplit, indices: list[int]) -> dict[str, list[str | None]]:
+    """Returns the packed images' groups, so that a hold-out that is drawn from the pack keeps them together too."""
+    groups = split.source.groups()
+    if not groups:
+        return {}
+    codes = groups.of_images[[split.row(index) for index in indices]].tolist()
+    return {" and ".join(groups.columns): [None if code == NO_GROUP else groups.names[code] for code in codes]}
 
 
 def _notes(shard: Path) -> Path:
@@ -199,7 +216,7 @@ def _notes(shard: Path) -> Path:
 
 def _write_shard(shard: Path, number: int, samples: Iterable[_Sample | str], *, has_lists: bool) -> None:
     images: list[tuple[str, list[int], int, int]] = []
-    skipped = []
+    indices, skipped = [], []
     with files.replacing(shard) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
 
         def add(name: str, content: bytes) -> int:
@@ -217,4 +234,5 @@ def _write_shard(shard: Path, number: int, samples: Iterable[_Sample | str], *, 
             kind, label = ("json", sample.classes) if has_lists else ("cls", sample.classes[0])
             add(f"{place:09}.{kind}", json.dumps(label).encode())
             images.append((sample.name, sample.classes, offset, len(sample.content)))
-    files.write_text(_notes(shard), json.dumps({"images": images, "skipped": skipped}))
+            indices.append(sample.place_in_split)
+    files.write_text(_notes(shard), json.dumps({"images": images, "indices": indices, "skipped": skipped}))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hvdtrain.data.formats import image_files, index, listing
+from hvdtrain.data.formats import changes, image_files, index_cache
 from tests.support.pictures import class_folders, opened, seen, write
 
 
@@ -75,13 +75,12 @@ def test_what_a_loader_is_sent_does_not_grow_with_the_images():
 @pytest.mark.parametrize("is_bucket", [False, True])
 def test_a_folder_whose_time_stamp_never_changes_is_listed_again(scans, monkeypatch, is_bucket):
     """A small set always is, and on a mounted bucket any."""
-    for module in (index, listing):
-        monkeypatch.setattr(module, "stamp", lambda path: [0, 0, 0])
-        monkeypatch.setattr(module, "MOST_LISTED_AGAIN", 0 if is_bucket else 100)
+    monkeypatch.setattr(changes, "stamp", lambda path: [0, 0, 0])
+    monkeypatch.setattr(changes, "MOST_LISTED_AGAIN", 0 if is_bucket else 100)
     mounts = [
         types.SimpleNamespace(mountpoint=at, fstype=kind) for at, kind in (("/", "ext4"), (os.getcwd(), "fuse.gcsfuse"))
     ]
-    monkeypatch.setattr(listing.psutil, "disk_partitions", lambda all: mounts[: 1 + is_bucket])
+    monkeypatch.setattr(changes.psutil, "disk_partitions", lambda all: mounts[: 1 + is_bucket])
     class_folders(Path("d"))
     assert (size(), size(), len(scans)) == (12, 12, 1)
     write("d", {"red/new.jpg": "red"})
@@ -93,9 +92,9 @@ def test_an_index_that_another_host_has_used_is_neither_replaced_nor_pruned(scan
     assert size() == 12
     (theirs,) = Path("cache").rglob("*.index")
     inode, now = theirs.stat().st_ino, time.time()
-    monkeypatch.setattr(index.socket, "gethostname", lambda: "another")
+    monkeypatch.setattr(index_cache.socket, "gethostname", lambda: "another")
     for days, is_kept in ((0, True), (30, True), (100, False)):
-        monkeypatch.setattr(index.time, "time", lambda days=days: now + days * 24 * 3600)
+        monkeypatch.setattr(index_cache.time, "time", lambda days=days: now + days * 24 * 3600)
         write("d", {f"red/{days}.jpg": "red"})
         size()
         assert (theirs.exists() and theirs.stat().st_ino == inode) == is_kept

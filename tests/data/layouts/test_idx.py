@@ -3,12 +3,13 @@ import pytest
 
 from hvdtrain import InputError
 from hvdtrain.data.layouts import idx
+from hvdtrain.storage.tree import local
 from tests.support import pictures
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
 def test_idx_files_are_read_gzipped_or_not(tmp_path, suffix):
-    source = idx.read(pictures.idx_folder(tmp_path, suffix), "val")
+    source = idx.read(local(pictures.idx_folder(tmp_path, suffix)), "val")
     assert source.labels().tolist() == [0, 1, 2] * 3
     assert source.images[:, 0, 0].tolist() == [0, 100, 200] * 3
 
@@ -25,4 +26,4 @@ def test_idx_files_are_read_gzipped_or_not(tmp_path, suffix):
 def test_a_damaged_idx_folder_is_named(tmp_path, damage, message):
     damage(pictures.idx_folder(tmp_path) / "train-labels-idx1-ubyte.gz")
     with pytest.raises(InputError, match=message):
-        idx.read(tmp_path, "train")
+        idx.read(local(tmp_path), "train")

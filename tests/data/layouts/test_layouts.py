@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdtrain import InputError
-from hvdtrain.data.hold_out import hold_out
+from hvdtrain.data.hold_out import draw
 from tests.support import pictures
 from tests.support.pictures import COLOURS, assert_right, class_folders, coloured, opened, seen, tar, write
 
@@ -87,8 +87,8 @@ def test_without_a_split_the_same_images_are_held_out_for_training_and_eval():
 @given(st.lists(st.integers(0, 6), min_size=1, max_size=200), st.floats(0.01, 1))
 def test_a_hold_out_is_a_stratified_partition(labels, share):
     labels = np.array(labels)
-    train, held = hold_out(labels, share)
-    assert sorted([*train, *held]) == list(range(len(labels)))
+    held = draw(labels, share)
+    assert len(held) == len(labels)
     for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
         taken = (labels[held] == label).sum()
         assert abs(taken - count * share) <= 1

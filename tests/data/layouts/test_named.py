@@ -17,6 +17,7 @@ from hvdtrain import InputError, TrainConfig
 from hvdtrain.config.schema import part
 from hvdtrain.data.discovery.layout import DataSettings
 from hvdtrain.data.layouts.detect import detect
+from hvdtrain.storage.access import Storage
 from tests.support import pictures
 from tests.support.pictures import COLOURS, opened, seen
 
@@ -73,7 +74,7 @@ def test_cifar_by_name_and_a_changed_pickle_is_not_opened(mirror, monkeypatch, n
     for attribute, value in published.items():
         monkeypatch.setattr(kind, attribute, value)
     assert seen(opened(data=name, image_size=32, resize_size=32), "train") == [(c, c) for c in COLOURS] * 2
-    assert detect(part(TrainConfig(data=name), DataSettings)).small_side == 32
+    assert detect(part(TrainConfig(data=name), DataSettings), Storage()).pixels.array_side == 32
     next(Path("cache").rglob("batch")).write_bytes(pickle.dumps("something else"))
     with pytest.raises(InputError, match="is damaged"):
         opened(data=name)

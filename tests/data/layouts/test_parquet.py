@@ -7,7 +7,6 @@ import pytest
 from hvdtrain import TrainConfig, Trainer
 from hvdtrain.data.formats import parquet
 from hvdtrain.errors import InputError
-from hvdtrain.storage import remote_tree
 from tests.support import pictures, shards
 
 NAMES = ["red", "blue", "green"]  # not in sorted order
@@ -18,9 +17,6 @@ IMAGES, LABELS = map(list, zip(*SAMPLES, strict=True))
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HVDTRAIN_CACHE", str(tmp_path / "cache"))
-    remote_tree.begin(None)
-    yield
-    remote_tree.begin(None)
 
 
 def written(columns, **options):

@@ -9,7 +9,7 @@ import torch
 from hvdtrain import InputError
 from hvdtrain.cli import main
 from hvdtrain.data.loading import gpu_decode
-from hvdtrain.data.opening import decoded_on_device
+from hvdtrain.data.preparing import decoded_on_device
 from hvdtrain.plan.steps import BatchRequest
 from tests.support import pictures
 from tests.support.needs import DEVICES

@@ -5,11 +5,12 @@ import pytest
 
 from hvdtrain import InputError
 from hvdtrain.cli import main
-from hvdtrain.data.discovery.labelling import assign
+from hvdtrain.data.discovery import labelling
 from hvdtrain.data.discovery.request import Request
 from hvdtrain.data.formats.listing import Listing
 from hvdtrain.data.tables import tags
 from hvdtrain.data.tables.columns import ColumnFlags
+from hvdtrain.storage.tree import local
 from tests.support import jobs, pictures
 
 IMAGES = ["001.jpg", "my photo.JPG", "sub/é.png"]
@@ -19,8 +20,8 @@ CLEAN = "001.jpg,cat\nmy photo.JPG,great dane\nsub/é.png,cat\n"
 
 def listed(content, images=IMAGES, name="l.csv", **columns):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    listing = Listing("val", list(images), [None] * len(images))
-    assign(listing, Request("val", name, ColumnFlags(**columns), "auto"), [], "val")
+    listing = Listing(local("val"), list(images), [None] * len(images))
+    labelling.label(listing, Request("val", local(name), ColumnFlags(**columns)), [], "val")
     return listing
 
 

@@ -1,0 +1,61 @@
+"""Reads the label that comes with one sample, as a .cls or .json file beside its image, in a shard or in a folder."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from hvdtrain.data.formats import label_lists
+from hvdtrain.data.formats.vocabulary import LABEL_TITLES, NONE, names_a_group, title
+from hvdtrain.system.text import composed
+
+EXTENSIONS = (".cls", ".json")
+MOST_BYTES = 1 << 20
+WITHHELD = "-1"  # stands in for a label that is unknown or secret
+
+
+class Fields(NamedTuple):
+    """The columns or JSON keys that the user has named with --label-column and --group-column."""
+
+    label: str | None = None
+    group: str | None = None
+
+    def is_group(self, name: str) -> bool:
+        """Returns whether a column or key of this name holds the groups that must stay in one split."""
+        if self.group is None:
+            return names_a_group(name)
+        return self.group.lower() != NONE and name.casefold() == self.group.strip().casefold()
+
+
+class SampleLabel(NamedTuple):
+    label: str | None = None
+    groups: dict[str, str] | None = None  # by key
+    other_key: str | None = None  # one that may hold the label, if the sample has none under the key that was asked for
+
+
+def read(content: bytes, extension: str, fields: Fields) -> SampleLabel:
+    text = content.decode("utf-8-sig", errors="replace").strip()
+    if extension == ".cls":
+        return SampleLabel(composed(text) or None) if fields.label in (None, "label", "cls") else SampleLabel()
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        return SampleLabel()
+    if not isinstance(record, dict):
+        return SampleLabel()
+    wanted = fields.label or "label"
+    key = wanted if wanted in record else next((key for key in record if key.casefold() == wanted.casefold()), None)
+    groups = {name: _text(value) or "" for name, value in record.items() if name != key and fields.is_group(name)}
+    other_key = None if key else next((name for name in record if _may_be_a_label(name, record[name])), None)
+    return SampleLabel(_text(record[key]) if key else None, groups or None, other_key)
+
+
+def _may_be_a_label(key: str, value: Any) -> bool:
+    return title(key) in LABEL_TITLES and _text(value) is not None
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, list) and all(isinstance(item, int | float | str) for item in value):
+        return label_lists.joined(composed(str(item)) for item in value)
+    if isinstance(value, float):  # pandas turns a column of whole numbers into floats as soon as one is missing
+        return None if value != value else re.sub(r"\.0$", "", str(value))
+    return composed(str(value)) or None if isinstance(value, int | str) else None

@@ -1,0 +1,139 @@
+"""One .npz file with an array of images and one of labels for each split, as MedMNIST has them."""
+
+import contextlib
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdtrain.data.discovery.layout import Candidate, Layout, Pixels
+from hvdtrain.data.formats import label_lists
+from hvdtrain.data.formats.arrays import ArrayImages
+from hvdtrain.data.formats.listing import SPLITS, is_image
+from hvdtrain.errors import HvdtrainError, InputError, one_line
+from hvdtrain.storage.tree import Tree
+from hvdtrain.system import heartbeat, limits
+from hvdtrain.system.text import some
+
+_ARRAY_NAMES = (("{}_images", "{}_labels"), ("x_{}", "y_{}"))  # MedMNIST's, and those of Keras
+
+
+def recognise(candidate: Candidate) -> Layout | None:
+    file = _npz_file(candidate)
+    if not file:
+        return None
+    with _opened(file) as archive:
+        present = [name.removesuffix(".npy") for name in archive.namelist()]
+        names = {
+            split: (images.format(split), labels.format(split))
+            for split in SPLITS
+            for images, labels in _ARRAY_NAMES
+            if images.format(split) in present and labels.format(split) in present
+        }
+        if not names:
+            raise InputError(
+                f"{file} has the arrays {some(present, 8)}. Call them train_images and train_labels, and likewise "
+                "for val and test."
+            )
+        shapes = [_image_shape(archive, file, images) for images, _ in names.values()]
+    train, val, test = (partial(_read, file, *names[split]) if split in names else None for split in SPLITS)
+    return Layout(
+        str(file),
+        train,
+        val or test,
+        test if val else None,
+        pixels=Pixels(stored_as="other", array_side=min(shapes[0][1:3])),
+    )
+
+
+def _npz_file(candidate: Candidate) -> Tree | None:
+    """Returns the file itself, or the only .npz file of a folder that holds no images."""
+    tree = candidate.tree
+    if tree.name.lower().endswith(".npz") and tree.is_file():
+        return tree
+    names = [name for name in candidate.files if name.lower().endswith(".npz")]
+    if not names or candidate.archives or tree.holds(is_image) or any("-ubyte" in name for name in candidate.files):
+        return None
+    if len(names) > 1:
+        raise InputError(f"{tree} holds {some(names)}. Name one, as in --data {tree / names[0]}")
+    return tree / names[0]
+
+
+@contextlib.contextmanager
+def _opened(file: Tree) -> Iterator[zipfile.ZipFile]:
+    try:
+        with heartbeat.reading(str(file)), zipfile.ZipFile(file.on_disk()) as archive:
+            yield archive
+    except HvdtrainError:
+        raise
+    except (OSError, EOFError, ValueError, KeyError, zlib.error, zipfile.BadZipFile) as error:
+        raise InputError(f"{file} is cut short or is no .npz file ({one_line(error)}). Download it again.") from None
+
+
+def _header(archive: zipfile.ZipFile, file: Tree, name: str) -> tuple[tuple[int, ...], np.dtype]:
+    """Returns the shape and the type that an array claims, if it is within the limits and holds no pickles."""
+    with archive.open(f"{name}.npy") as member:
+        is_first_version = np.lib.format.read_magic(member) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, _, kind = read(member)
+    if kind.hasobject:
+        raise InputError(f"{name} in {file} holds Python objects, which are never unpickled. Save it as numbers.")
+    size = math.prod(shape) * kind.itemsize
+    if size > limits.ARRAY_BYTES:
+        raise InputError(
+            f"{name} in {file} has {limits.shown(size)}, and the limit is {limits.shown(limits.ARRAY_BYTES)}. "
+            "Save its images as files."
+        )
+    limits.require_memory(size, f"{name} in {file}", "Save its images as files, which are read as they are needed.")
+    return shape, kind
+
+
+def _image_shape(archive: zipfile.ZipFile, file: Tree, name: str) -> tuple[int, ...]:
+    shape, kind = _header(archive, file, name)
+    is_grey_or_rgb = len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3))
+    if kind != np.uint8 or not is_grey_or_rgb or not math.prod(shape):
+        raise InputError(
+            f"{name} in {file} is {kind} of shape {shape}. Save it as uint8, of shape (N, H, W) or (N, H, W, 3)."
+        )
+    return shape
+
+
+def _read(file: Tree, images_name: str, labels_name: str) -> ArrayImages:
+    with _opened(file) as archive:
+        _header(archive, file, labels_name)
+        images, labels = (_array(archive, name) for name in (images_name, labels_name))
+    if labels.ndim not in (1, 2) or len(labels) != len(images):
+        raise InputError(
+            f"{file} has {len(images):,} images in {images_name}, but {labels_name} has the shape {labels.shape}. "
+            "Give each image one label."
+        )
+    distinct, places = np.unique(labels.reshape(len(labels), -1), axis=0, return_inverse=True)
+    if images.shape[3:] == (1,):
+        images = images[..., 0]
+    source = ArrayImages(images, places.ravel(), _label_names(distinct, file, labels_name), f"{file}:{images_name}")
+    if len(source.label_names) < len(distinct):
+        raise InputError(f"{labels_name} in {file} spells one label in two ways. Save them as whole numbers.")
+    return source
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> NDArray:
+    with archive.open(f"{name}.npy") as member:
+        return np.lib.format.read_array(member, allow_pickle=False)
+
+
+def _label_names(distinct: NDArray, file: Tree, name: str) -> list[str]:
+    """Takes the distinct rows of the labels. A row is one number or name, or a 0 or 1 for each class."""
+    if distinct.shape[1] == 1 and distinct.dtype.kind in "US":
+        return distinct[:, 0].astype(str).tolist()
+    is_whole = distinct.dtype.kind in "biu" or (distinct.dtype.kind == "f" and np.all(distinct == distinct.round()))
+    if not is_whole or distinct.min() < 0 or (distinct.shape[1] > 1 and distinct.max() > 1):
+        raise InputError(f"{name} in {file} should hold the number of each image's class from 0, or a 0 or 1 for each.")
+    if distinct.shape[1] == 1:
+        return [str(int(number)) for number in distinct[:, 0]]
+    marked = [list(map(str, np.flatnonzero(row))) for row in distinct]
+    is_one_hot = all(len(classes) == 1 for classes in marked)
+    return [classes[0] if is_one_hot else label_lists.joined(classes) for classes in marked]
