@@ -54,7 +54,7 @@ class Stepper:
         return self.loader.steps(self._progress, waiting)
 
     def advance(self, step: Step) -> None:
-        """Counts the step as taken."""
+        """Moves the run's progress past a training step that has been taken."""
         self._progress = step.after
 
     def skip_to_epoch(self, epoch: int, step: int) -> None:
