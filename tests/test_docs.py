@@ -203,7 +203,12 @@ def check(words):
             pytest.fail(f"nothing checks {shlex.join(words)}")
 
 
-@pytest.mark.parametrize("command", commands())
+def tier_of(code):
+    """Returns the marks that leave a command or program with Ray or a real data set to `make test-all`."""
+    return [pytest.mark.extended] if "ray.tune" in code or "hvdtrain --data /usr/share" in code else []
+
+
+@pytest.mark.parametrize("command", [pytest.param(command, marks=tier_of(command)) for command in commands()])
 def test_a_command(command, stand_ins, monkeypatch):
     monkeypatch.chdir(stand_ins)
     check(shlex.split(command))
@@ -253,7 +258,9 @@ def test_the_kubernetes_job_launches_as_many_workers_as_it_has_gpus():
     assert f'"{spec["sshAuthMountPath"]}/id_rsa"' in (ROOT / "docker/entrypoint.py").read_text()
 
 
-@pytest.mark.parametrize("code", [pytest.param(code, id=page.name) for page, code in blocks("python")])
+@pytest.mark.parametrize(
+    "code", [pytest.param(code, id=page.name, marks=tier_of(code)) for page, code in blocks("python")]
+)
 def test_a_program(code, stand_ins, monkeypatch, capsys):
     for name in ("imagenet", "photos", "r50"):
         Path(name).symlink_to(stand_ins / name.replace("r50", "runs/r50"))

@@ -16,7 +16,7 @@ from tests.support.tiers import extended
     [
         extended("torchrun", "input", "never"),
         extended("torchrun", "model", "before"),
-        ("torchrun", "script", "during"),
+        extended("torchrun", "script", "during"),
         ("mpirun", "input", "before"),
         extended("mpirun", "script", "never"),
         ("mpirun", "one worker's script", "after"),

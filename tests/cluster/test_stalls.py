@@ -75,6 +75,7 @@ def test_an_image_that_blocks_is_named_and_a_stop_signal_does_not_wait_for_the_t
     assert re.search(r"blocked in reading \S+/d/train/red/red3.jpg", jobs.status("run")["message"])
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_an_elastic_job_drops_a_frozen_worker_and_goes_on():
     with jobs.Job(command(elastic("localhost", "127.0.0.1", "127.1"), **SOON | {"pause": 0.2})) as job:
@@ -104,6 +105,7 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on():
     long_jobs.assert_each_step_once(7 * SOON["epochs"])
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_honest_work_and_the_users_own_code_do_not_end_the_job():
     """Each takes over twice the timeout, and longer than Gloo's own."""

@@ -15,7 +15,7 @@ ENTRY = [sys.executable, needs.ROOT / "docker/entrypoint.py"]
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize(("workers", "how"), [(2, "mpi"), extended(2, "gloo"), extended(1, "any")])
+@pytest.mark.parametrize(("workers", "how"), [(1, "any"), extended(2, "mpi"), extended(2, "gloo")])
 def test_docker_stop_leads_to_a_checkpoint_even_if_a_step_outlasts_the_launchers_patience(workers, how):
     namespace = ["unshare", "--pid", "--fork", "--mount-proc"]
     needs.need(shutil.which("unshare") and not subprocess.call([*namespace, "true"], timeout=10), "PID namespaces")

@@ -86,6 +86,7 @@ def test_a_source_that_the_patches_do_not_fit_is_refused(tmp_path):
         patches.apply(tmp_path)
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_doctor_passes_this_installation(capsys):
     assert main(["doctor"]) == 0

@@ -12,7 +12,6 @@ from horovod.runner.http.http_server import KVStoreServer
 
 from hvdtrain.cluster.engines.rendezvous import local_meeting
 from tests.support import jobs
-from tests.support.tiers import extended
 
 
 def ask(port, method, path, body=b"", signature=None):
@@ -65,8 +64,9 @@ def test_the_store_of_horovod_run_is_guarded_too():
         store.shutdown_server()
 
 
+@pytest.mark.extended
 @pytest.mark.launch
-@pytest.mark.parametrize("how", ["gloo", extended("mpi")])
+@pytest.mark.parametrize("how", ["gloo", "mpi"])
 def test_horovod_run_still_sends_a_function_and_gets_its_results(how):
     jobs.launcher(2, how)  # which skips without MPI
     function = "lambda: os.environ.get('HOROVOD_RANK') or os.environ['OMPI_COMM_WORLD_RANK']"

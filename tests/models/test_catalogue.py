@@ -7,8 +7,10 @@ from hvdtrain import InputError
 from hvdtrain.models import catalogue, stochastic_depth
 from hvdtrain.models.outputs import with_auxiliary_heads
 from hvdtrain.models.weights import load_state
+from tests.support.tiers import extended
 
 
+@pytest.mark.extended
 def test_every_model_builds_with_a_head_for_the_data():
     # RegNet computes its widths with tensors, so it cannot be built without memory; the smallest stand for it.
     names = [name for name in catalogue.names() if not name.startswith("regnet") or name.endswith("400mf")]
@@ -20,7 +22,7 @@ def test_every_model_builds_with_a_head_for_the_data():
         assert len(head.weight) == 13, name
 
 
-@pytest.mark.parametrize(("arch", "size", "weight"), [("googlenet", 64, 0.3), ("inception_v3", 299, 0.4)])
+@pytest.mark.parametrize(("arch", "size", "weight"), [("googlenet", 64, 0.3), extended("inception_v3", 299, 0.4)])
 def test_auxiliary_heads_are_trained(arch, size, weight):
     model, targets = catalogue.build(arch, 3, size, seed=0), torch.tensor([0, 2])
     main, *extra = outputs = model(torch.randn(2, 3, size, size))

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 from hvdtrain import TrainConfig, Trainer
 from hvdtrain.models import heads
+from tests.support.tiers import cases
 
 
 class TwoHeads(nn.Module):
@@ -52,7 +53,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", cases(["googlenet", "vit", "squeezenet", "deit", "the hub's deit", "own"], MODELS))
 def test_the_heads_are_what_changes_with_the_number_of_classes(name):
     for classes in (5, 192):  # the second is the width of several of these models
         with torch.device("meta" if "levit" not in name else "cpu"):

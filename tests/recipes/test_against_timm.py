@@ -26,6 +26,7 @@ from hvdtrain.step import groups, losses, mixing
 from hvdtrain.step.task import Task
 from hvdtrain.system.seeding import seed_generators
 from tests.support import jobs, pictures, recipes, timm_parts, toy
+from tests.support.tiers import cases, extended
 from tests.support.timm_parts import SOURCES
 
 each_recipe = pytest.mark.parametrize("recipe", SOURCES)
@@ -146,7 +147,7 @@ def looks(pixels):
     return x.mean(), x.std(), detail, x.std(2).mean(), filled > 0.02 and filled, x[:, :16].mean() - x[:, -16:].mean()
 
 
-@pytest.mark.parametrize("recipe", ["rsb-a2", "deit-small", "timm's defaults"])
+@pytest.mark.parametrize("recipe", ["rsb-a2", extended("deit-small"), extended("timm's defaults")])
 def test_augmented_images_are_distributed_like_timms(recipe):
     photo = pictures.encoded(pictures.photo(96, 72), "PNG")
     pictures.write("data/train", {"a/a.png": photo, "b/b.png": photo})
@@ -181,7 +182,7 @@ def test_geometric_operations_give_timms_pixels(name, mode):
         assert (errors > 6).mean() < 0.005  # ties at the edge of the fill
 
 
-@each_recipe
+@pytest.mark.parametrize("recipe", cases(["deit-small"], SOURCES))
 def test_erasing_and_mixing_are_distributed_like_timms(recipe):
     source, labels = SOURCES[recipe], torch.arange(2)
     config = recipes.resolved(recipe=recipe, mixup_prob=0.8, mixup_switch_prob=0.3)
@@ -205,7 +206,9 @@ def test_erasing_and_mixing_are_distributed_like_timms(recipe):
     assert_alike(ours, [outcome(*mix(erase(images()), labels)) for _ in ours])
 
 
-@pytest.mark.parametrize("arch", ["resnet18", "convnext_tiny", "vit_b_32", "regnet_x_400mf", "timm:resnet18"])
+@pytest.mark.parametrize(
+    "arch", ["resnet18", extended("convnext_tiny"), extended("vit_b_32"), extended("regnet_x_400mf"), "timm:resnet18"]
+)
 def test_drop_path_changes_training_alone(arch):
     plain, dropping = (catalogue.build(arch, 3, 64, 0, drop_path=chance) for chance in (0, 0.9))
     for model in (plain, dropping):

@@ -231,6 +231,7 @@ def test_a_scripts_warnings_and_its_traceback_with_its_own_lines_show_no_secret(
     assert files_with_secrets() == ["script.py"]
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_launched_workers_open_a_configs_address_and_show_no_secret(signed, capfd):
     def work(config, address):

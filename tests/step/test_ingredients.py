@@ -15,6 +15,7 @@ from hvdtrain.models import layers
 from hvdtrain.models.small_cnn import small_cnn
 from hvdtrain.step.task import Task
 from tests.support import jobs, pictures, toy
+from tests.support.tiers import extended
 
 TINY_DEIT = {"depth": 1, "embed_dim": 12, "num_heads": 1}
 
@@ -130,7 +131,9 @@ def test_the_lr_scale_of_your_own_groups_is_kept():
     assert slow == fast / 4
 
 
-@pytest.mark.parametrize("name", ["adan", "adafactorbv", "kron", "lion", "muon", "nadamw", "rmsproptf", "sgdp"])
+@pytest.mark.parametrize(
+    "name", ["adan", "adafactorbv", extended("kron"), "lion", "muon", "nadamw", "rmsproptf", "sgdp"]
+)
 def test_timms_optimizers_resume_exactly(name):
     settings = {"optimizer": f"timm:{name}", "lr": 0.01, "max_steps": 6}
 

@@ -9,6 +9,7 @@ import torchvision
 from hvdtrain.models.compiling import blocks
 from tests.support import jobs, toy
 from tests.support.plain import plain_loop
+from tests.support.tiers import extended
 
 
 @pytest.fixture(
@@ -136,7 +137,9 @@ def test_the_profile_holds_five_steps_and_horovods_timeline_names_the_buckets(jo
 
 
 @pytest.mark.launch
-@pytest.mark.parametrize(("workers", "how", "message"), [(2, "gloo", "needs MPI"), (3, "mpirun", "power of two")])
+@pytest.mark.parametrize(
+    ("workers", "how", "message"), [(2, "gloo", "needs MPI"), extended(3, "mpirun", "power of two")]
+)
 def test_adasum_is_refused_where_horovod_cannot_run_it(workers, how, message):
     command = [*jobs.launcher(workers, how), *jobs.python("tests.workers.long_job", '{"use_adasum": true}')]
     assert jobs.run(command, expect=2).count(message) == 1

@@ -22,6 +22,7 @@ from hvdtrain.system import files
 from hvdtrain.system.outputs import Output
 from hvdtrain.system.resources import cache_folder
 from tests.support import pictures
+from tests.support.tiers import extended
 
 PREDICT = "predict data/val --weights run/best.pt --loader-workers 0"
 COMMANDS = {
@@ -100,7 +101,7 @@ def test_predictions_that_an_editor_has_saved_anew_are_kept(command):
     assert Path(name).read_text() == corrected
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", [extended(name) if name == "out.onnx" else name for name in COMMANDS])
 def test_an_earlier_output_is_refreshed_through_a_link_and_keeps_its_permissions(command, name):
     assert command(f"{COMMANDS[name]} first-{name}")[0] == 0
     is_table = name.endswith((".csv", ".jsonl"))

@@ -5,6 +5,7 @@ import torch
 
 from tests.support import jobs
 from tests.support.random_programs import LOSSES, Program, outcome
+from tests.support.tiers import cases
 from tests.workers.random_programs import SEEDS
 
 
@@ -15,7 +16,7 @@ def assert_like_a_plain_loop(program, ended, folder):
     assert [record["loss"] for record in jobs.records(folder, "step")] == pytest.approx(right_losses, abs=2e-5)
 
 
-@pytest.mark.parametrize("seed", range(2 * len(LOSSES)))
+@pytest.mark.parametrize("seed", cases(range(len(LOSSES)), range(2 * len(LOSSES))))
 def test_any_micro_batch_gives_the_whole_batchs_training(seed, tmp_path):
     program = Program.of(seed)
     for batch_size in (2, 7, 18):

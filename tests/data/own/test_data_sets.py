@@ -86,6 +86,7 @@ def test_a_change_after_a_step_holds_from_the_next_step():
     assert first_values(data, None, [Raise()], loader_workers=1)[0] == [[step] * 4 for step in range(12)]
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_a_change_in_an_own_loop_reaches_the_loaders():
     data, seen, net = Level(), [], nn.Linear(2, 2)
