@@ -14,7 +14,6 @@ from hvdtrain.adaptive.control import AdaptiveBatch
 from hvdtrain.adaptive.timing import BatchSizes
 from hvdtrain.cli import main
 from tests.support import jobs, long_jobs, toy
-from tests.support.tiers import extended
 from tests.workers.adaptive import GROWING, ROWS, Point, SlowUpdate
 
 LOGGED = ("global_batch", "batch_size", "world_size", "signal", "variance", "gain", "goodput")
@@ -32,9 +31,8 @@ def launches(tmp_path_factory):
     return jobs.SharedLaunches(launch)
 
 
-@pytest.mark.parametrize(
-    ("workers", "run"), [(1, "still"), (2, "still"), extended(3, "still"), (1, "one part"), (1, "fp16")]
-)
+@pytest.mark.extended
+@pytest.mark.parametrize(("workers", "run"), [(1, "still"), (2, "still"), (3, "still"), (1, "one part"), (1, "fp16")])
 def test_the_estimates_are_within_15_percent_of_the_closed_form(launches, workers, run):
     last = jobs.records(launches[workers][0] / run, "step")[-1]
     signal, variance = float(ROWS.mean(0).square().sum()), float(ROWS.var(0).sum()) / 40
@@ -47,9 +45,10 @@ def steps_of(ranks, run):
     return [torch.cat([x for rank in ranks for x in rank[run]["seen"][step]]) for step in ranks[0][run]["seen"]]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("workers", "run"),
-    [(2, "grown"), extended(3, "grown"), (2, "cramped"), extended(3, "cramped"), (2, "stream"), (2, "loop")],
+    [(2, "grown"), (3, "grown"), (2, "cramped"), (3, "cramped"), (2, "stream"), (2, "loop")],
 )
 def test_a_growing_run_is_a_plain_loop_with_its_batches_and_gains(launches, workers, run):
     folder, ranks, _ = launches[workers]
@@ -78,19 +77,34 @@ def test_a_growing_run_is_a_plain_loop_with_its_batches_and_gains(launches, work
         assert state["witness.num_batches_tracked"] == len(steps)
 
 
-@pytest.mark.parametrize("workers", [2, extended(3)])
+@pytest.mark.extended
+@pytest.mark.parametrize("workers", [2, 3])
 def test_all_workers_back_off_when_one_runs_out_of_memory(launches, workers):
     folder, _, output = launches[workers]
     assert output.count("Memory ran out") == {2: 2, 3: 1}[workers]  # once a run: it does not try again
     assert max(record["batch_size"] for record in jobs.records(folder / "cramped", "step")) == 32
 
 
+@pytest.mark.launch
+def test_a_run_grows_until_one_worker_runs_out_of_memory_and_still_trains_on_each_row_once():
+    output = jobs.run([*jobs.launcher(2), *jobs.python("tests.workers.adaptive", "only cramped")])
+    assert output.count("Memory ran out") == 1
+    records = jobs.records("cramped", "step")
+    assert max(record["batch_size"] for record in records) == 32
+    assert records[0]["global_batch"] == 32 < records[-1]["global_batch"]
+    ranks = [jobs.load(f"rank{rank}.pt") for rank in range(2)]
+    for epoch in torch.cat(steps_of(ranks, "cramped")).view(3, -1):
+        assert epoch.sort().values.tolist() == list(range(len(ROWS)))
+
+
+@pytest.mark.extended
 def test_adam_gets_the_gains_square_root(launches):
     last = jobs.records(launches[2][0] / "adam", "step")[-2]
     assert last["gain"] > 1.2
     assert last["lr"] == pytest.approx(0.01 * last["gain"] ** 0.5)
 
 
+@pytest.mark.extended
 def test_the_values_reach_the_screen_tensorboard_and_the_report(launches):
     folder, _, output = launches[2]
     assert re.search(r"batch \d+ on 2  gain \S+  signal \S+  variance \S+  goodput \S+", output)

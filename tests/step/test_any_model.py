@@ -15,7 +15,7 @@ from tests.workers import any_model
 from tests.workers.any_model import CASES, DATA, SETTINGS, STEPS, X, Y, with_trainer
 
 LAUNCHES = {"alone": (1, "any"), "MPI": (3, "mpirun"), "Gloo": (2, "gloo"), "torchrun": (3, "torchrun")}
-SEVERAL = [extended("MPI"), "Gloo", extended("torchrun")]
+SEVERAL = [extended("MPI"), extended("Gloo"), extended("torchrun")]
 ALL = ["alone", *SEVERAL]
 
 

@@ -6,6 +6,8 @@ from tests.support import fake_cuda, jobs, pictures, toy
 from tests.support.plain import plain_loop
 from tests.workers.fake_gpu import VARIANTS
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture(scope="module")
 def ranks_on_gpu(tmp_path_factory):

@@ -3,6 +3,7 @@
 A sample's loss is |w - x|^2 / 2, so its gradient is w - x: the signal is |w - mean x|^2, and the variance that of x.
 """
 
+import sys
 import time
 
 import torch
@@ -84,7 +85,12 @@ def own_loop():
     return {"seen": seen, "state": model.state_dict()}
 
 
-if __name__ == "__main__":
+def only_cramped():
+    trainer, found = train("cramped", GROWING, optimizer=SlowUpdate, room=32)
+    torch.save({"cramped": found}, f"rank{trainer.rank}.pt")
+
+
+def every_run():
     # Parts of 16, 16 and 8: unequal, and assigned unevenly to two workers. The weights stay where they are.
     still = SETTINGS | {"global_batch_size": 40, "adaptive_batch": 40, "lr": 0, "epochs": 3}
     trainer, _ = train("still", still)
@@ -100,3 +106,10 @@ if __name__ == "__main__":
         train("adam", GROWING | {"max_steps": 140}, optimizer=SlowAdam)
         found["loop"] = own_loop()
     torch.save(found, f"rank{trainer.rank}.pt")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["only cramped"]:
+        only_cramped()
+    else:
+        every_run()

@@ -52,6 +52,7 @@ def assert_all_was_shown(text):
     assert "results 0 0 True" in text and "caught no luck It was raised on worker 1" in text and "in broken" in text
 
 
+@pytest.mark.extended
 @pytest.mark.launch
 def test_from_a_script():
     ending = """
