@@ -33,7 +33,7 @@ def with_everything_explained(manifest: Manifest, settings: DataSettings, known:
     if manifest.test and manifest.test.source.unexplained and not known.is_resumed:
         manifest = manifest.without_test(InputError(manifest.test.source.unexplained[0]), settings)
     asked = settings.group_column
-    if manifest.train and asked and asked.lower() != NONE and not manifest.train.source.groups():
+    if manifest.train and asked and asked.lower() != NONE and not _group_names(manifest.train):
         raise InputError(
             f"--group-column {asked}: no table, Parquet file or JSON file of {manifest.description} has that column. "
             "Check its title, or name the table with --train-labels."
@@ -64,10 +64,13 @@ def _overlap(train: Part, other: Part, split: str) -> str | None:
     shared = sorted(_group_names(train) & _group_names(other)) if groups else []
     if not (groups and shared):
         return None
+    remedy = "Move each into one split"
+    if train.source is other.source:
+        remedy += f", or ignore this split with --val-split {NONE}"
     return (
-        f"{len(shared):,} values of {' and '.join(groups.columns)}, such as {some(shared)}, have images in both "
-        f"training and {split}, so the score would be too high. Keep each in one split, or draw a new one with "
-        f"--val-split {NONE} or another --hold-out. If they are no groups to keep together, add --group-column {NONE}."
+        f"{len(shared):,} values of {groups.column}, such as {some(shared)}, have images in both "
+        f"training and {split}, so the score would be too high. {remedy}. If they are no groups to keep together, "
+        f"add --group-column {NONE}."
     )
 
 

@@ -26,6 +26,8 @@ class Known(NamedTuple):
     is_resumed: bool = False
     held_out: str = ""  # the record of the images that were validated on and not trained on
     predates_groups: bool = False  # a run without such a record has drawn its hold-out from this data, by image
+    is_the_runs_data: bool = False  # the flags point at the data that the weights were trained on
+    lacking_flags: tuple[str, ...] = ()  # that have named the run's labels, and are not given now
     validation_fingerprint: str | None = None  # of the images that this run has drawn
     is_from_hub: bool = False
     is_single_label: bool = False  # as the user has said, whatever the labels look like

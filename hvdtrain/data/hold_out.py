@@ -24,6 +24,15 @@ Mask = NDArray[np.bool_]
 Integers = NDArray[np.integer]
 
 _HASH = np.dtype("<u8")
+_MOST_SWAPPED = 0.1  # of a run's validation images, before another split is refused
+_MAY_BE_RENAMED = (
+    "No images of the new classes are held out. As many of the run's own are missing, so these may be renamed classes "
+    "that it was trained on."
+)
+_MAY_BE_TRAINED_ON = (
+    "The images that the weights' run held out are not here under their names. If it was trained on these images, "
+    "the score is too high."
+)
 
 
 def draw(labels: Integers, share: float) -> Mask:
@@ -77,34 +86,84 @@ def with_hold_out(manifest: Manifest, share: float, known: Known, *, training: b
 
     Sets of labels are too many and too rare for a share of each, so those are not drawn `by_class`.
     """
-    if manifest.val or not (manifest.train and (share or known.held_out)):
+    if manifest.val:
+        return _checked_against_the_record(manifest, known)
+    if not (manifest.train and (share or known.held_out)):
         return manifest
     source, rows = manifest.train.source, manifest.train.all_rows
     labels = source.labels()[rows] if by_class else np.zeros(len(rows), int)
-    groups, columns = _groups(source, rows)
+    groups, column = _groups(source, rows)
     if known.predates_groups:
-        groups, columns = None, ""
-    is_held, recorded, recorded_columns = _find(known.held_out, source, rows)
+        groups, column = None, ""
+    is_held, recorded, recorded_column = _find(known.held_out, source, rows)
     found = int(is_held.sum())
     is_drawn = not found or 2 * found < recorded
     if is_drawn and not share:
         return manifest
     if is_drawn:
+        manifest = _without_the_record(manifest, known) if recorded else manifest
         is_held = _draw(labels, groups, share)
-        notice = _notice_of_a_draw(manifest, is_held, share, groups, columns, training=training, by_class=by_class)
+        notice = _notice_of_a_draw(manifest, is_held, share, groups, column, training=training, by_class=by_class)
     else:
-        if groups is not None and recorded_columns == columns:  # a new photo of a held-out patient is held out too
+        if groups is not None and recorded_column == column:  # a new photo of a held-out patient is held out too
             is_held |= np.isin(groups, groups[is_held]) & (groups != NO_GROUP)
-        if training and share and not known.is_resumed:
-            is_held |= _share_of_new_classes(labels, groups, is_held, share)
-        columns = recorded_columns
+        if not training:
+            _require_the_runs_flags(known)
+        elif share and not known.is_resumed:
+            added = _share_of_new_classes(labels, groups, is_held, share)
+            if recorded - found < added.sum():
+                is_held |= added
+            elif added.any():
+                manifest = manifest.with_notice(_MAY_BE_RENAMED)
+        column = recorded_column
         outcome = "held out again. --hold-out draws anew." if training else "scored. To score all, use --val-dir."
         notice = (
             f"The weights' run has held out {recorded:,} images, and the {found:,} of them that are here are {outcome}"
         )
     val = Part(source, rows[is_held]) if is_held.any() else None
-    record = f"{columns}:{_hashes_as_text(val)}" if val else ""
+    record = f"{column}:{_hashes_as_text(val)}" if val else ""
     return manifest.with_notice(notice, train=Part(source, rows[~is_held]), val=val, held_out=record, is_drawn=is_drawn)
+
+
+def _without_the_record(manifest: Manifest, known: Known) -> Manifest:
+    """The run's held-out images are not here. On its own data, a new draw would hold out what it was trained on."""
+    if known.is_the_runs_data and not known.is_resumed:
+        raise InputError(
+            f"The weights were trained on {manifest.description}, but most of the images that they were validated on "
+            "have gone or have other paths now. Restore them, or give other images as --val-dir. If all the images "
+            "are new, draw anew with another --hold-out."
+        )
+    assert manifest.train
+    if set(manifest.train.source.label_names).isdisjoint(known.classes or ()):
+        return manifest
+    return manifest.with_notice(_MAY_BE_TRAINED_ON)
+
+
+def _checked_against_the_record(manifest: Manifest, known: Known) -> Manifest:
+    """Refuses a split that has swapped the run's held-out images for others, on which it may have been trained."""
+    train, val = manifest.train, manifest.val
+    if not (known.held_out and train and val and val.source is train.source) or known.is_resumed:
+        return manifest
+    is_held, recorded, _ = _find(known.held_out, val.source, np.arange(len(val.source)))
+    in_training, unrecorded = int(is_held[train.all_rows].sum()), int((~is_held[val.all_rows]).sum())
+    if not (in_training and unrecorded):
+        return manifest
+    problem = (
+        f"{manifest.description} has another split than the weights' run had: {in_training:,} of its {recorded:,} "
+        f"validation images are now for training, and it may have been trained on {unrecorded:,} of the new ones. "
+        "--val-split none takes the run's own images."
+    )
+    if min(in_training, unrecorded) > _MOST_SWAPPED * recorded:
+        raise InputError(f"{problem} To insist on this split, name it, as in --val-split split=val")
+    return manifest.with_notice(problem)
+
+
+def _require_the_runs_flags(known: Known) -> None:
+    if known.lacking_flags:
+        raise InputError(
+            "These are the images of the weights' run at another path, and that run took their labels with "
+            f"{' '.join(known.lacking_flags)}. Give that again, or name the labels to score against."
+        )
 
 
 def with_record(manifest: Manifest) -> Manifest:
@@ -116,13 +175,13 @@ def with_record(manifest: Manifest) -> Manifest:
 
 
 def _groups(source: Source, rows: Integers) -> tuple[Integers | None, str]:
-    """Returns the images' groups and the columns that name them, unless no group has more than one image."""
+    """Returns the images' groups and the column that names them, unless no group has more than one image."""
     found = source.groups()
     if not found:
         return None, ""
     groups = found.of_images[rows]
     is_repeated = np.bincount(groups[groups != NO_GROUP], minlength=1).max() > 1
-    return groups if is_repeated else None, " and ".join(found.columns)
+    return groups if is_repeated else None, found.column
 
 
 def _draw(labels: Integers, groups: Integers | None, share: float) -> Mask:
@@ -144,7 +203,7 @@ def _notice_of_a_draw(
     is_held: Mask,
     share: float,
     groups: Integers | None,
-    columns: str,
+    column: str,
     *,
     training: bool,
     by_class: bool,
@@ -153,7 +212,7 @@ def _notice_of_a_draw(
     if groups is not None and not held:
         raise InputError(
             f"No validation images can be held out of {manifest.description}, since each class has a single value of "
-            f"{columns}. If that is no group to keep together, add --group-column none. Otherwise give --val-dir."
+            f"{column}. If that is no group to keep together, add --group-column none. Otherwise give --val-dir."
         )
     if not held:
         return "There is no validation split, and no class has a second image to hold out. Give --val-dir."
@@ -161,7 +220,7 @@ def _notice_of_a_draw(
     if groups is not None:
         notice = (
             f"There is no validation split, so {held:,} images ({held / len(is_held):.0%}) are held out, with all "
-            f"images of one {columns} on one side{_classes_left_out(manifest, is_held) if by_class else ''}"
+            f"images of one {column} on one side{_classes_left_out(manifest, is_held) if by_class else ''}"
         )
     if training:
         return f"{notice}. Give --val-dir, or change --hold-out."
@@ -181,12 +240,12 @@ def _hashes_as_text(part: Part) -> str:
 
 
 def _find(record: str, source: Source, rows: Integers) -> tuple[Mask, int, str]:
-    """Returns which of the rows a record names, how many images it names, and the columns by which it was drawn."""
+    """Returns which of the rows a record names, how many images it names, and the column by which it was drawn."""
     if not record:
         return np.zeros(len(rows), bool), 0, ""
-    columns, _, text = record.rpartition(":")
+    column, _, text = record.rpartition(":")
     hashes = np.frombuffer(base64.b64decode(text), _HASH)
-    return np.isin(_hashes(source)[rows], hashes), len(hashes), columns
+    return np.isin(_hashes(source)[rows], hashes), len(hashes), column
 
 
 def _hashes(source: Source) -> NDArray[np.uint64]:

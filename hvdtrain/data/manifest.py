@@ -15,6 +15,7 @@ from hvdtrain.data.discovery.table_labels import FEWEST_FOR_A_PATTERN
 from hvdtrain.data.formats.shard_index import ShardScan
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.tables import class_file
+from hvdtrain.data.targets.forms import target_form
 from hvdtrain.errors import InputError
 from hvdtrain.system.text import is_number
 
@@ -160,7 +161,7 @@ class ManifestReader:
         """Returns the number of classes, if they are numbered from 0 and that shows without the training labels."""
         settings = self.settings
         needs_all_labels = not all(map(is_number, val.label_names)) if val else bool(settings.hold_out)
-        if settings.multi_label or needs_all_labels:
+        if needs_all_labels or not target_form(settings).has_one_class:
             return 0
         if settings.classes:  # its own numbers may not count from 0
             listed = class_file.read(settings.classes)

@@ -247,6 +247,8 @@ def _known_of_data(request: _Request, config: TrainConfig, origin: Origin) -> Kn
         is_resumed=bool(resumed),
         held_out=resumed.held_out if resumed else origins.held_out(origin, asked),
         predates_groups=predates_groups,
+        is_the_runs_data=defaults.names_the_same_images(config, origin.run_settings),
+        lacking_flags=origins.lacking_label_flags(origin, config),
         validation_fingerprint=origin.validation_fingerprint if has_drawn_here else None,
         is_from_hub=origin.is_from_hub,
         is_single_label="multi_label" in asked,

@@ -1,6 +1,7 @@
 """Interprets what a run's starting weights say about their classes, their split and their preprocessing."""
 
 import dataclasses
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from hvdtrain.models.weights import Origin
 from hvdtrain.run import defaults
 from hvdtrain.upgrade import NEEDED_PREPROCESSING
 
+_LABEL_SETTINGS = ("train_labels", "label_column", "label_pattern")
 _SPLIT_SETTINGS = ("hold_out", "val_split")
 
 
@@ -32,7 +34,7 @@ def matched_to_classes(origin: Origin, classes: Sequence[str]) -> Origin:
 
 def _asks_for_another_split(origin: Origin, asked: Mapping[str, Any]) -> bool:
     own = {"hold_out": TrainConfig().hold_out} | origin.settings | origin.run_settings
-    return any(name in asked and asked[name] != own.get(name) for name in _SPLIT_SETTINGS)
+    return any(name in asked and asked[name] not in (own.get(name), "none") for name in _SPLIT_SETTINGS)
 
 
 def held_out(origin: Origin, asked: Mapping[str, Any]) -> str:
@@ -51,6 +53,14 @@ def has_drawn_without_a_record(origin: Origin, config: TrainConfig, asked: Mappi
     run = origin.run_settings
     is_read_alike = config.classes == run.get("classes") and not run.get("val_dir")
     return is_unrecorded(origin, asked) and is_read_alike and defaults.names_the_same_images(config, run)
+
+
+def lacking_label_flags(origin: Origin, config: TrainConfig) -> tuple[str, ...]:
+    """Returns the flags with which the weights' run chose its labels, if the config chooses none and is no manifest."""
+    if any(getattr(config, name) for name in _LABEL_SETTINGS) or (config.data or "").lower().endswith(".csv"):
+        return ()
+    run = origin.run_settings
+    return tuple(f"{flag(name)} {shlex.quote(run[name])}" for name in _LABEL_SETTINGS if run.get(name))
 
 
 def unknown_preprocessing(stated: Collection[str]) -> tuple[str, ...]:

@@ -178,7 +178,7 @@ class ValidationDivisors:
         self._passes.append((Pass(samples, []), means.with_slopes(loss)))
 
     def correction(self, team: Team) -> float:
-        """Returns the amount to add to the sum of (batch loss x batch size), so that each mean is over the whole set.
+        """Returns the correction to sum(batch loss x batch size) for losses whose divisor is not the batch size.
 
         All workers call it together.
         """

@@ -44,9 +44,10 @@ def test_a_draw_keeps_groups_whole_and_every_class_in_training(pairs, share):
     assert set(labels[~is_held]) == set(labels)
 
 
-def test_images_that_share_either_of_two_columns_are_one_group():
-    found = groups.numbered({"lesion": ["x", "y", "y", "z", None], "patient": ["A", "A", None, "B", None]})
-    assert [found.names[code] if code >= 0 else None for code in found.of_images] == ["A", "A", "A", "B", None]
+def test_of_two_columns_the_wider_one_counts_wherever_it_is_filled():
+    found = groups.numbered({"lesion_no": ["1", "2", "1", "7", None], "patient": ["A", "A", "B", None, None]})
+    names = [found.names[code] if code >= 0 else None for code in found.of_images]
+    assert names == ["A", "A", "B", "lesion_no 7", None]
 
 
 @pytest.mark.parametrize("title", ["patient_id", "Lesion ID", "subject", "StudyInstanceUID"])
@@ -124,3 +125,16 @@ def test_a_run_from_before_groups_resumes_and_is_scored_with_the_split_that_it_h
     table("patient", [*ROWS, (999, "a", "new")])
     with pytest.raises(InputError, match="would score images that were trained on"):
         reopened(known, training=False)
+
+
+def test_a_table_of_groups_counts_whatever_its_name_and_a_running_number_is_no_group():
+    table("series_number", [(number, label, number % 4) for number, label, _ in ROWS], folders=True)
+    assert len(patients(opened(data="d").val)) > 2
+    write("d", {"export_2024.csv": "id,patient\n" + "".join(f"{n},{patient}\n" for n, _, patient in ROWS)})
+    assert_apart(opened(data="d"))
+
+
+def test_a_named_column_without_values_is_refused():
+    table("site", [(number, label, "NA") for number, label, _ in ROWS])
+    with pytest.raises(InputError, match="--group-column site"):
+        opened(data="d", group_column="site")

@@ -75,3 +75,40 @@ def test_eval_reads_the_table_as_the_run_did(scored):
     evaluate("d", "run/last.pt")
     evaluate("d", "run/last.pt", "--val-split", "fold=2")
     assert scored == [{f"images/{n}.png" for n in range(first, first + 10)} for first in (10, 10, 20)]
+
+
+def refusal(capsys, data, *words):
+    assert main(["eval", "--data", data, "--weights", "run/last.pt", "--loader-workers", "0", *words]) == 2
+    return capsys.readouterr().err
+
+
+def test_a_split_that_swaps_the_held_out_images_for_others_is_refused(scored, capsys):
+    names = [f"{name}/{number}.png" for name in "ab" for number in range(20)]
+    add("d", *names)
+    fit("run", data="d")
+    others = [name for name in names if name not in scored[0]][::9]
+    rows = "".join(f"{name},{name[0]},{'val' if name in others else 'train'}\n" for name in names)
+    pictures.write("d", {"labels.csv": f"file,label,split\n{rows}"})
+    assert "has another split than the weights' run had" in refusal(capsys, "d")
+    evaluate("d", "run/last.pt", "--val-split", "none")
+    evaluate("d", "run/last.pt", "--val-split", "split=val")
+    assert scored[1:] == [scored[0], set(others)]
+
+
+def test_renamed_images_are_not_drawn_anew_on_the_runs_own_data(capsys):
+    add("d", *(f"{name}/{number}.png" for name in "ab" for number in range(20)))
+    fit("run", data="d")
+    for path in [*Path("d").glob("*/*")]:
+        path.rename(path.with_stem(f"x{path.stem}"))
+    assert "have gone or have other paths now" in refusal(capsys, "d")
+
+
+def test_after_a_move_eval_asks_for_the_flag_that_named_the_labels(scored, capsys):
+    add("d", *(f"images/{number}.png" for number in range(40)))
+    rows = "".join(f"images/{n}.png,{'ab'[n % 2]},{'ab'[n // 20]}\n" for n in range(40))
+    pictures.write("d", {"table.csv": f"file,label,checked\n{rows}"})
+    fit("run", data="d", label_column="checked")
+    shutil.move("d", "moved")
+    assert "--label-column checked" in refusal(capsys, "moved")
+    evaluate("moved", "run/last.pt", "--label-column", "checked")
+    assert scored[1] == scored[0]

@@ -134,6 +134,8 @@ def test_a_weights_file_as_people_save_it(text):
         ("cat high\ndog 1", "line 1: 'cat high' is not a class and a number"),
         ("", "has no weights"),
         ("{cat", "not valid JSON"),
+        ("class,proportion\ncat,0.9\ndog,0.1", "has counts"),
+        ("class,num_images\ncat,90\ndog,10", "has counts"),
     ],
 )
 def test_a_wrong_weights_file_gets_one_message(text, message):

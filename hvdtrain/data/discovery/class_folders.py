@@ -3,6 +3,7 @@
 import itertools
 import re
 import shlex
+import statistics
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -25,6 +26,7 @@ Paths = dict[str, list[str]]  # for each folder with images, the names on the wa
 
 _PART = re.compile(r"(.*[-_ ])?(part|batch|fold|chunk|shard|split|images|imgs|subset)[-_ ]?\d+", re.IGNORECASE)
 _MAY_BE_A_CLASS = ("image", "data")  # documents are sorted into text, table and image
+_BY_PRODUCTS = ("plots", "figures", "figs", "docs", "runs", "logs", "results", "outputs", "assets", "wandb")
 _NAME_THE_SPLITS = "say which is which with --train-dir and --val-dir"
 
 
@@ -65,8 +67,21 @@ def classes(
         example = next(folder for folder in images if paths[folder]).rstrip("/")
         notice = f"In {root}, the letters only sort the folders: the classes are those below, such as {example}."
         return FolderClasses(_labels(paths, "inner"), [notice])
+    paths = _without_plots(paths, images)
     tops = _TopFolders(root, images, paths, split)
     return FolderClasses(_labels(paths, "top"), tops.require_classes(is_whole=is_whole))
+
+
+def _without_plots(paths: Paths, images: ImagesByFolder) -> Paths:
+    """A folder such as plots/ or runs/ is no class if it has under half as many images as a typical class."""
+    sizes = Counter[str]()
+    for folder, path in paths.items():
+        sizes["".join(path[:1])] += len(images[folder])
+    others = [size for top, size in sizes.items() if top and top.lower() not in _BY_PRODUCTS]
+    if len(others) < 2:
+        return paths
+    plots = {top for top, size in sizes.items() if top.lower() in _BY_PRODUCTS and 2 * size < statistics.median(others)}
+    return {folder: [] if path and path[0] in plots else path for folder, path in paths.items()}
 
 
 def _labels(paths: Paths, level: ClassLevel) -> dict[str, str | None]:
@@ -197,7 +212,7 @@ class _TopFolders:
             raise self._refusal(f"{some(suspects)} look like splits, not classes", _NAME_THE_SPLITS)
 
     def _refuse_parts(self) -> None:
-        if all(_PART.fullmatch(top) and inner == {""} for top, inner in self._inner.items()):
+        if all(_PART.fullmatch(top) and inner <= {"", top} for top, inner in self._inner.items()):
             raise self._refusal(f"{self._listed()} look like parts of one folder, not classes", self._give_labels)
 
     def _why_the_inner_ones_may_be_the_classes(self) -> str | None:

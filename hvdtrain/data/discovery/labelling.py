@@ -8,7 +8,16 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from hvdtrain.data.discovery import class_folders, masks, name_pattern, shard_names, table_files, table_splits
+from hvdtrain.data.discovery import (
+    class_folders,
+    columns_account,
+    groups_and_splits,
+    masks,
+    name_pattern,
+    shard_names,
+    table_files,
+    table_splits,
+)
 from hvdtrain.data.discovery.nearby_tables import NearbyTables
 from hvdtrain.data.discovery.request import NoLabels, Request
 from hvdtrain.data.discovery.sidecars import Sidecars
@@ -16,7 +25,7 @@ from hvdtrain.data.discovery.table_labels import TableLabels, agree
 from hvdtrain.data.discovery.table_splits import NO_SPLITS, Splits
 from hvdtrain.data.discovery.unlabelled_images import drop_unlabelled
 from hvdtrain.data.formats.listing import Listing, SplitName
-from hvdtrain.data.formats.vocabulary import NONE, title
+from hvdtrain.data.formats.vocabulary import NONE
 from hvdtrain.data.tables import cells
 from hvdtrain.data.tables.label_file import LabelFile, Labels, in_order_of_ids
 from hvdtrain.errors import InputError
@@ -25,21 +34,14 @@ from hvdtrain.system.text import some
 
 
 def label(listing: Listing, request: Request, near: list[Tree], where: str) -> None:
-    """Leaves the listing with the images that have a label. `near` holds the tables above or beside its folder."""
+    """Labels the listing's images in place, and then drops the unlabelled. `near` holds the tables above its folder."""
     if request.labeller:
         request.labeller(listing)
         has_own_labels = False
     else:
         has_own_labels = _Labelling(listing, request, near, where).run()
-    listing.groups = {name: _without_blanks(values) for name, values in listing.groups.items()}
+    listing.groups = {name: cells.group_names(values) for name, values in listing.groups.items()}
     drop_unlabelled(listing, request, where, are_listed=has_own_labels)
-
-
-def _without_blanks(values: list[str | None]) -> list[str | None]:
-    """An image whose patient is unknown belongs to no group."""
-    names = cells.labels(filter(None, values))
-    names = {cell: name for cell, name in names.items() if cell.lower() not in ("-1", "-", "?", "none", "unknown")}
-    return [names.get(value or "") for value in values]
 
 
 class _Labelling:
@@ -59,6 +61,7 @@ class _Labelling:
             labels = self._from_named_file(request.label_file)
         elif listing.archives:
             labels = self._from_names() or Labels(listing.labels, listing.classes, is_from_a_table=False)
+            self._check_tables_beside_shards(labels)
         else:
             labels = self._from_what_is_there()
         listing.labels, listing.classes = labels.of_images, labels.classes
@@ -66,15 +69,22 @@ class _Labelling:
             listing.numbers = "unsure"
         elif not listing.archives:
             self._account_for_second_images()
-        self._take_splits(labels)
-        with_groups = self._take_groups()
+        with_groups = groups_and_splits.take_groups(listing, self._sidecars, self._group_tables(), self._label_columns)
+        of_samples = groups_and_splits.splits_of_samples(listing, request, self._where)
+        self._take_splits(labels, self._splits.of_images or of_samples)
         used = [*self._label_files, *self._splits.files]
         joined = self._tables.joined if used else []
         listing.tables = list(dict.fromkeys(map(str, [*(x.file for x in (*used, *with_groups)), *joined])))
         for file in self._label_files[:1]:
-            self._account_for_columns(file)
+            columns_account.note_unused(listing, request, file)
+        for file in (self._splits.files or self._label_files)[:1]:
+            columns_account.note_values_for_training(listing, request, file)
         val_split = request.columns.val_split
-        if request.split == "train" and val_split not in (None, NONE) and not self._tables.has_split_column:
+        if (
+            request.split == "train"
+            and val_split not in (None, NONE)
+            and not (self._tables.has_split_column or of_samples)
+        ):
             raise InputError(f"--val-split {val_split}: no label file of {self._where} has that column.")
         return bool(used)
 
@@ -100,11 +110,10 @@ class _Labelling:
         elif request.columns.val_split != NONE:
             # train.txt is one split already, but labels.csv may have a list for each split beside it.
             is_one_split = table_files.split_of(path.name)
-            names = {x: x.name for x in tables.files if table_files.is_worth_reading(x.name, labels_are_needed=False)}
             dividing = [
                 other
-                for other, name in names.items()
-                if table_files.says_splits(name) or (table_files.split_of(name) and not is_one_split)
+                for other in self._worth_reading(has_labels=True)
+                if table_files.says_splits(other.name) or (table_files.split_of(other.name) and not is_one_split)
             ]
             opened = tables.about_this_folder(dividing, has_labels=True)
             self._splits = table_splits.read(self._listing, opened, self._where)
@@ -138,7 +147,7 @@ class _Labelling:
 
     def _open_tables(self, *, has_labels: bool) -> None:
         tables, request = self._tables, self._request
-        files = [x for x in tables.files if table_files.is_worth_reading(x.name, labels_are_needed=not has_labels)]
+        files = self._worth_reading(has_labels=has_labels)
         if files:
             tables.join_ids()
         self._opened = tables.about_this_folder(files, has_labels=has_labels)
@@ -182,8 +191,35 @@ class _Labelling:
                 self._label_files = [file]
                 return self._with_class_names(labels)
             self._check_sidecars(by_folders, "--class-folders top")
+            self._check_tables_of_folders(by_folders)
         order = in_order_of_ids(listing.names_by_id) if self._splits.of_images else []
         return by_folders._replace(classes=order if set(by_folders.of_images) <= {None, *order} else [])
+
+    def _check_tables_of_folders(self, by_folders: Labels) -> None:
+        opened = {file.file for file in self._opened}
+        others = [file for file in self._worth_reading(has_labels=True) if file not in opened]
+        folders = sorted(filter(None, set(by_folders.of_images))) if others else []
+        if others and (file := self._tables.labelling_the_folders(others, folders)):
+            self._listing.unexplained.append(
+                f"{file} gives labels to the folders of {self._where}, so those may be no classes. Give it a row for "
+                "each image and name it with --train-labels, or add --class-folders top."
+            )
+
+    def _check_tables_beside_shards(self, labels: Labels) -> None:
+        """Shards bring their own labels and splits, so a table that names their images must say the same."""
+        request = self._request
+        for file in self._tables.about_this_folder(self._worth_reading(has_labels=True), has_labels=True):
+            divides = file.columns.split and not request.only and len(set(file.columns.split.meanings.values())) > 1
+            if divides or self._table_labels.contradicts(file, labels.of_images):
+                self._listing.unexplained.append(
+                    f"{file.file} gives the images in {self._where} other labels or splits than the shards do. Use it "
+                    f"with {request.flag_prefix}-labels {shlex.quote(str(file.file))}, or leave it out with "
+                    f"--exclude {shlex.quote(file.file.name)}"
+                )
+
+    def _worth_reading(self, *, has_labels: bool) -> list[Tree]:
+        files = self._tables.files
+        return [file for file in files if table_files.is_worth_reading(file.name, labels_are_needed=not has_labels)]
 
     def _from_names(self) -> Labels | None:
         pattern = self._request.label_pattern
@@ -285,8 +321,8 @@ class _Labelling:
         elif twins.pairs > 1:
             listing.notices.append(problem)
 
-    def _take_splits(self, labels: Labels) -> None:
-        listing, request, splits = self._listing, self._request, self._splits.of_images
+    def _take_splits(self, labels: Labels, splits: dict[int, SplitName]) -> None:
+        listing, request = self._listing, self._request
         may_be_in_folders = request.is_whole_data_set and request.class_level == "auto" and not listing.archives
         if not splits and may_be_in_folders and request.columns.val_split != NONE:
             splits = self._splits_from_folders(labels)
@@ -304,51 +340,11 @@ class _Labelling:
         found = ((row, by_folder.get(self._folder_of(row))) for row, label in enumerate(labels.of_images) if label)
         return {row: split for row, split in found if split}
 
-    def _take_groups(self) -> list[LabelFile]:
-        """Collects the group columns of all tables and sidecars. Returns the tables that have any."""
-        listing, used = self._listing, []
-        has_own_groups = bool(listing.archives) and not self._request.label_file
-        of_sidecars = self._sidecars.groups()
-        groups = {title(key): values for key, values in of_sidecars.items()}
-        names = {title(key): key for key in of_sidecars}
-        for file in [] if has_own_groups else [*self._opened, *self._tables.with_groups(self._opened)]:
-            label_columns = self._label_columns(file)
-            for column in file.columns.groups:
-                if column not in label_columns:
-                    name = file.table.column_name(column)
-                    names.setdefault(title(name), name)
-                    groups.setdefault(title(name), {}).update(file.pairs(file.table.column(column)))
-                    used.append(file)
-        for key, values in groups.items():
-            listing.groups[names[key]] = list(map(values.get, range(len(listing.names))))
-        return used
+    def _group_tables(self) -> list[LabelFile]:
+        if self._listing.groups:  # the shards have their own
+            return []
+        return [*self._opened, *self._tables.with_groups(self._opened)]
 
     def _label_columns(self, file: LabelFile) -> list[int]:
         gives_labels = file in self._label_files and not self._request.label_pattern
         return file.row_labels.columns if gives_labels and file.row_labels else []
-
-    def _account_for_columns(self, file: LabelFile) -> None:
-        listing, request, columns, table = self._listing, self._request, file.columns, file.table
-        if columns.fold is not None and not (listing.splits or request.only or request.columns.val_split):
-            fold, first = table.heading(columns.fold), min(filter(None, table.counts(columns.fold)))
-            flag = f"--val-split {shlex.quote(f'{fold}={first}')}"
-            listing.notices.append(f"The {fold} column of {file.file} is not used. To validate on one, add {flag}")
-        if request.label_pattern:
-            return
-        if rivals := columns.rival_labels():
-            names = [table.heading(column) for column in (columns.titled_labels()[0], *rivals)]
-            listing.unexplained.append(
-                f"The columns {some(names, 9)} of {file.file} could each be the label. "
-                f"Choose one, as in --label-column {shlex.quote(names[0])}"
-            )
-        if not (request.columns.multi_label and columns.titled_label() is None and columns.one_hot()):
-            return
-        if unsure := [table.heading(column) for column in columns.unsure_findings()]:
-            listing.unexplained.append(
-                f"In {file.file}, {some(unsure)} have -1 beside 0 or empty cells, which may mean that a finding is "
-                "unsure. Replace each -1 with 0 or 1, or remove those rows."
-            )
-        if rest := [table.heading(column) for column in columns.label_candidates() if column not in columns.one_hot()]:
-            listing.notices.append(
-                f"These columns of {file.file} are no classes, since they are not 0 or 1: {some(rest, 9)}."
-            )

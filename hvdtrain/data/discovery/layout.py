@@ -44,7 +44,7 @@ class DataSettings(NamedTuple):
 
 
 class Pixels(NamedTuple):
-    """What a layout knows about the form in which its images are stored."""
+    """How a data set's images are stored (as files, arrays or a pack), and their size and range where known."""
 
     stored_as: StoredAs = "files"
     array_side: int | None = None  # the short side of images that are arrays in memory, and not files

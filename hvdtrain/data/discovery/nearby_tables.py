@@ -104,11 +104,25 @@ class NearbyTables:
         done = {file.file.path for file in opened}
         found: list[LabelFile] = []
         for file in self.files:
-            is_new = file.path not in done and table_files.is_worth_reading(file.name, labels_are_needed=False)
+            is_new = file.path not in done and not table_files.is_plainly_clutter(file.name)
             is_ours = not self._request.only or table_files.split_of(file.name) in (None, self._request.only)
             if is_new and is_ours and any(map(flags.fields.is_group, _first_cells(file))):
                 found += self._opened([file], has_labels=True)
         return found
+
+    def labelling_the_folders(self, files: list[Tree], folders: list[str]) -> Tree | None:
+        """Returns a table that names the folders and sorts them into fewer classes, as if each were a patient."""
+        names = ImageNames([f"{folder}.jpg" for folder in folders])
+        for file in files:
+            with contextlib.suppress(InputError):
+                table = label_table.read(file, "The table", names)
+                opened = table and LabelFile(table, names, self._request.columns, Scope(self._where, is_shared=True))
+                if not opened or not (opened.columns.titled_labels() or table_files.says_labels(file.name)):
+                    continue
+                labels = opened.labels()
+                if labels and 2 * labels.labelled > len(folders) and 2 * len(set(labels.of_images)) <= len(folders):
+                    return file
+        return None
 
     def _opened(self, files: list[Tree], has_labels: bool) -> Iterator[LabelFile]:
         listing, request = self._listing, self._request

@@ -40,7 +40,17 @@ class Place:
         # The tables' names are in the key. Watching their folders would spoil the index whenever a run is put there.
         labeller = getattr(self.request.labeller, "__qualname__", self.request.labeller)  # its repr has an address
         key = self.asking(labeller=labeller), tables
-        return archives.source_of(self.folder, index_cache.cached(key, lambda: self._scan(tables)), self.storage)
+        source = archives.source_of(self.folder, index_cache.cached(key, lambda: self._scan(tables)), self.storage)
+        if not (source.tables or self.request.class_level != "auto" or self.request.label_pattern or self.archives):
+            source.unexplained = [*source.unexplained, *self._unread_spreadsheets()]
+        return source
+
+    def _unread_spreadsheets(self) -> list[str]:
+        return [
+            f"{file} may hold the labels, but spreadsheets are not read. Save it as CSV, or add --class-folders top "
+            "to take the folders as classes."
+            for file in table_files.spreadsheets_of_labels([self.folder, *self.above])
+        ]
 
     def asking(self, **changes: Any) -> "Place":
         """Returns the same place with changes to its `Request`."""

@@ -52,7 +52,12 @@ def unexplained(folder: Tree, names: Sequence[str], flag: str) -> list[str]:
 
 
 def gaps(folder: Tree, names: Sequence[str], flag: str) -> list[str]:
-    """Returns a refusal if the numbers in these names, or a file that lists them, show that some are missing."""
+    """Returns a refusal if the numbers in these names, or a file that lists them, show missing or doubled ones."""
+    if copies := _copies(names):
+        return [
+            f"{folder} has {copies[0]} beside {copies[1]}, so it may hold the same images twice. Delete the files that "
+            f"are out of date, or leave them out, as with --exclude {shlex.quote(copies[0])}"
+        ]
     missing = sorted({*_missing_of_count(names), *_missing_between(names), *_missing_of_listed(folder, names)})
     missing = [name for name in missing if not folder.excludes(name)]
     if not missing:
@@ -65,6 +70,21 @@ def gaps(folder: Tree, names: Sequence[str], flag: str) -> list[str]:
         f"{folder} lacks {some(missing)}, as after a download that broke off. Fetch what is missing, or go on "
         f"without it: {remedy}"
     ]
+
+
+def _copies(names: Sequence[str]) -> tuple[str, str] | None:
+    """Returns two names of one shard, as after a second download, or two shards that belong to different counts."""
+    present, first_of_split, by_number = set(names), dict[str, re.Match[str]](), dict[str, str]()
+    for name in names:
+        original = re.sub(r"( ?\(\d+\)|[ _-]+[Cc]opy)(?=\.\w+$)", "", name)
+        if original != name and original in present:
+            return name, original
+        if match := _ONE_OF_SEVERAL.fullmatch(name):
+            first = first_of_split.setdefault(name[: match.start("number")], match)
+            twin = by_number.setdefault(name[: match.end("count")], name)
+            if twin != name or first["count"] != match["count"]:
+                return name, twin if twin != name else first.string
+    return None
 
 
 def _missing_of_count(names: Sequence[str]) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Finds the tables in and beside a data set's folders, and says what their file names announce."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 
@@ -10,7 +11,8 @@ from hvdtrain.errors import InputError
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system.text import extension
 
-_EXTENSIONS = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".lst", ".list")  # of files with one stem, the first is read
+# Of two files such as train.txt and train.json, the one whose extension comes first here is read.
+_EXTENSIONS = (".csv", ".tsv", ".txt", ".jsonl", ".json", ".lst", ".list")
 _LABEL_WORDS = {"label", "labels", "gt", "groundtruth", "truth"}
 _DESCRIPTION_WORDS = {"annotation", "annotations", "annos", "metadata"}
 _SPLIT_WORDS = {"split", "splits", "partition", "partitions", "fold", "folds"}
@@ -37,7 +39,7 @@ def around(folders: Iterable[Tree], conventions: Conventions) -> list[Tree]:
                 tables += _tables_and_folders(folder / name)[0]
         for table in sorted(tables, key=lambda table: _EXTENSIONS.index(extension(table.name))):
             if not conventions.ignores(table.name):
-                found.setdefault(os.path.splitext(table.path)[0], table)
+                found.setdefault(table.path if says_labels(table.name) else os.path.splitext(table.path)[0], table)
     return sorted(found.values(), key=str)
 
 
@@ -94,6 +96,20 @@ def split_of(name: str) -> SplitName | None:
 
 def says_only_a_split(name: str) -> bool:
     return split_named(" ".join(_words(name) - {"list", "files", "ids"})) is not None
+
+
+def is_plainly_clutter(name: str) -> bool:
+    return bool(_words(name) & {"submission", "submissions", "readme", "license"})
+
+
+def spreadsheets_of_labels(folders: Iterable[Tree]) -> list[Tree]:
+    """Returns files such as labels.xlsx, which cannot be read but may well hold the true labels."""
+    found = []
+    for folder in folders:
+        with contextlib.suppress(InputError):
+            names = (name for name in folder.list().files if name.lower().endswith((".xlsx", ".xls", ".ods")))
+            found += [folder / name for name in sorted(names) if says_labels(name) and not name.startswith("~")]
+    return found
 
 
 def is_worth_reading(name: str, *, labels_are_needed: bool) -> bool:

@@ -72,7 +72,7 @@ class TableLabels:
             return {}
         merged = self.merged(chosen)
         for file in declaring:
-            if file not in chosen and not agree(self._pairs(file, merged.of_images)):
+            if file not in chosen and self.contradicts(file, merged.of_images):
                 self._listing.unexplained.append(str(several_tables([*chosen, file], self._where, self._request.split)))
         return chosen
 
@@ -122,6 +122,10 @@ class TableLabels:
     ) -> set[tuple[str, str | None]]:
         return {(cell, labels[image]) for image, cell in file.pairs(file.table.column(column))}
 
+    def contradicts(self, file: LabelFile, labels: Sequence[str | None]) -> bool:
+        """Returns whether a table declares labels that make other classes than those which the images have."""
+        return self._declares(file) and not agree(self._pairs(file, labels))
+
     def check_against_folders(self, files: list[LabelFile], of_folders: Sequence[str | None]) -> LabelFile | None:
         """Notes the tables that contradict the class folders. Returns a metadata.* file that overrules them."""
         for file in files:
@@ -146,7 +150,7 @@ class TableLabels:
         if has_one_column:
             is_unexplained = self._declares(file) or not file.table.header
         else:
-            flag += " --label-column NAME"
+            flag = "--label-column NAME"
             has_the_folders = any(agree(self._pairs_of_column(file, column, of_folders)) for column in candidates)
             is_unexplained = table_files.says_labels(file.file.name) and not has_the_folders
         if is_unexplained:
@@ -154,7 +158,7 @@ class TableLabels:
                 f"{file.file} gives the images in {self._where} other classes than their folders do. "
                 f"Choose one with {flag}, or --class-folders top."
             )
-        elif has_one_column or _announces_labels(file.file.name):
+        else:
             self._listing.notices.append(f"The classes are the folders. To take them from {file.file}, add {flag}")
 
 

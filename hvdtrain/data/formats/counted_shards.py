@@ -94,7 +94,8 @@ class CountedShards(Source):
         contents = shard_index.results(sample_scans(folder, self._names, fields))
         for shard, (members, _) in zip(_sampled(len(self._names)), contents, strict=True):
             self._sample += self._images_of(shard, members)
-            self.has_groups |= any(tars.Member(*member).groups for member in members)
+            stated = {pair for member in members for pair in (tars.Member(*member).groups or {}).items()}
+            self.has_groups |= len(stated) > 1  # one pair is only the split that all its samples are in
 
     @property
     def has_numbered_labels(self) -> bool:

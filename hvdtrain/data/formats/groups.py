@@ -6,37 +6,23 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hvdtrain.data.formats.vocabulary import group_rank
+
 NO_GROUP = -1
 
 
 class Groups(NamedTuple):
     of_images: NDArray[np.int32]  # places in `names`, or NO_GROUP
     names: list[str]
-    columns: list[str]  # the titles of the columns that they come from
+    column: str  # the title of the column that they come from
 
 
 def numbered(columns: Mapping[str, Sequence[str | None]]) -> Groups:
-    """Makes one group of the images that share a value in any of the columns, such as a patient or a lesion."""
-    # A group takes its name from the column with the fewest values, since a patient has several lesions.
-    titles = sorted(columns, key=lambda title: len(set(columns[title])))
-    names: list[str] = []
-    codes = []
-    for title in titles:
-        values = sorted(filter(None, set(columns[title])))
-        code_of: dict[str | None, int] = {value: code for code, value in enumerate(values, len(names))}
-        codes.append(np.array([code_of.get(value, NO_GROUP) for value in columns[title]], np.int32))
-        names += [f"{title} {value}" for value in values] if len(codes) > 1 else values
-    return Groups(codes[0] if len(codes) == 1 else _merged(np.stack(codes), len(names)), names, titles)
-
-
-def _merged(codes: NDArray[np.int32], count: int) -> NDArray[np.int32]:
-    """Takes a row of codes for each column, and gives each image the lowest code that it is connected with."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    highest = codes.max(axis=0)
-    is_known = codes != NO_GROUP
-    links = codes[is_known], np.broadcast_to(highest, codes.shape)[is_known]
-    _, component = connected_components(coo_array((np.ones(len(links[0]), bool), links), (count, count)), False)
-    lowest = np.unique(component, return_index=True)[1][component]
-    return np.append(lowest, NO_GROUP)[highest].astype(np.int32)
+    """Groups the images by the widest of the columns, such as the patient. Where that is empty, the next one counts."""
+    titles = sorted(columns, key=lambda title: (group_rank(title), title.lower()))
+    values = list(columns[titles[0]])
+    for title in titles[1:]:
+        values = [known or (own and f"{title} {own}") for known, own in zip(values, columns[title], strict=True)]
+    names = sorted(filter(None, set(values)))
+    code_of: dict[str | None, int] = {name: code for code, name in enumerate(names)}
+    return Groups(np.array([code_of.get(value, NO_GROUP) for value in values], np.int32), names, titles[0])

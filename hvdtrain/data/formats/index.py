@@ -60,7 +60,7 @@ def encode(listing: Listing, **more: Any) -> bytes:
         arrays["splits"] = np.array([SPLITS.index(split) for split in listing.splits], np.uint8)
         digest.update(arrays["splits"].tobytes())
     if listing.groups:
-        arrays["groups"], group_names, about["group_columns"] = groups.numbered(listing.groups)
+        arrays["groups"], group_names, about["group_column"] = groups.numbered(listing.groups)
         arrays["group_names"] = np.frombuffer(json.dumps(group_names).encode(), np.uint8)
     about |= {"digest": digest.hexdigest(), **more}
     return safetensors.numpy.save(arrays, {"hvdtrain": json.dumps(about)})
@@ -117,7 +117,7 @@ class Index:
         if "groups" not in self._start:
             return None
         of_images = np.frombuffer(self._read_whole("groups"), "<i4")
-        return Groups(of_images, json.loads(self._read_whole("group_names")), self.about["group_columns"])
+        return Groups(of_images, json.loads(self._read_whole("group_names")), self.about["group_column"])
 
     def _read_whole(self, array: str) -> bytes:
         return self._read(array, 0, self._stop[array] - self._start[array])

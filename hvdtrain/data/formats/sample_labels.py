@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from hvdtrain.data.formats import label_lists
-from hvdtrain.data.formats.vocabulary import LABEL_TITLES, NONE, names_a_group, title
+from hvdtrain.data.formats.vocabulary import LABEL_TITLES, NONE, names_a_group, names_a_split, title
 from hvdtrain.system.text import composed
 
 EXTENSIONS = (".cls", ".json")
@@ -28,7 +28,7 @@ class Fields(NamedTuple):
 
 class SampleLabel(NamedTuple):
     label: str | None = None
-    groups: dict[str, str] | None = None  # by key
+    groups: dict[str, str] | None = None  # by key. The sample's split is among them, if it states one
     other_key: str | None = None  # one that may hold the label, if the sample has none under the key that was asked for
 
 
@@ -44,7 +44,8 @@ def read(content: bytes, extension: str, fields: Fields) -> SampleLabel:
         return SampleLabel()
     wanted = fields.label or "label"
     key = wanted if wanted in record else next((key for key in record if key.casefold() == wanted.casefold()), None)
-    groups = {name: _text(value) or "" for name, value in record.items() if name != key and fields.is_group(name)}
+    grouping = [name for name in record if name != key and (fields.is_group(name) or names_a_split(name))]
+    groups = {name: _text(record[name]) or "" for name in grouping}
     other_key = None if key else next((name for name in record if _may_be_a_label(name, record[name])), None)
     return SampleLabel(_text(record[key]) if key else None, groups or None, other_key)
 

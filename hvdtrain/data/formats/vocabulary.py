@@ -22,10 +22,16 @@ _ANNOTATION_WORD = re.compile(
     r"|segmentation(class|object)|depth(map)?s?|mattes?"
 )
 _TWO_WORDS_AS_ONE = re.compile(r"^(train|training|val|valid|validation|dev|test|testing)(set|data|list|images|labels)$")
+_GROUPS_FROM_WIDE_TO_NARROW = (
+    "pat|subj|participant|volunteer|person|individual|animal|donor|plant|mrn",
+    "case|group",
+    "lesion|specimen|study|exam|video",
+)
 _ID = "(id|uid|no|nr|num|number|code|name|key|identifier|instanceuid)"
 _GROUP_TITLE = re.compile(
     rf"(anon|anonymous|anonymi[sz]ed)?(patient|lesion|subject|participant|volunteer|slide|wsi|specimen|video){_ID}?"
-    rf"|(case|study|exam|series|scan|person|individual|animal|donor|plant|clip|sequence|seq|track|group){_ID}"
+    rf"|(case|study|exam|person|individual|animal|donor|plant|group){_ID}"
+    r"|(series|scan|clip|sequence|seq|track)(id|uid|instanceuid)"
     r"|patid|subjid|mrn"
 )
 
@@ -80,3 +86,14 @@ def says_only_annotations(folder: str) -> bool:
 def names_a_group(column: str) -> bool:
     """Returns whether a column's title plainly names a patient, a lesion or the like: `patient_id`, not `age`."""
     return bool(_GROUP_TITLE.fullmatch(title(column)))
+
+
+def group_rank(column: str) -> int:
+    """Returns 0 for a column of patients, and higher numbers for ever smaller groups, such as lesions and slides."""
+    ranks = (rank for rank, kinds in enumerate(_GROUPS_FROM_WIDE_TO_NARROW) if re.search(kinds, title(column)))
+    return next(ranks, len(_GROUPS_FROM_WIDE_TO_NARROW))
+
+
+def names_a_split(key: str) -> bool:
+    """Returns whether a key in an image's own JSON is one that holds its split."""
+    return title(key) in ("split", "subset", "partition")

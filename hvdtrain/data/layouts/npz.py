@@ -13,13 +13,14 @@ from numpy.typing import NDArray
 from hvdtrain.data.discovery.layout import Candidate, Layout, Pixels
 from hvdtrain.data.formats import label_lists
 from hvdtrain.data.formats.arrays import ArrayImages
-from hvdtrain.data.formats.listing import SPLITS, is_image
+from hvdtrain.data.formats.listing import SPLITS, SplitName, is_image
+from hvdtrain.data.formats.vocabulary import split_mentioned, words
 from hvdtrain.errors import HvdtrainError, InputError, one_line
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system import heartbeat, limits
 from hvdtrain.system.text import some
 
-_ARRAY_NAMES = (("{}_images", "{}_labels"), ("x_{}", "y_{}"))  # MedMNIST's, and those of Keras
+_IMAGE_WORDS, _LABEL_WORDS = {"images", "imgs", "x", "data"}, {"labels", "y", "targets"}
 
 
 def recognise(candidate: Candidate) -> Layout | None:
@@ -28,26 +29,34 @@ def recognise(candidate: Candidate) -> Layout | None:
         return None
     with _opened(file) as archive:
         present = [name.removesuffix(".npy") for name in archive.namelist()]
-        names = {
-            split: (images.format(split), labels.format(split))
-            for split in SPLITS
-            for images, labels in _ARRAY_NAMES
-            if images.format(split) in present and labels.format(split) in present
-        }
+        names = _arrays_by_split(present)
         if not names:
             raise InputError(
                 f"{file} has the arrays {some(present, 8)}. Call them train_images and train_labels, and likewise "
                 "for val and test."
             )
         shapes = [_image_shape(archive, file, images) for images, _ in names.values()]
+    unused = [name for name in present if not any(name in pair for pair in names.values())]
     train, val, test = (partial(_read, file, *names[split]) if split in names else None for split in SPLITS)
     return Layout(
         str(file),
         train,
         val or test,
         test if val else None,
+        notices=[f"These arrays of {file} are not used: {some(unused, 8)}."] if unused else [],
         pixels=Pixels(stored_as="other", array_side=min(shapes[0][1:3])),
     )
+
+
+def _arrays_by_split(names: list[str]) -> dict[SplitName, tuple[str, str]]:
+    """Pairs the arrays by their names: train_images with train_labels as in MedMNIST, or x_valid with y_valid."""
+
+    def array_of(split: SplitName, kinds: set[str]) -> str | None:
+        found = [x for x in names if split_mentioned(x) == split and len(words(x)) == 2 and kinds & {*words(x)}]
+        return found[0] if len(found) == 1 else None
+
+    pairs = {split: (array_of(split, _IMAGE_WORDS), array_of(split, _LABEL_WORDS)) for split in SPLITS}
+    return {split: (images, labels) for split, (images, labels) in pairs.items() if images and labels}
 
 
 def _npz_file(candidate: Candidate) -> Tree | None:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from hvdtrain.data.formats.listing import SYNSET
 
 _BLANK = ("", "nan", "n/a", "#n/a", "null")
+_UNKNOWN = ("-1", "-", "?", "none", "unknown")
 _YES = ("1", "true", "yes", "y", "t", "x")
 _YES_AND_NO = ({"1", "0", ""}, {"true", "false"}, {"yes", "no"}, {"y", "n"}, {"t", "f"}, {"x", ""})
 _PLAIN_NUMBER = re.compile(r"-?\d+(?!,\d{3}$)([.,]\d*)?")  # 10,000 is none, since it may be ten or ten thousand
@@ -44,6 +45,13 @@ def labels(cells: Iterable[str]) -> dict[str, str | None]:
         synset = SYNSET.match(cell)  # which words or boxes may follow
         found[cell] = synset[0] if synset else whole(cell) if are_numbers else " ".join(cell.split())
     return found
+
+
+def group_names(column: Iterable[str | None]) -> list[str | None]:
+    """Returns each cell's group, or None where the cell says that the patient or the like is unknown."""
+    values = list(column)
+    names = labels(value for value in set(values) if value and value.lower() not in _UNKNOWN)
+    return [names.get(value or "") for value in values]
 
 
 def two_spellings(labels: Iterable[str]) -> tuple[str, str] | None:

@@ -15,7 +15,8 @@ from hvdtrain.system.text import composed, is_number
 
 _FLAG = "--classes"
 _HEADER = re.compile(r"((class|label|synset|wnid|name|categor(y|ie)|specie|breed|id|idx|index)e?s?)+")
-_NUMBER_AND_NAME = re.compile(r"[\"']?(?P<id>\d+)[\"']?\s*[\s,;:=|.)]\s*(?P<name>.+?)")
+_ID_TITLE = re.compile(r"(class|label|category)?(id|idx|index)|label|class|target")
+_NUMBER_AND_NAME = re.compile(r"[\"']?(?P<id>\d+)(\.0(?=[,;\t]))?[\"']?\s*[\s,;:=|.)]\s*(?P<name>.+?)")
 _NAME_AND_NUMBER = re.compile(r"(?P<name>.+?)\s*[\s,;:=|]\s*[\"']?(?P<id>\d+)[\"']?[\s,;]*")
 _LONGEST_NUMBERED_LINE = 1000
 _PADDING = " \t\xa0"
@@ -70,8 +71,10 @@ def _from_lines(file: Tree, lines: list[str], in_data: set[str]) -> Spellings:
         lines = _without_remarks(lines, in_data)
     if len(lines) == 1 and not SYNSET.match(lines[0]):
         lines = re.split("[,;\t]", lines[0].strip("[],;"))
-    if above := _lines_above(lines, in_data):
-        lines = _ids_and_names(file, lines[above - 1], lines[above:])
+    if of_table := _ids_and_names(file, lines):
+        lines = of_table
+    else:
+        lines = lines[_lines_above(lines, in_data) :]
     names = list(map(_unquoted, lines))
     if in_data and in_data <= set(names):  # the numbers in `2 wheels` and `1 wheel` belong to the names
         return _with_synsets(names)
@@ -88,7 +91,7 @@ def _without_remarks(lines: list[str], in_data: set[str]) -> list[str]:
     def is_remark(line: str) -> bool:
         is_comment = re.match(r"#+\s+\S" if are_hashtags else r"#+\s*\w", line) is not None
         is_empty_row = not line.strip(",;\t") and (len(line) > 1 or line in separators)
-        return (is_comment or is_empty_row or line.lower().startswith("sep=")) and line not in in_data
+        return (is_comment or is_empty_row or line.lower().startswith(("sep=", "```"))) and line not in in_data
 
     return [line for line in lines if not is_remark(line)]
 
@@ -106,6 +109,10 @@ def _lines_above(lines: list[str], in_data: set[str]) -> int:
     if _numbered(lines):
         return 0
     is_numbers = all(map(is_number, in_data))
+    # pandas calls a lone column 0, and R calls it "x".
+    has_default_title = lines[:1] == ['"x"'] or (lines[:1] == ["0"] and not any(map(is_number, lines[1:])))
+    if has_default_title and len(lines[-1]) > 1 and (is_numbers or _unquoted(lines[0]) not in in_data):
+        return 1
     for count, line in enumerate(lines[:3], 1):
         is_header = bool(_HEADER.fullmatch(title(line))) and not re.search(r"\d", line)
         data_can_tell = bool(in_data) and (count == 1 or not is_numbers)
@@ -114,14 +121,22 @@ def _lines_above(lines: list[str], in_data: set[str]) -> int:
     return 0
 
 
-def _ids_and_names(file: Tree, header: str, lines: list[str]) -> list[str]:
-    """Cuts a table of three or more columns down to its first one and that of the names."""
-    table = reader.parse(file, "\n".join([header, *lines]))
-    if table.separator == reader.SPACES or table.width < 3 or any(len(row) != table.width for row in table.rows):
-        return lines
-    titles, *rows = table.rows
-    column = next((place for place, heading in enumerate(titles) if place and "name" in heading.lower()), 1)
-    return [f"{row[0]}\t{row[column]}" for row in rows]
+def _ids_and_names(file: Tree, lines: list[str]) -> list[str] | None:
+    """Cuts a table with a header and three or more columns down to its ids and its names."""
+    table = reader.parse(file, "\n".join(lines))
+    start = next((row for row, cells in enumerate(table.rows[:3]) if all(cells[1:]) and len(cells) == table.width), 0)
+    is_ragged = any(len(row) != table.width for row in table.rows[start:])
+    if table.separator == reader.SPACES or table.width < 3 or is_ragged:
+        return None
+    table = table.below(start + 1, table.rows[start])
+    columns = range(table.width)
+    numbers = [column for column in columns if all(map(is_number, table.column(column)))]
+    texts = [column for column in columns if column not in numbers]
+    if not (numbers and texts) or any(is_number(table.heading(column)) for column in numbers):
+        return None  # the first row is no header
+    ids = [column for column in numbers if _ID_TITLE.fullmatch(title(table.heading(column)))] or numbers
+    names = [column for column in texts if "name" in title(table.heading(column))] or texts
+    return [f"{number}\t{name}" for number, name in zip(table.column(ids[0]), table.column(names[0]), strict=True)]
 
 
 def _numbered(lines: list[str], *, may_have_gaps: bool = False) -> dict[str, str] | None:
@@ -139,7 +154,7 @@ def _numbered(lines: list[str], *, may_have_gaps: bool = False) -> dict[str, str
 
 
 def _with_synsets(names: list[str]) -> Spellings:
-    """Returns two spellings, since a WordNet id may be followed by its words: the ids, and the words."""
+    """Splits names such as `n01440764 tench` into a list of WordNet ids and one of words. Others are in both."""
     synsets = [synset[0] if (synset := SYNSET.match(name)) else name for name in names]
     words = [_unquoted(name.removeprefix(synset)) or name for name, synset in zip(names, synsets, strict=True)]
     return [synsets, words]

@@ -125,6 +125,11 @@ class Columns:
             return self.called(self._flags.label_column)
         return next(iter(self.titled_labels()), None)
 
+    @property
+    def has_empty_label_column(self) -> bool:
+        titled = (column for column, heading in enumerate(self.table.header) if title(heading) in LABEL_TITLES)
+        return any(not any(self.table.column(column)) for column in titled)
+
     def rival_labels(self) -> list[int]:
         """Returns the further columns that are called like labels, and sort the images into other classes."""
         titled = [] if self._flags.label_column else self.titled_labels()
@@ -137,6 +142,8 @@ class Columns:
 
     def untitled_label(self) -> list[int]:
         """Returns the only column that can hold the labels, or the columns that are the words of one label."""
+        if self.has_empty_label_column:
+            return []
         candidates = self.label_candidates() or (self.others if len(self.others) == 1 else [])
         synsets = [column for column in candidates if SYNSET.match(self.table.column(column)[0])]
         if len(synsets) == 1:

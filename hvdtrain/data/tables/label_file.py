@@ -121,6 +121,11 @@ class LabelFile:
         """Returns the images that the file lists. Like `splits` and `labels`, it refuses a row that names none."""
         return self._require_matched().images
 
+    @property
+    def ambiguous_name(self) -> str | None:
+        """The message for the first row whose name fits several images, if there is one."""
+        return self._fault_of(self._found.index(SEVERAL)) if SEVERAL in self._found else None
+
     def known_images(self) -> list[int]:
         """Returns the images that the file lists, and passes over rows that name none."""
         return self._matches.images

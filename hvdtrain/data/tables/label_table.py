@@ -34,7 +34,9 @@ def read(file: Tree, flag: str, images: ImageNames, titles: Sequence[str] = ()) 
         return LabelTable(table, columns)
     names = table.column(columns[0])
     start = _first_row(table, next(row for row, name in enumerate(names) if images.knows(name)), columns[0])
-    table = table.below(start, table.rows[start - 1] if start else list(titles))
+    above = table.rows[:start]  # a row of units may lie between the header and the first image
+    headers = [cells for cells in above if len(cells) > 1 and any(title(cell) in LABEL_TITLES for cell in cells)]
+    table = table.below(start, (headers or above or [list(titles)])[-1])
     commented_out = {row for row, cells in enumerate(table.rows) if cells[0].startswith("#")}
     commented_out = {row for row in commented_out if not images.knows(table.column(columns[0])[row])}
     if commented_out:

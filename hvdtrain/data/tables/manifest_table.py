@@ -125,13 +125,13 @@ def _required(table: Table, name: str) -> int:
 
 def _paths(table: Table) -> list[str]:
     folder, paths = table.file.parent, []
+    store = str(folder).removesuffix(folder.path).rstrip("/")  # empty on a disk
     for row, cell in enumerate(table.column(_required(table, "file"))):
         path = original_text(cell)
         if not path:
             raise InputError(f"{table.where(row)} names no file. Correct or remove the line.")
         if not (path.startswith("/") or is_address(path) or re.fullmatch(r"[\w-]+:(train|test):\d+", path)):
-            below = posixpath.normpath(path.replace("\\", "/"))
-            path = posixpath.normpath(f"{folder}/{below}") if folder.disk_path else f"{folder}/{below}"
+            path = store + posixpath.normpath(posixpath.join("/", folder.path, path.replace("\\", "/")))
         paths.append(path)
     return paths
 
@@ -169,9 +169,15 @@ def _splits(table: Table, flags: ColumnFlags) -> list[SplitName]:
     if value:
         return split_column.with_value(table, _required(table, name), value).of_rows()
     column = _column(table, "split")
-    if column is None or name == NONE or not any(table.counts(column)):
+    if name == NONE or (column is not None and not any(table.counts(column))):
         return []
-    splits = split_column.by_names(table, column).of_rows()
+    if column is None:
+        used = (_column(table, "file"), _column(table, flags.label_column or "label"))
+        others = [other for other in range(len(table.header)) if other not in used]
+        found = split_column.find(table, others, has_others=True, may_be_several=False)
+    else:
+        found = split_column.by_names(table, column)
+    splits = found.of_rows() if found else []
     return splits if set(splits) != {"train"} else []
 
 
@@ -181,7 +187,7 @@ def _groups(table: Table, flags: ColumnFlags) -> dict[str, list[str | None]]:
     else:
         columns = [c for c, name in enumerate(table.header) if title(name) == "group" or flags.fields.is_group(name)]
     columns = [c for c in columns if any(table.counts(c)) and c != _column(table, flags.label_column or "label")]
-    return {table.heading(c): [original_text(cell) or None for cell in table.column(c)] for c in columns}
+    return {table.heading(column): cells.group_names(map(original_text, table.column(column))) for column in columns}
 
 
 def _without_repeats(listing: Listing, table: Table) -> list[int]:

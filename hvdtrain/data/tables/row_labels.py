@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from hvdtrain.data.formats import label_lists
 from hvdtrain.data.formats.listing import SYNSET
-from hvdtrain.data.formats.vocabulary import LABEL_TITLES, title
 from hvdtrain.data.tables import cells
 from hvdtrain.data.tables.columns import ColumnFlags, Columns
 from hvdtrain.data.tables.reader import SPACES
@@ -27,9 +26,9 @@ def read(columns: Columns, flags: ColumnFlags) -> RowLabels | None:
     table, titled = columns.table, columns.titled_label()
     if titled is not None:
         return _from_column(columns, titled, flags)
+    if columns.has_empty_label_column and not (flags.label_column or columns.one_hot()):
+        raise UnclearLabels(f"{table.file} names images, but has no labels. Put each one's label beside its name.")
     if not columns.others:
-        if any(title(heading) in LABEL_TITLES for heading in table.header):
-            raise UnclearLabels(f"{table.file} names images, but has no labels. Put each one's label beside its name.")
         return None
     if flags.label_column:
         names = list(map(table.column_name, columns.others))

@@ -58,7 +58,7 @@ def _words(line: str, is_name: Callable[[str], bool]) -> list[str]:
 
 
 def _columns_at_the_ends(body: list[list[str]]) -> tuple[int, int]:
-    """Counts the words at the start and at the end of the lines that are cells of their own in every line."""
+    """Returns how many leading and how many trailing words are one-word columns: a file, a split or a number."""
 
     def is_column(place: int) -> bool:
         values = {words[place] for words in body}

@@ -77,7 +77,7 @@ def _split_marked_in(table: Table, column: int) -> SplitName | None:
 def _names_splits(table: Table, column: int, has_others: bool) -> bool:
     """Returns whether the column's title or its values say that it holds splits."""
     heading, counts = table.heading(column), table.counts(column)
-    if set(words(heading)) & _SPLIT_TITLE_WORDS or (title(heading) == "set" and len(counts) <= 3):
+    if {*words(heading), title(heading)} & _SPLIT_TITLE_WORDS or (title(heading) == "set" and len(counts) <= 3):
         return True
     if split_named(heading.lower().removeprefix("is")) and len(counts) == 2:  # is_valid, in words that we do not know
         return True

@@ -16,7 +16,7 @@ from hvdtrain.system import limits
 from hvdtrain.system.text import some
 
 _FLAG = "--class-weights"
-_COUNT_TITLES = ("count", "counts", "n", "frequency", "freq", "images", "samples", "support", "size", "total")
+_COUNT_TITLE = re.compile(r"^n$|count|freq|proportion|percent|share|^num|images|samples|support|size|total")
 _LONGEST_LINE = 1000
 
 ClassIndex = Callable[[str], int | None]
@@ -99,7 +99,10 @@ def _with_header(table: Table, index_of: ClassIndex) -> Table:
             break
         if not any(map(NUMBER.fullmatch, cells)):
             start = row + 1
-    return table.below(start, table.rows[start - 1]) if start else table
+    if not start:
+        return table
+    titled = [cells for cells in table.rows[:start] if len(cells) > 1 and "weight" in title("".join(cells))]
+    return table.below(start, (titled or table.rows[:start])[-1])
 
 
 def _name_and_weight_columns(table: Table, index_of: ClassIndex) -> tuple[int, int]:
@@ -117,7 +120,7 @@ def _name_and_weight_columns(table: Table, index_of: ClassIndex) -> tuple[int, i
             f"{_FLAG} {table.file} has several columns that could be the weights: {others}. Add a header that calls "
             "one of them `weight`, and write decimals with a point."
         )
-    if titles.get(candidates[0]) in _COUNT_TITLES:
+    if not weights and _COUNT_TITLE.search(titles.get(candidates[0], "")):
         raise InputError(
             f"{_FLAG} {table.file} has counts, which would make the largest classes weigh the most. "
             f"Use {_FLAG} balanced, or call the column `weight`."

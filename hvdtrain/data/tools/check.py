@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from hvdtrain.data.decoding.decode import Unreadable
+from hvdtrain.data.formats.groups import NO_GROUP
 from hvdtrain.data.images import ImageSplit, ImageWork
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.split import Data
@@ -93,6 +94,9 @@ def _counts(name: str, split: ImageSplit, seen: list[_Seen], classes: list[str])
     ]
     if sides := [image.short_side for image in seen if not image.problem]:
         lines.append(f"  short side: {min(sides):,} to {max(sides):,} px, median {np.median(sides):,.0f}")
+    if groups := split.source.groups():
+        own = groups.of_images if split.rows is None else groups.of_images[split.rows]
+        lines.append(f"  groups: {len(np.unique(own[own != NO_GROUP])):,}, by {groups.column}")
     if counts[most] >= _IMBALANCED * counts[least] > 0:
         lines.append(f"  imbalanced: the largest class has {counts[most] / counts[least]:.1f} times the smallest")
     if absent := [classes[index] for index in np.flatnonzero(counts == 0)]:

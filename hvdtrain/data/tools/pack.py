@@ -207,7 +207,7 @@ def _groups(split: ImageSplit, indices: list[int]) -> dict[str, list[str | None]
     if not groups:
         return {}
     codes = groups.of_images[[split.row(index) for index in indices]].tolist()
-    return {" and ".join(groups.columns): [None if code == NO_GROUP else groups.names[code] for code in codes]}
+    return {groups.column: [None if code == NO_GROUP else groups.names[code] for code in codes]}
 
 
 def _notes(shard: Path) -> Path:

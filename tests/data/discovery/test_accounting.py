@@ -8,7 +8,7 @@ import pytest
 from hvdtrain import InputError, TrainConfig
 from hvdtrain.data.classes import Known
 from hvdtrain.run.data import open_images
-from tests.support.pictures import COLOURS, assert_right, mask, opened, write
+from tests.support.pictures import COLOURS, assert_right, coloured, mask, opened, tar, write
 
 ROWS = [(number, [*COLOURS][number % 3]) for number in range(12)]
 
@@ -43,8 +43,12 @@ LABELS = {"labels.csv": table("file,label", "{n}.jpg,{c}")}
         (FLAT | LABELS | {"split.txt": table("", "{n}.jpg {late}")}, "--val-split 2=VALUE", {"val_split": "2=1"}),
         (files("{c}.{n}.jpg"), "--label-pattern", {"label_pattern": r"^([a-z]+)\."}),
         (files("x/{c}/shot/{n}.jpg") | files("y/{n}.txt", ""), None, {"label_pattern": r"([^/]+)/shot/"}),
+        (FOLDERS | {"labels.xlsx": b"PK"}, "Save it as CSV", {"class_folders": "top"}),
+        (FLAT | {"t.csv": table("file,label\nname,text", "{n}.jpg,{c}")}, None, {}),
+        (FLAT | LABELS | {"labels.json": json.dumps({f"{n}.jpg": n % 2 for n, _ in ROWS})}, "Several", {"exclude": "*.json"}),
+        (FOLDERS | {"plots/loss.png": mask()}, None, {}),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_it_is_refused_and_the_flag_gives_the_truth(content, message, flags):
     write("d", content)
@@ -136,3 +140,74 @@ def test_the_same_image_in_two_splits_is_refused():
     ):
         with pytest.raises(InputError, match="Validation images are in the training split too"):
             opened(**flags)
+
+
+def test_folders_that_a_table_sorts_into_classes_are_no_classes():
+    write("d", {f"P{n}/{shot}.jpg": c for n, c in ROWS for shot in range(3)})
+    write("d", {"labels.csv": table("patient_id,label", "P{n},{c}")})
+    with pytest.raises(InputError, match="gives labels to the folders"):
+        opened(data="d")
+
+
+def test_parts_that_were_unpacked_into_folders_of_their_own_name_are_no_classes():
+    write("d", {f"imgs_part_{n % 2}/imgs_part_{n % 2}/{n}.jpg": c for n, c in ROWS})
+    with pytest.raises(InputError, match="look like parts of one folder"):
+        opened(data="d")
+
+
+def test_an_empty_label_column_does_not_hand_over_to_another():
+    write("d", FLAT | {"labels.csv": table("file,label,age", "{n}.jpg,,{odd}")})
+    with pytest.raises(InputError, match="has no labels"):
+        opened(data="d")
+
+
+def shard(record):
+    members = {}
+    for n, c in ROWS:
+        members |= {f"{n}.jpg": coloured(c), f"{n}.json": json.dumps(record(n, c)).encode()}
+    return members
+
+
+def test_a_table_that_contradicts_the_shards_beside_it_is_refused():
+    write("d", {"train-0.tar": tar(shard(lambda n, c: {"label": "ab"[n % 2]}))} | LABELS)
+    with pytest.raises(InputError, match="other labels or splits than the shards"):
+        opened(data="d")
+    assert_right(opened(data="d", train_labels="d/labels.csv"), 9, 3)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_splits_in_the_samples_json_are_not_pooled_unasked(is_packed):
+    members = shard(lambda n, c: {"label": c, "split": "val" if n >= 6 else "train"})
+    write("d", {"0.tar": tar(members)} if is_packed else members)
+    with pytest.raises(InputError, match="--val-split split=val"):
+        opened(data="d")
+    assert_right(opened(data="d", val_split="split=val"), 6, 6)
+    assert_right(opened(data="d", val_split="none"), 9, 3)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train-0.tar", "train-0 (1).tar"),
+        ("train-00000-of-00001.tar", "train-00000-of-00002.tar", "train-00001-of-00002.tar"),
+        ("train-00000-of-00001-ab12.tar", "train-00000-of-00001-cd34.tar"),
+    ],
+)
+def test_a_shard_that_was_downloaded_twice_is_refused(names):
+    write("d", dict.fromkeys(names, tar(shard(lambda n, c: {"label": c}))))
+    with pytest.raises(InputError, match="may hold the same images twice"):
+        opened(data="d")
+
+
+def test_a_third_partition_that_is_trained_on_is_named():
+    write("d", FLAT | {"labels.csv": "file,label,partition\n" + "".join(f"{n}.jpg,{c},{n // 4}\n" for n, c in ROWS)})
+    data = opened(data="d", val_split="partition=1")
+    assert_right(data, 8, 4)
+    assert "are all trained on" in " ".join(data.notices)
+
+
+@pytest.mark.parametrize(("title", "train", "val"), [("subset", "train", "val"), ("is_valid", "False", "True")])
+def test_a_manifest_may_call_its_split_column_otherwise(title, train, val):
+    rows = "".join(f"d/images/{n}.jpg,{c},{val if n >= 6 else train},NA\n" for n, c in ROWS)
+    write(".", {f"d/{name}": c for name, c in FLAT.items()} | {"m.csv": f"file,label,{title},group\n{rows}"})
+    assert_right(opened(data="m.csv"), 6, 6)

@@ -159,3 +159,10 @@ def test_other_arrays_are_refused(content, message):
         opened(data="a.npz")
     with pytest.raises(InputError, match="is cut short"):
         opened(data="cut.npz")
+
+
+def test_arrays_are_paired_by_their_names_and_the_rest_is_named():
+    images, labels = np.zeros((6, 8, 8), np.uint8), np.arange(6) % 2
+    np.savez("d.npz", X_train=images, y_train=labels, x_valid=images[:4], y_valid=labels[:4], ages=labels)
+    data = opened(data="d.npz")
+    assert (len(data.train), len(data.val)) == (6, 4) and "are not used: ages" in " ".join(data.notices)
