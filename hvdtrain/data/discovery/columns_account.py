@@ -45,5 +45,6 @@ def note_values_for_training(listing: Listing, request: Request, file: LabelFile
     values = sorted(value[0] for value, meaning in split.meanings.items() if meaning == "train")
     if len(values) > 1:
         listing.notices.append(
-            f"The rows of {file.file} with {some(values, 9)} are all trained on. To keep some for testing, call them test."
+            f"The rows of {file.file} with {some(values, 9)} are all trained on. "
+            "To keep some for testing, call them test."
         )

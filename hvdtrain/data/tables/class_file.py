@@ -71,10 +71,7 @@ def _from_lines(file: Tree, lines: list[str], in_data: set[str]) -> Spellings:
         lines = _without_remarks(lines, in_data)
     if len(lines) == 1 and not SYNSET.match(lines[0]):
         lines = re.split("[,;\t]", lines[0].strip("[],;"))
-    if of_table := _ids_and_names(file, lines):
-        lines = of_table
-    else:
-        lines = lines[_lines_above(lines, in_data) :]
+    lines = _ids_and_names(file, lines) or lines[_lines_above(lines, in_data) :]
     names = list(map(_unquoted, lines))
     if in_data and in_data <= set(names):  # the numbers in `2 wheels` and `1 wheel` belong to the names
         return _with_synsets(names)

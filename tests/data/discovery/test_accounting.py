@@ -45,7 +45,11 @@ LABELS = {"labels.csv": table("file,label", "{n}.jpg,{c}")}
         (files("x/{c}/shot/{n}.jpg") | files("y/{n}.txt", ""), None, {"label_pattern": r"([^/]+)/shot/"}),
         (FOLDERS | {"labels.xlsx": b"PK"}, "Save it as CSV", {"class_folders": "top"}),
         (FLAT | {"t.csv": table("file,label\nname,text", "{n}.jpg,{c}")}, None, {}),
-        (FLAT | LABELS | {"labels.json": json.dumps({f"{n}.jpg": n % 2 for n, _ in ROWS})}, "Several", {"exclude": "*.json"}),
+        (
+            FLAT | LABELS | {"labels.json": json.dumps({f"{n}.jpg": n % 2 for n, _ in ROWS})},
+            "Several",
+            {"exclude": "*.json"},
+        ),
         (FOLDERS | {"plots/loss.png": mask()}, None, {}),
     ],
     ids=range(18),
