@@ -8,10 +8,10 @@ from pathlib import Path
 
 from hvdtrain.config import TrainConfig
 from hvdtrain.errors import InputError
-from hvdtrain.run.bucket_folder import download_run, require_bucket
+from hvdtrain.run.bucket_folder import download_run
 from hvdtrain.run.folder import RunFolder
 from hvdtrain.storage.lease import Lease
-from hvdtrain.storage.store import locate
+from hvdtrain.storage.stores import locate_output
 from hvdtrain.system.address import Address, is_address
 
 
@@ -35,8 +35,7 @@ class _OnDisk(RunFolder):
 
 class _InBucket(RunFolder):
     def __init__(self, address: Address) -> None:
-        require_bucket(address)
-        self._store, self._folder = locate(address)
+        self._store, self._folder = locate_output(address)
         self._scratch = tempfile.TemporaryDirectory()
         super().__init__(Path(self._scratch.name), shown=address)
 

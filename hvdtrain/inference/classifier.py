@@ -27,7 +27,7 @@ from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
 from hvdtrain.redaction.output import redacting
 from hvdtrain.run import defaults
-from hvdtrain.storage.store import locate
+from hvdtrain.storage.stores import locate
 from hvdtrain.system.address import inside, is_address, public
 
 ImageLike = str | os.PathLike[str] | Image.Image

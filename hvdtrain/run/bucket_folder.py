@@ -2,7 +2,9 @@
 
 import contextlib
 import shutil
+import tempfile
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +18,8 @@ from hvdtrain.run.run_files import ALL_BUT_CHECKPOINTS, STATUS
 from hvdtrain.storage import lease, retries
 from hvdtrain.storage.cache import key_of
 from hvdtrain.storage.folder_lease import LEASE, LOCK
-from hvdtrain.storage.store import Store, locate
+from hvdtrain.storage.store import Store
+from hvdtrain.storage.stores import locate, locate_output
 from hvdtrain.system import heartbeat
 from hvdtrain.system.address import Address, is_address
 from hvdtrain.system.resources import cache_folder
@@ -26,11 +29,6 @@ _LOG_SECONDS, _LAST_WORDS_SECONDS = 60.0, 15.0
 _CHECKPOINTS = (checkpoint.BEST, checkpoint.LAST)  # in the order of their upload
 _OF_CHECKPOINTS = (".pt", ".damaged")
 _LOCAL_ONLY = (LOCK, LEASE, "wandb")  # an offline W&B run is synced from there
-
-
-def require_bucket(address: Address) -> None:
-    if not address.startswith(("s3:", "gs:", "az:")):
-        raise InputError(f"--output {address} cannot be written to. Give s3://, gs://, az:// or a folder.")
 
 
 def download_run(store: Store, folder: str, into: Path) -> list[str]:
@@ -44,14 +42,18 @@ def download_run(store: Store, folder: str, into: Path) -> list[str]:
 
 
 class BucketFolder(RunFolder):
-    """A run's folder at an s3://, gs:// or az:// address. Files that an earlier job left on this disk are not used."""
+    """A run's folder at an s3://, gs:// or az:// address. Files that an earlier job left on this disk are not used.
+
+    The bucket is trusted only as far as it is seen to hold the run: what vanishes from it is uploaded again, and
+    checkpoints that it may lack are never deleted here.
+    """
 
     def __init__(self, address: Address, *, lock_patience: float = 0) -> None:
-        require_bucket(address)
+        self._store, self._folder = locate_output(address)
         super().__init__(cache_folder("runs") / key_of(address), shown=address, lock_patience=lock_patience)
-        self._store, self._folder = locate(address)
         self._lease = lease.Lease(self._store, self._folder)
         self._uploaded: dict[str, tuple[int, ...]] = {}  # each file's stamp
+        self._losses = 0  # of the lease, up to which everything has been uploaded again
         self._uploading, self._closing = threading.Lock(), threading.Event()
         self._threads: list[threading.Thread] = []
         self._failure: HvdtrainError | None = None
@@ -83,14 +85,32 @@ class BucketFolder(RunFolder):
             self._threads.append(threading.Thread(target=self._every, args=(seconds, task), daemon=True))
         self._threads[0].start()
         with self.disk_errors(InputError):
+            if self._missing_checkpoints():
+                self._rescue(f"{self.shown} lacks checkpoints that an earlier job wrote")
             self._clear()
             self._uploaded = {name: self._stamp(name) for name in download_run(self._store, self._folder, self.path)}
         self._threads[1].start()
 
+    def _missing_checkpoints(self) -> list[str]:
+        """Returns the checkpoints that are on this disk, and not in the bucket."""
+        return [name for name in _CHECKPOINTS if (self.path / name).exists() and not self._store.stat(self._key(name))]
+
+    def _rescue(self, cause: str) -> None:
+        """Moves the run's files to a folder that no later job empties, and says where that is."""
+        folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=cache_folder("rescued-runs")))
+        for path in self._own_files():
+            shutil.move(path, folder)
+        note(f"{cause}. They are kept in {folder}. To resume that run, give this folder as --output.")
+
+    def _own_files(self) -> list[Path]:
+        return [path for path in self.path.iterdir() if path.name not in _LOCAL_ONLY]
+
     def _clear(self) -> None:
-        for path in self.path.iterdir():
-            if path.name not in _LOCAL_ONLY:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for path in self._own_files():
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
     def _every(self, seconds: float, task: Callable[[], None]) -> None:
         """Repeats a background task until the folder is closed. If the store is down, the task is tried again later."""
@@ -108,6 +128,9 @@ class BucketFolder(RunFolder):
         status = (self.path / name).stat()
         return status.st_ino, status.st_size, status.st_mtime_ns
 
+    def _is_saved(self) -> bool:
+        return self._uploaded.get(checkpoint.LAST) == self._stamp(checkpoint.LAST)
+
     def _upload(self, name: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             if (stamp := self._stamp(name)) != self._uploaded.get(name):
@@ -119,6 +142,9 @@ class BucketFolder(RunFolder):
     def _upload_logs(self) -> None:
         """Uploads the records that have changed. status.json goes last, so whoever reads `finished` finds the rest."""
         with self._uploading:
+            self._lease.check()
+            if self._losses != self._lease.losses:
+                self._losses, self._uploaded = self._lease.losses, {}
             paths = [*self.path.glob("*"), *self.path.glob("tensorboard/*"), *self.path.glob("eval*/*")]
             names = [
                 str(x.relative_to(self.path))
@@ -129,9 +155,14 @@ class BucketFolder(RunFolder):
                 self._upload(name)
 
     def _write(self, snapshot: Checkpoint, is_best: bool) -> None:
-        """Writes a checkpoint and uploads it. last.pt goes last, since it is what a resume starts from."""
         super()._write(snapshot, is_best)
+        self._upload_all()
+
+    def _upload_all(self) -> None:
+        """Uploads whatever the bucket lacks. last.pt goes last, since it is what a resume starts from."""
         self._upload_logs()
+        for name in self._missing_checkpoints():
+            self._uploaded.pop(name, None)
         for name in _CHECKPOINTS:
             self._upload(name)
 
@@ -157,15 +188,16 @@ class BucketFolder(RunFolder):
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
         try:
-            if self._threads and not self._failure:
+            if self._threads:
                 with retries.time_limit(_LAST_WORDS_SECONDS):
-                    self._upload_logs()
+                    self._upload_all()
                     self._lease.release()
                 self._clear()
-        except lease.Lost:
-            pass
         except HvdtrainError as error:
-            note(f"The last records are only in {self.path}. {error}")
+            if (self.path / checkpoint.LAST).exists() and (isinstance(error, lease.Lost) or not self._is_saved()):
+                self._rescue(f"{self.shown} lacks this job's last checkpoints")
+            elif not isinstance(error, lease.Lost):
+                note(f"The last records are only in {self.path}. {error}")
         finally:
             self._threads = []
             super().close()

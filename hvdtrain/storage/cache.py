@@ -9,6 +9,7 @@ import fcntl
 import hashlib
 import io
 import os
+import re
 import shutil
 import sqlite3
 import struct
@@ -24,6 +25,8 @@ from hvdtrain.system.resources import cache_folder
 _PAGE, _LEDGER_ROW = 4096, 128
 _HELD_SECONDS = 900.0  # how long a piece stays protected from eviction if the job that wanted it was killed
 _LEDGER = "0" * 32  # the key under which the ledger is locked
+_PIECE_NAME = re.compile(r"[0-9a-f]{32}(\.part)?")
+_SHARE_OF_DISK = 0.9  # the most that the cache takes, so that checkpoints and logs still fit
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS pieces (key TEXT PRIMARY KEY, size INTEGER, used REAL) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS by_use ON pieces (used);
@@ -53,9 +56,11 @@ class Cache:
     """Keeps pieces of data on local disk within a size limit, and evicts the least recently used first."""
 
     def __init__(self, limit: int | None) -> None:
-        """Opens the cache with a limit in bytes. Without one, it may take half of the disk space that is open to it."""
+        """Opens the cache with a limit in bytes. It never fills its disk, and without a limit takes half of the room."""
         self.folder = cache_folder("data")
-        self.limit = limit or (shutil.disk_usage(self.folder).free + self.used()) // 2
+        room = shutil.disk_usage(self.folder).free + self.used()
+        self.limit = min(limit, int(_SHARE_OF_DISK * room)) if limit else room // 2
+        self.is_cut_to_fit = bool(limit and self.limit < limit)
 
     def used(self) -> int:
         with self._ledger() as ledger:
@@ -141,16 +146,21 @@ class Cache:
             except sqlite3.DatabaseError as error:
                 if isinstance(error, sqlite3.OperationalError):
                     raise
-                for path in self.folder.glob("?"):  # a power cut has corrupted the ledger, so nothing here is counted
-                    shutil.rmtree(path)
-                (self.folder / "ledger").unlink()
+                (self.folder / "ledger").replace(self.folder / "ledger.damaged")  # as by a power cut
                 ledger = self._connection()
             with ledger:
                 yield ledger
 
+    def _delete_pieces(self) -> None:
+        """Deletes the files that are named like pieces. The folder may be one in which the user keeps data too."""
+        for path in self.folder.glob("[0-9a-f]/*"):
+            if _PIECE_NAME.fullmatch(path.name) and path.name[0] == path.parent.name and path.is_file():
+                path.unlink()
+
     def _connection(self) -> sqlite3.Connection:
         path = self.folder / "ledger"
         if not path.exists():
+            self._delete_pieces()  # which a new ledger would not count
             path.touch()
         mine = (os.getpid(), path.stat().st_ino)
         if mine not in _ledgers:

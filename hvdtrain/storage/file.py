@@ -11,7 +11,8 @@ from typing import Any
 
 from hvdtrain.errors import InputError
 from hvdtrain.storage.cache import Cache, Piece, key_of
-from hvdtrain.storage.store import Object, Store, locate
+from hvdtrain.storage.store import Object, Store
+from hvdtrain.storage.stores import locate
 from hvdtrain.system import files, limits
 from hvdtrain.system.resources import cache_folder
 
@@ -32,7 +33,7 @@ class RemoteFile:
 
     @property
     def _block(self) -> int:
-        return self.store.block if self.store.has_ranges else max(1, self.listed.size)
+        return self.store.block if self.store.has_ranges(self.listed.key) else max(1, self.listed.size)
 
     def _piece(self, start: int) -> Piece:
         stop = min(start + self._block, self.listed.size)
@@ -55,7 +56,7 @@ class RemoteFile:
         Without `fills_cache`, bytes that are not cached are fetched but not kept.
         """
         pieces = self.pieces(start, stop)
-        if not fills_cache and self.store.has_ranges and not all(map(self.cache.has, pieces)):
+        if not fills_cache and self.store.has_ranges(self.listed.key) and not all(map(self.cache.has, pieces)):
             return self.store.read(self.listed, start, stop)
         parts = []
         for at, piece in zip(self.starts(start, stop), pieces, strict=True):

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.storage.store import Store
+from hvdtrain.storage.stores.bucket import Bucket
 from hvdtrain.system import heartbeat
 
 NAME = ".lock"
@@ -81,15 +81,22 @@ class BaseLease(ABC):
 class Lease(BaseLease):
     """Exclusive use of a folder in a bucket, which lasts for as long as `renew` is called every few seconds."""
 
-    def __init__(self, store: Store, folder: str) -> None:
+    def __init__(self, store: Bucket, folder: str) -> None:
         super().__init__(store.address(folder))
         self._store, self._key = store, f"{folder}/{NAME}".lstrip("/")
+        self.losses = 0  # how often the record has been found deleted, and the run's other objects perhaps with it
 
     def _read(self) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self._store.get(self._key) or b"{}"))
-        except (ValueError, TypeError):
-            return {}
+        return _parsed(self._store.get(self._key))
+
+    def check(self) -> None:
+        """Raises `Lost` if another job has taken over. No job deletes the record, so a missing one is written again."""
+        content = self._store.get(self._key)
+        if content is None:
+            self.losses += 1
+            self._write(is_held=True)
+        else:
+            self._require_own(_parsed(content))
 
     def _write(self, *, is_held: bool) -> None:
         self._store.put(self._key, json.dumps(self._record() if is_held else {}).encode())
@@ -108,3 +115,10 @@ class Lease(BaseLease):
     def release(self) -> None:
         self.check()
         self._write(is_held=False)
+
+
+def _parsed(content: bytes | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content or b"{}"))
+    except (ValueError, TypeError):
+        return {}

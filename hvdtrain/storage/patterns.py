@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import itertools
 import json
+import mimetypes
 import os
 import posixpath
 import re
@@ -15,12 +16,14 @@ from braceexpand import braceexpand
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.storage.store import Object, Store
 from hvdtrain.system import limits
+from hvdtrain.system.terminal import note
 from hvdtrain.system.text import is_visible, some
 
 COUNT_FILES = ("_info.json", "info.json", "sizes.json")
 PACK_MANIFEST = "hvdtrain-pack.json"
 _PATTERN = re.compile(r"\{[^{}]*(\.\.|,)[^{}]*\}|[*?]")
 _REQUESTS_AT_ONCE = 32
+_FEW_UNREADABLE, _SHARE_OF_UNREADABLE = 10, 0.01  # past both, they are no strays
 
 
 class Found(NamedTuple):
@@ -68,7 +71,21 @@ def _listed(store: Store, folder: str) -> dict[str, Object]:
             raise InputError(
                 f"{store.address(folder)} holds more objects than the limit of {limits.OBJECTS:,}. Put them in shards."
             )
+    unreadable = [objects.pop(key) for key in list(objects) if not store.can_read(key)]
+    if lost := [ascii(one.key) for one in unreadable if one.size and _may_hold_images(one.key)]:
+        problem = (
+            f"{store.address(folder)} has {len(lost):,} objects whose keys cannot be read, since they have an empty "
+            f"part, a part of dots or a control character: {some(lost)}."
+        )
+        if len(lost) > max(_FEW_UNREADABLE, _SHARE_OF_UNREADABLE * len(objects)) or not objects:
+            raise InputError(f"{problem} Rename them.")
+        note(f"{problem} They are left out until you rename them.")
     return objects
+
+
+def _may_hold_images(key: str) -> bool:
+    name = key.strip().lower()
+    return name.endswith((".tar", ".parquet", ".webp")) or (mimetypes.guess_type(name)[0] or "").startswith("image/")
 
 
 def _existing(store: Store, keys: list[str]) -> dict[str, Object]:

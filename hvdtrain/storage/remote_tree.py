@@ -19,7 +19,8 @@ from hvdtrain.errors import InputError
 from hvdtrain.storage import file, patterns
 from hvdtrain.storage.cache import Cache, key_of
 from hvdtrain.storage.file import RemoteFile
-from hvdtrain.storage.store import Object, Store, locate
+from hvdtrain.storage.store import Object, Store
+from hvdtrain.storage.stores import locate
 from hvdtrain.storage.tree import Contents, Tree
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.resources import cache_folder, made_once

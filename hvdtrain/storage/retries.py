@@ -20,9 +20,10 @@ FIRST_PATIENCE = 6.0  # seconds for a server that has never answered, whose addr
 _FIRST_PAUSE, _LONGEST_PAUSE, _WORTH_A_NOTICE = 0.05, 15.0, 30.0
 _CREDENTIALS = {
     "s3": "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, on every host",
-    "gs": "Check GOOGLE_APPLICATION_CREDENTIALS on every host",
+    "gs": "Check GOOGLE_APPLICATION_CREDENTIALS, or run gcloud auth application-default login, on every host",
     "az": "Check AZURE_STORAGE_ACCOUNT_NAME, and AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN, on every host",
-    "hf": "Check the name, set HF_TOKEN on every host, and accept the repository's terms if it has any",
+    "hf": "Check the name, set HF_TOKEN on every host, and accept the repository's terms if it has any. "
+    "With HF_HUB_DISABLE_IMPLICIT_TOKEN, no token is sent",
 }
 _SIGN_AGAIN = "If the address was signed, sign it again and give it whole: a run does not store its query"
 
@@ -67,13 +68,33 @@ def mark_reachable(root: str) -> None:
     _reachable.add(root)
 
 
-def _status(error: Exception) -> int | None:
-    if (response := getattr(error, "response", None)) is not None:  # huggingface_hub's
+def without_length(address: str) -> InputError:
+    return InputError(
+        f"{address} comes compressed or without its length, so it cannot be read in parts. Store it without a "
+        "Content-Encoding, as gsutil does without -z, or download it first."
+    )
+
+
+def status_of(error: BaseException) -> int | None:
+    """Returns the HTTP status behind an error of obstore, botocore or an HTTP library, or None if there was no reply."""
+    if isinstance(error, HvdtrainError):
+        return None
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    if response is not None:
         return getattr(response, "status_code", None)
     if "redirect without LOCATION" in str(error):
         return 301
     found = re.search(r"status code: (\d{3})", str(error))
     return int(found[1]) if found else None
+
+
+def is_transient(error: BaseException) -> bool:
+    """Returns whether a server has answered that it is busy or broken for now."""
+    status = status_of(error) or 0
+    says_so = any(code in str(error) for code in ("RequestTimeout", "Throttling"))  # AWS sends these with a 400
+    return status in (408, 409, 429) or (status >= 500 and status != 501) or (status == 400 and says_so)
 
 
 def _reason(error: Exception, status: int | None) -> str:
@@ -82,22 +103,43 @@ def _reason(error: Exception, status: int | None) -> str:
         code = re.search(r"<Code>(\w+)</Code>", str(error))
         return f"{status} {code[1]}" if code else f"status {status}"
     causes = re.findall(r'(?:message|error): "([^"]+)"|(TimedOut)', str(error))
-    reason = "".join(causes[-1]) if causes else str(error).partition("\n")[0]
+    reason = "".join(causes[-1]) if causes else str(error).partition("\n")[0] or type(error).__name__
     return redacted(reason)[-200:]  # masked before the cut, because half of a secret could not be recognised
 
 
-def _permanent_error(address: str, status: int | None, reason: str) -> InputError | None:
+def _permanent_error(address: str, error: Exception) -> HvdtrainError | None:
     """Returns the error to raise for a failure that retrying cannot mend, or None for a transient one."""
-    if not status or status in (408, 409, 429) or (status >= 500 and status != 501) or "RequestTimeout" in reason:
+    status = status_of(error)
+    reason, scheme = _reason(error, status), address.partition(":")[0]
+    if not status:
+        return _unusable_reply(address, str(error))
+    if is_transient(error):
         return None
-    scheme = address.partition(":")[0]
+    if status == 416:
+        return Changed(address)
     if "NoSuchBucket" in reason or "ContainerNotFound" in reason:
         return InputError(f"The bucket of {address} does not exist ({reason}). Check its name and the endpoint.")
     if status in (404, 410):
         return Missing(f"{address} does not exist ({reason}). Check the address.")
+    if "InvalidObjectState" in reason or "BlobArchived" in reason:
+        return InputError(f"{address} is archived ({reason}). Restore it first.")
     if scheme == "s3" and (status == 301 or "AuthorizationHeaderMalformed" in reason):
         return InputError(f"{address} is in another region ({reason}). Set AWS_REGION to its bucket's.")
     return InputError(f"Access to {address} is refused ({reason}). {_CREDENTIALS.get(scheme, _SIGN_AGAIN)}.")
+
+
+def _unusable_reply(address: str, text: str) -> HvdtrainError | None:
+    """Recognises the replies that a client cannot use, and which would be the same again. Only their text shows them."""
+    if "Content-Length Header missing" in text or "non-partial response" in text:
+        return without_length(address)
+    if re.search(r"UnexpectedRange|Wanted range starting at", text):
+        return Changed(address)
+    if re.search(r"InvalidCertificate|CERTIFICATE_VERIFY_FAILED", text):
+        variable = "AWS_CA_BUNDLE" if address.startswith("s3:") else "SSL_CERT_FILE"
+        return InputError(f"The certificate of {address} is not trusted. Name its authority's file in {variable}.")
+    if found := re.search(r"[\w-]+ Header missing|Content-Range header not present|maximum allowed redirects", text):
+        return InputError(f"The server of {address} gives no usable reply ({found[0]}). Check the address.")
+    return None
 
 
 def with_retries(request: Callable[[], T], root: str, address: str) -> T:
@@ -114,15 +156,13 @@ def with_retries(request: Callable[[], T], root: str, address: str) -> T:
             except (HvdtrainError, MemoryError):
                 raise
             except Exception as error:
-                status = _status(error)
-                reason = _reason(error, status)
+                status = status_of(error)
+                reason, permanent = _reason(error, status), _permanent_error(address, error)
             else:
                 mark_reachable(root)
                 _down.pop(root, None)
                 return result
-            if status == 416:
-                raise Changed(address)
-            if permanent := _permanent_error(address, status, reason):
+            if permanent:
                 raise permanent
             if status:
                 mark_reachable(root)

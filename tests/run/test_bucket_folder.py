@@ -13,7 +13,7 @@ from hvdtrain import Callback
 from hvdtrain.cli import main
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.storage import lease
-from hvdtrain.storage.store import locate
+from hvdtrain.storage.stores import locate
 from tests.support import jobs, toy
 
 

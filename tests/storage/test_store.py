@@ -10,7 +10,7 @@ import pytest
 from hvdtrain.cli import main
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.storage import clients, retries
-from hvdtrain.storage.store import locate
+from hvdtrain.storage.stores import locate
 from hvdtrain.system.address import public, secret_of
 from tests.support import jobs, needs, pictures, s3, shards
 

@@ -28,7 +28,8 @@ from hvdtrain.system import heartbeat, seeding
 from hvdtrain.system.resources import Placement
 
 _AHEAD_PER_LOADER = 2
-_IMPORTED_ON_USE = ("boto3", "obstore.auth.boto3", "obstore.store")  # once before the fork, not by each loader
+# The stores' libraries are imported once before the fork, and not by each loader.
+_IMPORTED_ON_USE = ("botocore.session", "google.auth.transport.requests", "obstore.store")
 
 
 class Loader:
