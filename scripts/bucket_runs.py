@@ -19,12 +19,12 @@ from pathlib import Path
 from tests.support import jobs, s3, shards
 
 
-def records(minio, bucket, run, event):
-    lines = (minio.get(bucket, f"{run}/metrics.jsonl") or b"").splitlines(keepends=True)
+def records(server, bucket, run, event):
+    lines = (server.get(bucket, f"{run}/metrics.jsonl") or b"").splitlines(keepends=True)
     return [record for line in lines if line.endswith(b"\n") and (record := json.loads(line))["event"] == event]
 
 
-def survive(minio, bucket, flags, kills, *, worker_counts=(1, 2, 3), program="hvdtrain"):
+def survive(server, bucket, flags, kills, *, worker_counts=(1, 2, 3), program="hvdtrain"):
     """Each start has an empty disk. Every other kill comes during a checkpoint's upload. Returns the validations."""
     chance, uploads, is_time = random.Random(0), [], threading.Event()
 
@@ -38,15 +38,15 @@ def survive(minio, bucket, flags, kills, *, worker_counts=(1, 2, 3), program="hv
     for kill in range(kills + 1):
         uploads.clear()
         is_time.clear()
-        with s3.Proxy(minio.port, failing=0.1) as proxy, tempfile.TemporaryDirectory() as disk:
+        with s3.Proxy(server.port, failing=0.1) as proxy, tempfile.TemporaryDirectory() as disk:
             proxy.before, proxy.chance = watch, random.Random(kill)
-            words = jobs.python(program, *flags, "--output", f"s3://{bucket}/killed")
+            words = jobs.python(program, *flags, "--output", f"{server.scheme}://{bucket}/killed")
             launcher = jobs.launcher(worker_counts[kill % len(worker_counts)])
-            with jobs.Job([*launcher, *words], env=proxy.environment | {"HVDTRAIN_CACHE": disk}) as job:
+            with jobs.Job([*launcher, *words], env=server.environment(proxy.url) | {"HVDTRAIN_CACHE": disk}) as job:
                 job.until(is_time.is_set, 300) if kill < kills else job.finish(900)
             assert ("resumed after step" in job.output) == (kill > 0) and "unreadable" not in job.output, job.output
     assert job.code == 0, job.output
-    return records(minio, bucket, "killed", "validation")
+    return records(server, bucket, "killed", "validation")
 
 
 def main(ways):

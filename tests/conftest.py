@@ -1,5 +1,6 @@
 import gc
 import os
+import socket
 import sys
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import jobs, s3
+from tests.support import clouds, jobs, s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -33,8 +34,16 @@ SLOWEST = (
 )  # their launches go first, so that no core is idle at the end
 
 
+@pytest.fixture(scope="session")
+def closed_port():
+    """A port on loopback that refuses every connection."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        yield closed.getsockname()[1]
+
+
 @pytest.fixture(scope="session", autouse=True)
-def environment(tmp_path_factory):
+def environment(tmp_path_factory, closed_port):
     """What every test and every process that it starts runs in."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
@@ -44,6 +53,7 @@ def environment(tmp_path_factory):
         patch.setenv("HVDTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("NO_GCE_CHECK", "true")
         patch.setenv("WANDB_MODE", "offline")
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -52,6 +62,14 @@ def environment(tmp_path_factory):
         patch.setenv("ORT_DISABLE_TELEMETRY", "1")
         patch.setenv("OMPI_MCA_oob_tcp_if_include", "lo")
         patch.setenv("OMPI_MCA_btl_tcp_if_include", "lo")
+        for name in [name for name in os.environ if name.startswith(("AZURE_", "GOOGLE_"))]:
+            patch.delenv(name)  # a developer's own, which would lead to a real cloud
+        closed = f"127.0.0.1:{closed_port}"  # whoever still looks for a metadata service looks here
+        for name in ("GCE_METADATA_HOST", "GCE_METADATA_IP"):
+            patch.setenv(name, closed)
+        for name in ("AWS_METADATA_ENDPOINT", "AZURE_MSI_ENDPOINT", "AZURE_POD_IDENTITY_AUTHORITY_HOST"):
+            patch.setenv(name, f"http://{closed}")
+        patch.setenv("CLOUDSDK_CONFIG", str(tmp_path_factory.mktemp("gcloud")))
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each job compiles all of hvdtrain
         patch.delenv("SLURM_JOB_ID", raising=False)
         with jobs.preloading():
@@ -76,6 +94,28 @@ def proxy(minio, monkeypatch, tmp_path):
         for name, value in (proxy.environment | {"HVDTRAIN_CACHE": str(tmp_path / "cache")}).items():
             monkeypatch.setenv(name, value)
         yield proxy
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    with clouds.azurite(tmp_path_factory.mktemp("azurite")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def gcs(tmp_path_factory):
+    with clouds.gcs(tmp_path_factory.mktemp("gcs")) as server:
+        yield server
+
+
+@pytest.fixture(params=["minio", "azurite", "gcs"])
+def cloud(request, monkeypatch, tmp_path):
+    """Each kind of bucket in turn. Its addresses lead through `cloud.proxy`, and the cache is empty."""
+    server = request.getfixturevalue(request.param)
+    with s3.Proxy(server.port) as server.proxy:
+        for name, value in (server.environment(server.proxy.url) | {"HVDTRAIN_CACHE": str(tmp_path / "cache")}).items():
+            monkeypatch.setenv(name, value)
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -53,6 +53,7 @@ class BucketFolder(RunFolder):
         super().__init__(cache_folder("runs") / key_of(address), shown=address, lock_patience=lock_patience)
         self._lease = lease.Lease(self._store, self._folder)
         self._uploaded: dict[str, tuple[int, ...]] = {}  # each file's stamp
+        self._is_current = False  # until then, the files here may be older than the bucket's and must not replace them
         self._losses = 0  # of the lease, up to which everything has been uploaded again
         self._uploading, self._closing = threading.Lock(), threading.Event()
         self._threads: list[threading.Thread] = []
@@ -89,6 +90,7 @@ class BucketFolder(RunFolder):
                 self._rescue(f"{self.shown} lacks checkpoints that an earlier job wrote")
             self._clear()
             self._uploaded = {name: self._stamp(name) for name in download_run(self._store, self._folder, self.path)}
+        self._is_current = True
         self._threads[1].start()
 
     def _missing_checkpoints(self) -> list[str]:
@@ -172,7 +174,7 @@ class BucketFolder(RunFolder):
             self.publish()
 
     def publish(self) -> None:
-        if self._threads:
+        if self._is_current:
             with contextlib.suppress(HvdtrainError), retries.time_limit(lease.RENEW_SECONDS):
                 self._upload_logs()
 
@@ -188,19 +190,30 @@ class BucketFolder(RunFolder):
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
         try:
-            if self._threads:
-                with retries.time_limit(_LAST_WORDS_SECONDS):
-                    self._upload_all()
-                    self._lease.release()
-                self._clear()
-        except HvdtrainError as error:
-            if (self.path / checkpoint.LAST).exists() and (isinstance(error, lease.Lost) or not self._is_saved()):
-                self._rescue(f"{self.shown} lacks this job's last checkpoints")
-            elif not isinstance(error, lease.Lost):
-                note(f"The last records are only in {self.path}. {error}")
+            with retries.time_limit(_LAST_WORDS_SECONDS):
+                if self._is_current:
+                    self._leave_in_bucket()
+                if self._threads:
+                    with contextlib.suppress(HvdtrainError):  # the lease then runs out by itself
+                        self._lease.release()
         finally:
-            self._threads = []
+            self._threads, self._is_current = [], False
             super().close()
+
+    def _leave_in_bucket(self) -> None:
+        """Uploads the rest and empties the local folder. Checkpoints that the bucket does not get are rescued."""
+        try:
+            if self._failure:
+                raise self._failure
+            self._upload_all()
+        except HvdtrainError as error:
+            is_lost = isinstance(error, lease.Lost)
+            if (self.path / checkpoint.LAST).exists() and (is_lost or not self._is_saved()):
+                self._rescue(f"{self.shown} lacks this job's last checkpoints")
+            elif not is_lost:
+                note(f"The last records are only in {self.path}. {error}")
+        else:
+            self._clear()
 
 
 def run_folder(output: str | Path, lock_patience: float = 0) -> RunFolder:

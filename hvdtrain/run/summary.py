@@ -118,6 +118,8 @@ def workers_line(cluster: Cluster, prefetcher: Prefetcher) -> str:
 def shuffle_lines(plan: Plan, split: Split | None) -> list[str]:
     """Returns the header's line on shuffling, which is there only for data in shards or at an address."""
     cache = f"; a cache of {limits.shown(split.cache.limit)}" if split and split.cache else ""
+    if split and split.cache and split.cache.is_cut_to_fit:
+        cache += ", since its disk has no room for --cache-size"
     if lanes := plan.lanes:
         windows = f"{count(lanes.count, 'lane')} with windows of about {lanes.window:,} images"
         return [f"shuffle  shards: {len(lanes.shards):,} in {windows}{cache}"]

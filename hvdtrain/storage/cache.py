@@ -16,11 +16,13 @@ import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.system import heartbeat
 from hvdtrain.system.resources import cache_folder
+
+T = TypeVar("T")
 
 _PAGE, _LEDGER_ROW = 4096, 128
 _HELD_SECONDS = 900.0  # how long a piece stays protected from eviction if the job that wanted it was killed
@@ -56,15 +58,14 @@ class Cache:
     """Keeps pieces of data on local disk within a size limit, and evicts the least recently used first."""
 
     def __init__(self, limit: int | None) -> None:
-        """Opens the cache with a limit in bytes. It never fills its disk, and without a limit takes half of the room."""
+        """Opens the cache with a limit in bytes, or else half of the room. It never fills its disk."""
         self.folder = cache_folder("data")
         room = shutil.disk_usage(self.folder).free + self.used()
         self.limit = min(limit, int(_SHARE_OF_DISK * room)) if limit else room // 2
         self.is_cut_to_fit = bool(limit and self.limit < limit)
 
     def used(self) -> int:
-        with self._ledger() as ledger:
-            return int(ledger.execute("SELECT size FROM total").fetchone()[0])
+        return int(self._in_ledger(lambda ledger: ledger.execute("SELECT size FROM total").fetchone()[0]))
 
     def _path(self, key: str) -> str:
         return f"{self.folder}/{key[:1]}/{key}"
@@ -102,15 +103,13 @@ class Cache:
         now = time.time()
         times = [*((now, key) for key in released), *((now + _HELD_SECONDS, key) for key in held)]
         if times:
-            with self._ledger() as ledger:
-                ledger.executemany("UPDATE pieces SET used = ? WHERE key = ?", times)
+            self._in_ledger(lambda ledger: ledger.executemany("UPDATE pieces SET used = ? WHERE key = ?", times))
 
     def _reserve(self, key: str, size: int, is_held: bool) -> bool:
         """Makes room for a piece by evicting others, and enters it in the ledger. Returns False if it does not fit."""
         size = -(-size // _PAGE) * _PAGE + _LEDGER_ROW
-        if size > self.limit:
-            return False
-        with self._ledger() as ledger:
+
+        def enter(ledger: sqlite3.Connection) -> bool:
             ledger.execute("DELETE FROM pieces WHERE key = ?", [key])  # a killed process may have left this entry
             excess, evicted = ledger.execute("SELECT size FROM total").fetchone()[0] + size - self.limit, []
             with contextlib.closing(ledger.execute("SELECT key, size FROM pieces ORDER BY used")) as oldest:
@@ -124,6 +123,8 @@ class Cache:
                 ledger.execute("INSERT INTO pieces VALUES (?, ?, ?)", (key, size, used))
             return bool(excess <= 0)
 
+        return size <= self.limit and self._in_ledger(enter)
+
     def _evict(self, key: str) -> bool:
         """Deletes a cached piece and returns True, or returns False if another thread or process is writing it."""
         try:
@@ -134,22 +135,18 @@ class Cache:
             return False
         return True
 
-    @contextlib.contextmanager
-    def _ledger(self) -> Iterator[sqlite3.Connection]:
-        """Locks the cache's ledger and yields it for one transaction.
-
-        A corrupt ledger is replaced, and the cache emptied.
-        """
+    def _in_ledger(self, transaction: Callable[[sqlite3.Connection], T]) -> T:
+        """Locks the ledger and runs a transaction. A corrupt ledger is replaced, and the cache emptied."""
         with self._locked(_LEDGER), self._disk_errors():
             try:
-                ledger = self._connection()
+                with self._connection() as ledger:
+                    return transaction(ledger)
             except sqlite3.DatabaseError as error:
-                if isinstance(error, sqlite3.OperationalError):
+                if isinstance(error, sqlite3.OperationalError):  # such as a full disk
                     raise
-                (self.folder / "ledger").replace(self.folder / "ledger.damaged")  # as by a power cut
-                ledger = self._connection()
-            with ledger:
-                yield ledger
+            (self.folder / "ledger").replace(self.folder / "ledger.damaged")  # as by a power cut
+            with self._connection() as ledger:
+                return transaction(ledger)
 
     def _delete_pieces(self) -> None:
         """Deletes the files that are named like pieces. The folder may be one in which the user keeps data too."""

@@ -76,7 +76,7 @@ def without_length(address: str) -> InputError:
 
 
 def status_of(error: BaseException) -> int | None:
-    """Returns the HTTP status behind an error of obstore, botocore or an HTTP library, or None if there was no reply."""
+    """Returns the HTTP status behind an error of obstore, botocore or an HTTP library, or None without a reply."""
     if isinstance(error, HvdtrainError):
         return None
     response = getattr(error, "response", None)
@@ -129,7 +129,7 @@ def _permanent_error(address: str, error: Exception) -> HvdtrainError | None:
 
 
 def _unusable_reply(address: str, text: str) -> HvdtrainError | None:
-    """Recognises the replies that a client cannot use, and which would be the same again. Only their text shows them."""
+    """Recognises replies that a client cannot use and that would not change. Only the error's text shows them."""
     if "Content-Length Header missing" in text or "non-partial response" in text:
         return without_length(address)
     if re.search(r"UnexpectedRange|Wanted range starting at", text):

@@ -2,15 +2,12 @@
 
 import contextlib
 import csv
-import hashlib
-import http.server
 import json
 import os
 import signal
 import threading
 import time
 from pathlib import Path
-from urllib.parse import unquote
 
 import pytest
 import torch
@@ -22,7 +19,7 @@ from hvdtrain.data.loading.loader import Loader
 from hvdtrain.errors import InputError
 from hvdtrain.plan.steps import Plan, Progress, validation_requests
 from hvdtrain.run.data import open_images
-from tests.support import jobs, pictures, shards
+from tests.support import pictures, shards
 
 SMALL = {"arch": "small_cnn", "image_size": 16, "batch_size": 8, "global_batch_size": 16, "tensorboard": False}
 SAMPLES, HELD_OUT = shards.noisy(320, side=32), shards.noisy(30, seed=1)
@@ -231,50 +228,3 @@ def test_the_other_commands_take_addresses(write, minio, proxy):
     assert len(list(csv.DictReader(Path("remote.csv").read_text().splitlines()))) == result.validation.total
     assert main(["check-data", address]) == main(["pack", address, "pack", "--raw"]) == 0
     assert sorted(everything(pictures.opened(data="pack"))[1]) == sorted(everything(pictures.opened(data="data"))[1])
-
-
-class _Hub(http.server.BaseHTTPRequestHandler):
-    """The three routes that a data set needs. Files are redirected to another host, which must not get the token."""
-
-    def log_message(self, *_):
-        pass
-
-    def do_GET(self):
-        path, status, headers, answer = (
-            unquote(self.path).partition("?")[0],
-            200,
-            {},
-            {"id": "org/set", "sha": "c" * 40},
-        )
-        if self.headers["Authorization"] != "Bearer dummy-token":
-            status = 401
-        elif "/resolve/" in path:
-            status, headers = 302, {"Location": self.server.signed(path.partition(f"/{'c' * 40}/")[2])}
-        elif "/tree/" in path:
-            files = {str(file.relative_to("data")): file.read_bytes() for file in Path("data").rglob("*.parquet")}
-            answer = [
-                {"type": "file", "path": name, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
-                for name, content in files.items()
-            ]
-        self.send_response(status)
-        for header in (headers | {"Content-Length": len(body := json.dumps(answer).encode())}).items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body)
-
-
-@pytest.mark.launch
-def test_a_gated_data_set_comes_from_a_hub(minio, proxy):
-    bucket = stored(minio, parquet)[5:]
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as hub:
-        hub.signed = lambda key: minio.client.generate_presigned_url("get_object", {"Bucket": bucket, "Key": key})
-        threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
-        words = ["--data", "hf://datasets/org/set", "--arch", "small_cnn", "--image-size", 16, "--epochs", 1]
-        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": "hf", "HF_TOKEN": "dummy-token"}
-        try:
-            assert "set HF_TOKEN" in jobs.hvdtrain(1, *words, env=env | {"HF_TOKEN": "wrong"}, expect=2)
-            said = jobs.hvdtrain(2, *words, "--loader-workers", 1, "--output", "run", env=env)
-        finally:
-            hub.shutdown()
-    assert "hf://datasets/org/set/data" in said and "320 training and 30 validation" in said
-    assert jobs.load("run/last.pt")["classes"] == ["moss", "slate", "amber"]

@@ -12,6 +12,7 @@ import torch
 from hvdtrain import Callback
 from hvdtrain.cli import main
 from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.run.bucket_folder import run_folder
 from hvdtrain.storage import lease
 from hvdtrain.storage.stores import locate
 from tests.support import jobs, toy
@@ -79,3 +80,56 @@ def test_a_job_that_was_taken_for_dead_writes_no_more(bucket, minio, monkeypatch
         toy.trainer(f"s3://{bucket}/run", callbacks=[At(2, lambda: other.take(0))]).fit()
     assert "run/last.pt" not in minio.keys(bucket)
     other.check()
+
+
+def step_of(content):
+    return torch.load(io.BytesIO(content))["step"]
+
+
+def test_a_run_whose_objects_vanish_puts_them_back(bucket, minio, capsys):
+    def empty_the_bucket():
+        for key in minio.keys(bucket):
+            minio.delete(bucket, key)
+
+    toy.trainer(f"s3://{bucket}/kept").fit()
+    whole = {key.replace("kept/", "run/") for key in minio.keys(bucket) if "tensorboard" not in key}
+    result = toy.trainer(f"s3://{bucket}/run", callbacks=[At(13, empty_the_bucket)]).fit()
+    assert {key for key in minio.keys(bucket) if "tensorboard" not in key} == whole
+    assert step_of(minio.get(bucket, "run/last.pt")) == result.step
+
+
+def left_by_a_killed_job(address):
+    """Returns the checkpoint of a stopped run, in the folder where rank 0 of a job at this address works."""
+    with pytest.raises(SystemExit):
+        toy.trainer("stopped", callbacks=[At(9, lambda: os.kill(os.getpid(), signal.SIGTERM))], exact=True).fit()
+    return shutil.copytree("stopped", run_folder(address).path) / "last.pt"
+
+
+def test_the_only_checkpoints_outlast_the_next_start_and_resume(bucket, capsys):
+    left_by_a_killed_job(f"s3://{bucket}/run")
+    expected = toy.trainer(f"s3://{bucket}/run", exact=True).fit().model_digest
+    (rescued,) = Path("cache/rescued-runs").iterdir()
+    assert f"They are kept in {rescued.absolute()}" in capsys.readouterr().err
+    assert jobs.load(rescued / "last.pt")["step"] == 10
+    assert toy.trainer(rescued).fit().model_digest == expected
+
+
+def test_a_start_that_fails_does_not_put_an_older_checkpoint_into_the_bucket(bucket, minio, proxy):
+    result = toy.trainer(address := f"s3://{bucket}/run", exact=True).fit()
+    shutil.rmtree(run_folder(address).path)
+    left_by_a_killed_job(address)
+    refusals = iter(["denied"] * 2)
+    proxy.requests.clear()
+    has_lease = lambda: any(request.method == "PUT" for request in proxy.requests)  # noqa: E731
+    proxy.before = lambda _, path: next(refusals, None) if path.endswith(".pt") and has_lease() else None
+    with pytest.raises(InputError, match="is refused"):
+        toy.trainer(address).fit()
+    assert step_of(minio.get(bucket, "run/last.pt")) == result.step > 10
+
+
+def test_checkpoints_that_the_bucket_refuses_are_kept_on_the_disk(bucket, proxy, capsys):
+    proxy.before = lambda method, path: "denied" if method == "PUT" and path.endswith(".pt") else None
+    with pytest.raises(HvdtrainError, match="is refused"):
+        toy.trainer(f"s3://{bucket}/run").fit()
+    (rescued,) = Path("cache/rescued-runs").iterdir()
+    assert jobs.load(rescued / "last.pt")["step"] > 0 and str(rescued) in capsys.readouterr().err

@@ -1,8 +1,10 @@
 import os
 import random
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -83,12 +85,28 @@ def test_processes_that_are_killed_at_any_moment_leave_it_whole_and_within_its_b
     assert all(read(cache, number) == content(number) for number in range(40))
 
 
-def test_a_damaged_ledger_empties_the_cache(cache):
-    (cache.folder / "a").mkdir()
-    (cache.folder / "a" / "uncounted").write_bytes(bytes(300_000))
-    (cache.folder / "ledger").write_bytes(b"noise" * 1000)
+@pytest.mark.parametrize("start", [0, 4096], ids=["its header", "its tables"])
+def test_a_damaged_ledger_costs_the_pieces_and_none_of_the_users_files(start, cache):
+    for number in range(2, 9):
+        read(cache, number)
+    users = [cache.folder / name for name in ("0/digit.png", f"a/{'b' * 32}", "a/deep/x.jpg", "x/y.jpg")]
+    for path in users:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"mine")
+    ledger = cache.folder / "ledger"
+    whole = ledger.read_bytes()
+    ledger.unlink()
+    ledger.write_bytes(whole[:start].ljust(len(whole), b"?"))
     assert read(cache, 1) == content(1)
-    assert on_disk(cache) == len(content(1))
+    assert [path.read_bytes() for path in users] == [b"mine"] * 4
+    assert [number for number in range(9) if cache.has(piece(number))] == [1]
+
+
+def test_the_cache_is_never_larger_than_its_disk(cache, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**9))
+    small, large = Cache(10**8), Cache(200 * 10**9)
+    assert (small.limit, small.is_cut_to_fit) == (10**8, False)
+    assert (large.limit, large.is_cut_to_fit) == (9 * 10**8, True)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import functools
 import http.server
 import os
-import socket
 import threading
 from pathlib import Path
 
@@ -9,10 +8,10 @@ import pytest
 
 from hvdtrain.cli import main
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.storage import clients, retries
+from hvdtrain.storage import retries
 from hvdtrain.storage.stores import locate
 from hvdtrain.system.address import public, secret_of
-from tests.support import jobs, needs, pictures, s3, shards
+from tests.support import jobs, needs, pictures, shards
 
 QUICK = ["--arch", "small_cnn", "--image-size", "16", "--epochs", "1", "--device", "cpu", "--no-tensorboard"]
 
@@ -37,31 +36,14 @@ def test_an_address_is_parted_from_its_secrets(given, shown, secret):
     assert (public(given), secret_of(shown)) == (shown, secret)
 
 
-@pytest.mark.parametrize("fault", s3.FAULTS)
-def test_each_fault_is_tried_again(fault, minio, proxy, monkeypatch):
-    monkeypatch.setitem(clients.QUICK, "read_timeout", "1s")
+def test_a_long_listing_is_whole_though_requests_fail(minio, proxy):
     store, _ = locate(f"s3://{minio.bucket()}")
-    content, turns, proxy.slow_seconds = os.urandom(100_000), iter([fault, None] * 9), 5 * (fault == "slow")
-    store.put("a/x", content)
-    listed = store.stat("a/x")
-    proxy.before = lambda *_: next(turns)
-    assert store.read(listed, 10, 90_000) == content[10:90_000]
-    assert list(store.list("a")) == [listed]
-    assert [request.fault for request in proxy.requests].count(fault) == 2
-
-
-def test_a_long_listing_and_a_large_upload_are_whole_though_requests_fail(minio, proxy):
-    store, _ = locate(f"s3://{(bucket := minio.bucket())}")
-    keys, client = {f"k/{number:04}" for number in range(1100)}, clients.client(store.root, "s3", store._secret)
+    keys = {f"k/{number:04}" for number in range(1100)}
     for key in keys:
-        client.put(key, b"")
+        store.put(key, b"")
     turns = iter([None, "short", None, "reset", "throttle"])
     proxy.before = lambda *_: next(turns, None)
     assert {one.key for one in store.list("k")} == keys
-    Path("large").write_bytes(content := os.urandom(20 << 20))
-    turns = iter([None, "error", "reset", "lost reply"])
-    store.put("large", Path("large"))
-    assert minio.get(bucket, "large") == content
 
 
 def test_a_store_that_stays_down_ends_the_run_and_makes_no_image_unreadable(minio, proxy, monkeypatch):
@@ -71,18 +53,6 @@ def test_a_store_that_stays_down_ends_the_run_and_makes_no_image_unreadable(mini
     proxy.before = lambda *_: "throttle"
     with pytest.raises(HvdtrainError, match=r"have failed for \d+ s \(503 SlowDown\)"):
         pictures.seen(data, "train")
-
-
-@pytest.mark.parametrize("change", ["replaced", "shortened", "deleted"])
-def test_an_object_that_changes_is_noticed(change, minio, proxy):
-    store, _ = locate(f"s3://{(bucket := minio.bucket())}")
-    store.put("x.tar", b"a" * 100)
-    listed = store.stat("x.tar")
-    store.put("x.tar", b"b" * (100 if change == "replaced" else 5))
-    if change == "deleted":
-        minio.client.delete_object(Bucket=bucket, Key="x.tar")
-    with pytest.raises(HvdtrainError, match=f"s3://{bucket}/x.tar has been replaced or deleted"):
-        store.read(listed, 10, 20)
 
 
 @pytest.mark.parametrize(
@@ -111,30 +81,16 @@ def test_an_object_that_changes_is_noticed(change, minio, proxy):
         ),
     ],
 )
-def test_a_wrong_address_gets_one_message(words, changed, message, minio, proxy, monkeypatch, capsys):
+def test_a_wrong_address_gets_one_message(words, changed, message, minio, proxy, closed_port, monkeypatch, capsys):
     bucket = minio.bucket(pictures.data_set(Path("data"), 2, 1))
     monkeypatch.setattr(retries, "FIRST_PATIENCE", 0.1)
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        urls = {"CLOSED": f"http://127.0.0.1:{closed.getsockname()[1]}", "PROXY": proxy.url}
-        for name, value in changed.items():
-            monkeypatch.setenv(name, urls.get(value, value))
-        assert main([word.replace("B", bucket) for word in words] + QUICK * (words[0] != "pack")) == 2
+    urls = {"CLOSED": f"http://127.0.0.1:{closed_port}", "PROXY": proxy.url}
+    for name, value in changed.items():
+        monkeypatch.setenv(name, urls.get(value, value))
+    assert main([word.replace("B", bucket) for word in words] + QUICK * (words[0] != "pack")) == 2
     said = capsys.readouterr().err
     assert message.replace("/B", f"/{bucket}") in said
     assert len(said.splitlines()) == 1 and "hush" not in said and not Path("runs").exists()
-
-
-def test_a_profile_gives_the_credentials_and_the_endpoint(minio, proxy, monkeypatch):
-    keys = f"aws_access_key_id = {s3.USER}\naws_secret_access_key = {s3.PASSWORD}"
-    Path("aws").write_text(f"[profile lab]\nendpoint_url = {proxy.url}\n{keys}\n")
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_CONFIG_FILE", "aws")
-    monkeypatch.setenv("AWS_PROFILE", "lab")
-    store, key = locate(f"s3://{(bucket := minio.bucket())}/x")
-    store.put(key, b"mine")
-    assert minio.get(bucket, "x") == b"mine"
 
 
 def test_a_signed_address_trains_and_its_signature_is_written_nowhere(minio, proxy, capsys):

@@ -36,11 +36,16 @@ _REFUSALS = {
 
 
 class Server:
+    scheme = "s3"
+
     def __init__(self, port):
         import boto3
 
         self.port, self.url = port, f"http://127.0.0.1:{port}"
         self.client = boto3.Session(USER, PASSWORD, region_name="us-east-1").client("s3", endpoint_url=self.url)
+
+    def environment(self, url):
+        return ENVIRONMENT | {"AWS_ENDPOINT_URL": url}
 
     def bucket(self, folder=None):
         """A new one, with the folder's files. Returns its name."""
@@ -57,6 +62,9 @@ class Server:
             return self.client.get_object(Bucket=bucket, Key=key)["Body"].read()
         except self.client.exceptions.NoSuchKey:
             return None
+
+    def delete(self, bucket, key):
+        self.client.delete_object(Bucket=bucket, Key=key)
 
     def keys(self, bucket):
         return [one["Key"] for one in self.client.list_objects_v2(Bucket=bucket).get("Contents", [])]

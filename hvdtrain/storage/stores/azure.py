@@ -10,7 +10,7 @@ from hvdtrain.storage.stores.bucket import Bucket, Connection
 
 
 class AzureContainer(Bucket):
-    extra_name = "azure"
+    extra_name, client_class = "azure", "AzureStore"
     takes_query = True  # a shared access signature
 
     def _connect(self, *, was_refused: bool) -> Connection:

@@ -42,6 +42,7 @@ class Bucket(Store):
     """A bucket on S3, GCS or Azure."""
 
     extra_name: str  # of the extra that installs its libraries
+    client_class: str  # obstore's
     takes_query = False
 
     def __init__(self, root: str, secret: Secret) -> None:
@@ -81,10 +82,10 @@ class Bucket(Store):
             return connection.clients[for_uploads]
 
     def _new_client(self, connection: Connection, for_uploads: bool) -> Any:
-        stores = self._library("obstore.store")
+        client_class = getattr(self._library("obstore.store"), self.client_class)
         try:
-            return stores.from_url(
-                self.root,
+            return client_class(
+                self.name,
                 credential_provider=connection.credentials,
                 client_options=(_UPLOAD_OPTIONS if for_uploads else READ_OPTIONS) | connection.client_options,
                 # retries.py repeats requests. Uploads also retry here, so that one failed part does not waste the rest.

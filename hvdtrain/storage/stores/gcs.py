@@ -19,23 +19,24 @@ _OBSTORES_OWN_CREDENTIALS = (
     "GOOGLE_SERVICE_ACCOUNT",
     "GOOGLE_SERVICE_ACCOUNT_KEY",
     "GOOGLE_SERVICE_ACCOUNT_PATH",
-    "GOOGLE_SKIP_SIGNATURE",
 )
 
 
 class GcsBucket(Bucket):
-    extra_name = "gcs"
+    extra_name, client_class = "gcs", "GCSStore"
     _is_anonymous: bool | None = None  # loaders inherit it, since finding no credentials can take seconds
 
     def _connect(self, *, was_refused: bool) -> Connection:
         settings: dict[str, Any] = {"base_url": url} if (url := _other_endpoint()) else {}
         if any(map(os.environ.get, _OBSTORES_OWN_CREDENTIALS)):
             return Connection(settings)
-        credentials = None if self._is_anonymous or os.environ.get("STORAGE_EMULATOR_HOST") else self._default()
+        needs_none = os.environ.get("STORAGE_EMULATOR_HOST") or os.environ.get("GOOGLE_SKIP_SIGNATURE") in ("1", "true")
+        credentials = None if self._is_anonymous or needs_none else self._default()
         if self._is_anonymous is None:
             self._is_anonymous = not credentials
         if self._is_anonymous:
-            return Connection(settings | {"skip_signature": True})
+            # For an upload, obstore wants a token all the same, and would ask the metadata service for it.
+            return Connection(settings | {"skip_signature": True}, lambda: {"token": "", "expires_at": None})
         if not credentials:
             raise ConnectionError("the credentials are gone")  # an instance's metadata service fails at times
         return Connection(settings, partial(self._current, credentials))

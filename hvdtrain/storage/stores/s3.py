@@ -30,7 +30,7 @@ class _Prepared(Exception):
 
 
 class S3Bucket(Bucket):
-    extra_name = "s3"
+    extra_name, client_class = "s3", "S3Store"
     _site: _Site | None = None
 
     def _connect(self, *, was_refused: bool) -> Connection:
@@ -45,8 +45,8 @@ class S3Bucket(Bucket):
             if was_refused and (region := self._true_region(session, site)) != site.region:
                 self._site = site = self._site_in(session, region, is_anonymous=site.is_anonymous)
             bundle = session.get_config_variable("ca_bundle") or os.environ.get("REQUESTS_CA_BUNDLE")
-        # obstore would prefer its own reading of AWS_ENDPOINT_URL_S3, and takes that setting only in capitals.
-        settings = {"AWS_ENDPOINT_URL_S3": site.url, "virtual_hosted_style_request": True, "region": site.region}
+        # obstore would prefer its own reading of AWS_ENDPOINT_URL_S3 to its `endpoint` setting.
+        settings = {"aws_endpoint_url_s3": site.url, "virtual_hosted_style_request": True, "region": site.region}
         return Connection(
             settings | {"skip_signature": site.is_anonymous},
             partial(self._current, credentials) if credentials else None,
@@ -99,7 +99,7 @@ class S3Bucket(Bucket):
 
     @contextlib.contextmanager
     def _lasting_errors(self) -> Iterator[None]:
-        """Turns botocore's errors about settings and credentials into a message. Those of the network stay as they are."""
+        """Turns botocore's errors about settings and credentials into a message, but not those of the network."""
         errors = self._library("botocore.exceptions")
         try:
             yield

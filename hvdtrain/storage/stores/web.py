@@ -84,7 +84,7 @@ class WebServer(Store):
         return key not in self._without_ranges
 
     def _follow(self, key: str) -> tuple[Location, Any, bytes]:
-        """Asks for a file's first bytes, since a signed address allows no HEAD. Returns the reply and those bytes too."""
+        """Returns a file's location, the reply and its first bytes. It sends a GET: signed addresses allow no HEAD."""
         headers = {"Range": f"bytes=0-{_FIRST_BYTES - 1}", "Accept-Encoding": "identity"}
         if authorization := self._authorization():
             headers["Authorization"] = authorization  # httpx drops it on a redirect to another host
