@@ -30,7 +30,7 @@ RUN python3 -m venv /opt/venv && pip install --no-cache-dir --requirement constr
 
 COPY pyproject.toml setup.py README.md LICENSE ./
 COPY hvdtrain hvdtrain
-ARG EXTRAS=timm,transformers,wandb,mlflow,onnx,heic,imagecodecs,torchcodec,s3,hub
+ARG EXTRAS=timm,transformers,wandb,mlflow,onnx,heic,imagecodecs,torchcodec,s3,gcs,azure,hub
 # hadolint ignore=DL3013
 RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]"
 

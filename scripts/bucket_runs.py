@@ -15,6 +15,7 @@ import statistics
 import tempfile
 import threading
 from pathlib import Path
+from urllib.parse import unquote
 
 from tests.support import jobs, s3, shards
 
@@ -29,6 +30,7 @@ def survive(server, bucket, flags, kills, *, worker_counts=(1, 2, 3), program="h
     chance, uploads, is_time = random.Random(0), [], threading.Event()
 
     def watch(method, path):
+        path = unquote(path)
         if method == "PUT" and "last.pt" in path:
             uploads.append(path)
         if len(uploads) >= 2 and ("last.pt" in path if kill % 2 else method == "GET") and kill < kills:

@@ -33,6 +33,7 @@ def google(monkeypatch):
         site.token, site.admits = "first", lambda token: token == site.token
         for name in ("GOOGLE_BASE_URL", "https_proxy", "GCE_METADATA_HOST"):
             monkeypatch.setenv(name, site.url.removeprefix("http://") if name.startswith("GCE") else site.url)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "dummy")
         monkeypatch.setattr(retries, "FIRST_PATIENCE", 0)
         monkeypatch.setattr(retries, "PATIENCE", 0)
@@ -64,9 +65,11 @@ def test_an_external_account_is_taken_and_its_token_renewed(google, monkeypatch)
 
 
 def test_a_service_account_is_impersonated(google, monkeypatch):
-    federate(google, monkeypatch, service_account_impersonation_url=f"{google.url}/v1/robot@x:generateAccessToken")
     google.admits = "as-robot-first".__eq__
-    assert locate("gs://box")[0].get("x") == b"content"
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", "ca.pem")
+    with web.Site(google.answer, web.private_tls()) as iam:
+        federate(google, monkeypatch, service_account_impersonation_url=f"{iam.url}/v1/robot@x:generateAccessToken")
+        assert locate("gs://box")[0].get("x") == b"content"
 
 
 def test_a_public_bucket_is_read_and_written_without_asking_for_a_token(google):

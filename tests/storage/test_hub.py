@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from tests.support import jobs, shards, web
+from tests.support import jobs, shards, tiers, web
 
 pytestmark = pytest.mark.launch
 
@@ -72,10 +72,12 @@ def write(kind):
             shards.write_parquet("data/data", split, samples, ["moss", "slate", "amber"], files=count, group=2)
 
 
-@pytest.mark.parametrize("kind", ["parquet", "tars"])
-def test_a_host_resolves_each_shard_once_however_many_ranges_it_reads(kind, hub):
+@pytest.mark.parametrize(
+    ("kind", "flags"), [("parquet", []), tiers.extended("tars", ["--shuffle", "global", "--cache-size", "1MB"])]
+)
+def test_a_host_resolves_each_shard_once_however_many_ranges_it_reads(kind, flags, hub):
     write(kind)
-    said = jobs.hvdtrain(2, *WORDS, "--loader-workers", 1, "--output", "run", env=hub.environment)
+    said = jobs.hvdtrain(2, *WORDS, *flags, "--loader-workers", 1, "--output", "run", env=hub.environment)
     assert "160 training and 40 validation" in said
     assert list(hub.resolves().values()) == [1] * 5
     assert len(hub.files.requests) > 100

@@ -1,13 +1,11 @@
 """Requests for s3:// go where boto3 would send them, and as the same user."""
 
 import json
-import ssl
 import sys
 from pathlib import Path
 
 import boto3
 import pytest
-import trustme
 
 from hvdtrain.errors import InputError
 from hvdtrain.storage import retries
@@ -74,12 +72,9 @@ def test_the_host_is_the_one_that_boto3_asks(bucket, profile, variables, configu
 
 
 def test_a_private_authority_is_trusted_once_it_is_named(configure):
-    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path("ca.pem")
-    with web.Site(an_object, context) as site:
+    with web.Site(an_object, web.private_tls()) as site:
         configure(f"{KEYS}\nendpoint_url = {site.url}")
-        with pytest.raises(InputError, match="is not trusted. Name its authority's file in AWS_CA_BUNDLE"):
+        with pytest.raises(InputError, match="Name its authority's file in AWS_CA_BUNDLE"):
             locate("s3://box")[0].get("x")
         configure(f"{KEYS}\nendpoint_url = {site.url}", AWS_CA_BUNDLE="ca.pem")
         assert locate("s3://box")[0].get("x") == b"content"
@@ -99,9 +94,8 @@ def signed_with(request):
 def test_each_bucket_is_asked_in_its_own_region(status, configure):
     def answer(request):
         region = request.path.split("/")[1]
-        if signed_with(request)[1] == region:
-            return an_object(request)
-        return web.Reply(status, headers={"x-amz-bucket-region": region})
+        reply = an_object(request) if signed_with(request)[1] == region else web.Reply(status, headers={})
+        return reply._replace(headers=reply.headers | {"x-amz-bucket-region": region})
 
     with web.Site(answer) as site:
         configure(f"{KEYS}\nregion = us-east-1\nendpoint_url = {site.url}")

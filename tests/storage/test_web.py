@@ -120,3 +120,12 @@ def test_workers_agree_on_files_that_have_no_version():
     assert (
         jobs.records("run", "validation")[0]["model_digest"] == jobs.records("alone", "validation")[0]["model_digest"]
     )
+
+
+def test_a_private_authority_is_trusted_once_it_is_named(monkeypatch):
+    with web.Site(lambda request: web.file(request, CONTENT), web.private_tls()) as site:
+        with pytest.raises(InputError, match="Name its authority's file in SSL_CERT_FILE"):
+            opened(f"{site.url}/x.tar")
+        monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
+        store, listed = opened(f"{site.url}/x.tar")
+        assert store.read(listed, 0, 9) == CONTENT[:9]

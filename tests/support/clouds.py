@@ -97,6 +97,7 @@ def azurite(folder):
     need(program, "Azurite: npm install --prefix .tools azurite")
     flags = ["--silent", "--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck"]
     environment = os.environ | {"AZURITE_ACCOUNTS": f"{ACCOUNT}:{KEY}"}
+    environment["PATH"] += f":{ROOT}/.tools/bin"  # where .ci/run puts Node, if the machine has none
     with _running(lambda port: [program, *flags, "--blobPort", port], env=environment, cwd=folder) as port:
         yield Azurite(port)
 

@@ -3,11 +3,14 @@
 import hashlib
 import http.server
 import re
+import ssl
 import sys
 import threading
 from email.message import Message
 from typing import NamedTuple
 from urllib.parse import parse_qsl
+
+import trustme
 
 
 class Request(NamedTuple):
@@ -38,6 +41,14 @@ def file(request, content, **headers):
 
 def redirect(url):
     return Reply(302, headers={"Location": url})
+
+
+def private_tls():
+    """Returns a server's SSL context for 127.0.0.1, and writes its new authority's certificate to ca.pem."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path("ca.pem")
+    return context
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
