@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import clouds, jobs, s3
+from tests.support import jobs, s3
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")
@@ -98,12 +98,16 @@ def proxy(minio, monkeypatch, tmp_path):
 
 @pytest.fixture(scope="session")
 def azurite(tmp_path_factory):
+    from tests.support import clouds  # here, since the GPU tests run without its libraries
+
     with clouds.azurite(tmp_path_factory.mktemp("azurite")) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def gcs(tmp_path_factory):
+    from tests.support import clouds
+
     with clouds.gcs(tmp_path_factory.mktemp("gcs")) as server:
         yield server
 
