@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
@@ -77,20 +78,24 @@ class Checkpoint(TypedDict, total=False):
     kept: dict[str, StateDict]
 
 
-def copied(value: Any) -> Any:
+def _contiguous_copy(tensor: Tensor) -> Tensor:
+    heartbeat.beat()
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def copied(value: Any, copy_tensor: Callable[[Tensor], Tensor] = _contiguous_copy) -> Any:
     """Returns a deep copy with plain numbers and contiguous CPU tensors, which further training cannot change."""
     if isinstance(value, Tensor):
-        heartbeat.beat()
-        return value.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        return copy_tensor(value)
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, dict):
         result = copy.copy(value)  # keeps the layers' versions, which are an attribute of a state dict
         for key, item in value.items():
-            result[key] = copied(item)
+            result[key] = copied(item, copy_tensor)
         return result
     if type(value) in (list, tuple):
-        return type(value)(map(copied, value))
+        return type(value)(copied(item, copy_tensor) for item in value)
     return value
 
 

@@ -244,7 +244,7 @@ class TrainConfig(BaseModel):
         resume="kept", in_eval=True)
     tf32: bool | None = _hardware(None, "TensorFloat-32 (in training, unless --precision fp32)", resume="kept",
         in_eval=True)
-    compile: bool = _hardware(False, "torch.compile the model's blocks", resume="kept", common=True,
+    compile: bool = _hardware(False, "torch.compile the model and the loss", resume="kept", common=True,
         replaced_by=("loop",))
     gpu_decode: bool = _hardware(False, "decode training JPEGs on the device", resume="kept",
         replaced_by=("train_data",))

@@ -15,7 +15,7 @@ from hvdtrain.data.targets.findings import Findings
 from hvdtrain.evaluation.loop import EvaluationLoop
 from hvdtrain.exact.total import digits, total
 from hvdtrain.metrics import Sum
-from hvdtrain.models.digest import model_digest
+from hvdtrain.models.digest import EarlyDigest
 from hvdtrain.models.outputs import as_rows
 from hvdtrain.reporting.events import Validated
 from hvdtrain.results import ValidationResult
@@ -61,9 +61,11 @@ class Validator:
     def validate(self, split: Split, stop: StopRequests | None = None) -> Scores:
         """Scores the whole split. All workers must call it together, and all get the same result."""
         tally = self.new_tally()
+        with self.loop.team.guard():
+            digest = EarlyDigest(self.loop.model) if self.loop.team.is_leader else None
         self.loop.run(self.loop.my_share(split), tally.add, stop)
         result, findings = tally.finish(split)
-        return Scores(result, findings, self.loop.team.lead(lambda: model_digest(self.loop.model)), split)
+        return Scores(result, findings, self.loop.team.lead(lambda: digest.result() if digest else ""), split)
 
     def new_tally(self) -> "Tally":
         return Tally(self.loop, self.task, self.metrics)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from hvdtrain.checkpoint import copied
 from hvdtrain.cluster.team import Votes
 from hvdtrain.data.loading.steps import LoadedMicroBatch
 from hvdtrain.data.split import Batch
@@ -203,7 +204,7 @@ class _ByteCounter(io.RawIOBase):
 def _time_checkpoint(training: Training) -> tuple[int, float]:
     """Returns the bytes of a checkpoint, and the seconds that copying and serialising it take."""
     began, file = time.monotonic(), _ByteCounter()
-    torch.save(training.session.checkpointer.snapshot(training), file)  # type: ignore[arg-type]
+    torch.save(training.session.checkpointer.snapshot(training, copied), file)  # type: ignore[arg-type]
     return file.size, time.monotonic() - began
 
 

@@ -1,9 +1,12 @@
 """Works out how deep in a model each parameter lies, for layer-wise learning rate decay."""
 
+from collections.abc import Iterator
+
 from torch import nn
 
 from hvdtrain.errors import InputError, extra
-from hvdtrain.models.compiling import blocks
+
+_LISTS = (nn.ModuleList, nn.ModuleDict)
 
 
 def depths_below_head(model: nn.Module) -> dict[str, int]:
@@ -32,3 +35,23 @@ def _by_blocks(model: nn.Module) -> dict[str, int]:
         current = numbers.get(parameter, current)
         layers[name] = current if parameter in numbers or not current else current + 1
     return layers
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    """Returns a model's repeated units, such as a ResNet's bottlenecks or a transformer's layers."""
+    whole = _size(model)
+
+    def within(module: nn.Module) -> Iterator[nn.Module]:
+        nested = [child for child in module.children() if any(True for _ in child.children())]
+        is_frame = isinstance(module, nn.Sequential) or _size(module) > whole / 2
+        if isinstance(module, _LISTS) or (nested and is_frame):
+            for child in nested:
+                yield from within(child)
+        else:
+            yield module
+
+    return list(dict.fromkeys(within(model))) or [model]
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -15,6 +15,7 @@ from hvdtrain.cluster.team import Votes
 from hvdtrain.config import TrainConfig
 from hvdtrain.exact.exactness import Exactness
 from hvdtrain.run import consistency
+from hvdtrain.run.snapshots import SnapshotMemory
 from hvdtrain.run.startup import Start, Worker
 from hvdtrain.run.stepper import Stepper
 from hvdtrain.system.notices import Notices
@@ -59,6 +60,7 @@ class Checkpointer:
         self._output, self._folder = start.output, start.folder
         self._weights_digest, self._is_regrouped = start.weights_digest, start.is_regrouped
         self._to_restore = start.checkpoint  # until `restore` takes it
+        self._memory = SnapshotMemory()
         self._saved_step = 0
         self._saved_at = self._commit_at = time.monotonic()
 
@@ -78,7 +80,7 @@ class Checkpointer:
         if self._exactness:
             self._exactness.require_like_workers()
         if not saved:
-            saved = cluster.outline(team.each(lambda: self.snapshot(state) if team.is_leader else None))
+            saved = cluster.outline(team.each(lambda: self.snapshot(state, copied) if team.is_leader else None))
         team.each(partial(state.prepare, saved))
         if not self._is_regrouped:
             saved = cluster.fill(team.each(partial(self._with_destinations, state, saved)))
@@ -138,17 +140,18 @@ class Checkpointer:
         consistency.require_sound(state.modules, self._stepper.progress.step, self._team)
         # Only a worker that writes the snapshot or may go back to it makes a copy. It lets go of the last one first.
         self._last_commit.replace(None)
+        self._memory.recycle()
         needs_tensors = self._team.cluster.elastic or bool(self._folder)
         with self._team.guard():
-            self._keep(self.snapshot(state, with_tensors=needs_tensors), save=save)
+            self._keep(self.snapshot(state, self._memory.copy if needs_tensors else lambda _: {}), save=save)
         self._team.check()
         now = time.monotonic()
         wait = _WAIT_FOR_A_SECOND_OF_COMMITTING * (now - began)
         self._commit_at = now + min(max(wait, _SHORTEST_WAIT), _LONGEST_WAIT)
 
-    def snapshot(self, state: TrainedState, *, with_tensors: bool = True) -> Checkpoint:
-        """Returns this worker's state as a checkpoint that further training cannot change. It does not communicate."""
-        trained = state.snapshot(copied if with_tensors else lambda _: {})
+    def snapshot(self, state: TrainedState, copy: Callable[[Any], Any]) -> Checkpoint:
+        """Returns this worker's state as a checkpoint, with its tensors made by `copy`. It does not communicate."""
+        trained = state.snapshot(copy)
         about_run = Checkpoint(
             exact=self._exactness.state_dict() if self._exactness else None,
             settings=self._config.model_dump(),

@@ -1,14 +1,14 @@
 """Checks that all workers have the same data and the same finite weights, and that a checkpoint fits the run."""
 
 import contextlib
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hvdtrain.cluster.team import Team
 from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.models.checksum import checksum_of_parts, in_memory_order, reduced
 from hvdtrain.system import heartbeat
 
 Fingerprints = dict[str, str | None]
@@ -24,21 +24,24 @@ def require_sound(models: Sequence[nn.Module], step: int, team: Team) -> None:
 
     Other buffers are not checked, since some, such as attention masks, are infinite on purpose.
     """
-    checksum = 0
+    parts: list[Tensor] = []
     with team.guard():
         for model in models:
             learns = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
-            for name, live in model.state_dict().items():
-                is_statistic = name.endswith(("running_mean", "running_var"))
+            totals: dict[str, Tensor] = {}
+            for name, live in (state := model.state_dict()).items():
                 heartbeat.beat()
-                if not (name in learns or is_statistic):
-                    continue
-                values = live.cpu().contiguous()
-                if (learns.get(name) or is_statistic) and not values.isfinite().all():
+                is_statistic = name.endswith(("running_mean", "running_var"))
+                if name in learns or is_statistic:
+                    values = in_memory_order(live)
+                    if learns.get(name) or is_statistic:
+                        totals[name] = values.sum()
+                    if name in learns:
+                        parts += reduced(values)
+            for name in _not_finite(totals):
+                if not state[name].isfinite().all():  # or else only their sum has overflowed
                     raise HvdtrainError(f"{name} is no longer finite at step {step}. {DIVERGED}")
-                if name in learns and values.numel():
-                    checksum = zlib.crc32(values.view(-1).view(torch.uint8).numpy().data, checksum)
-    checksums = team.gather(checksum)
+    checksums = team.gather(checksum_of_parts(parts))
     differing = [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]
     if differing:
         team.fail_together(
@@ -47,6 +50,13 @@ def require_sound(models: Sequence[nn.Module], step: int, team: Team) -> None:
             "Run the same command again to resume from the last checkpoint.",
             HvdtrainError,
         )
+
+
+def _not_finite(totals: dict[str, Tensor]) -> list[str]:
+    """Returns the names of the numbers that are not finite. If all are, it reads from their device only once."""
+    if len({total.device for total in totals.values()}) == 1 and torch.stack([*totals.values()]).isfinite().all():
+        return []
+    return [name for name, total in totals.items() if not total.isfinite()]
 
 
 def agreed_data(fingerprints: Callable[[], Fingerprints], team: Team) -> Fingerprints:

@@ -24,14 +24,13 @@ from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.plan.steps import Progress
 from hvdtrain.reporting.profile import TRACE
 from hvdtrain.reporting.records import METRICS, STARTS
-from hvdtrain.run import epoch_files, run_files
+from hvdtrain.run import epoch_files, run_files, snapshots
 from hvdtrain.run.run_files import CHECKPOINTS, CONFIG, RECORDS, STATUS, RunFiles
 from hvdtrain.storage.folder_lease import FolderLease
 from hvdtrain.storage.lease import Lost
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.address import Address
 from hvdtrain.system.notices import Notices
-from hvdtrain.system.resources import return_freed_memory
 from hvdtrain.system.terminal import say
 
 _ended_runs = 0  # how many runs without --output this process has ended
@@ -283,6 +282,7 @@ class RunFolder:
         self._writing = self._writer.submit(self._write, snapshot, is_best)
 
     def _write(self, snapshot: Checkpoint, is_best: bool) -> None:
+        snapshots.make_contiguous(snapshot)
         with self.writing():
             if (self.path / METRICS).exists():  # a checkpoint must never be ahead of the log
                 files.sync(self.path / METRICS)
@@ -304,7 +304,6 @@ class RunFolder:
         if self._writing and (wait or self._writing.done()):
             writing, self._writing = self._writing, None
             writing.result()
-            return_freed_memory()
 
     @heartbeat.doing("working", "saving a checkpoint")
     def close(self) -> None:

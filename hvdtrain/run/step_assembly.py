@@ -4,12 +4,15 @@ import torch
 from torch import nn
 
 from hvdtrain.config.schema import part
+from hvdtrain.data.images import ImageSplit
+from hvdtrain.data.loading.gpu_decode import DecodedOnDevice
 from hvdtrain.errors import InputError
 from hvdtrain.run.assembly import Components
 from hvdtrain.run.session import Session
 from hvdtrain.schedule import ScheduleSettings, peak_lr
 from hvdtrain.step import optimizers
 from hvdtrain.step.batchnorm import RunningStatistics
+from hvdtrain.step.compiling import Compiled, CompileSettings
 from hvdtrain.step.groups import GroupSettings, decay_groups
 from hvdtrain.step.lr import LearningRate
 from hvdtrain.step.overrides import Overrides
@@ -42,11 +45,25 @@ def assemble_step(components: Components, overrides: Overrides, session: Session
         hardware=components.hardware,
         team=team,
         settings=part(config, StepSettings),
+        compiled=_compiled(components) if config.compile else None,
     )
     if not overrides.optimizer:
         grouping = part(config, GroupSettings)
         step.before_update.append(optimizers.Unfreezing(model, optimizer, grouping, can_grow=not overrides.scheduler))
     return step
+
+
+def _compiled(components: Components) -> Compiled:
+    config, train = components.config, components.data.train
+    train = train.split if isinstance(train, DecodedOnDevice) else train
+    images = train if isinstance(train, ImageSplit) else None
+    settings = CompileSettings(
+        is_repeatable=config.exact or config.deterministic,
+        has_several_hosts=len(set(components.hardware.hosts)) > 1,
+        has_own_images=images is not None,
+        last_side=images.sides[-1] if images and images.sides else None,
+    )
+    return Compiled(components.model, components.task, settings)
 
 
 def _built_in_optimizer(components: Components, notices: Notices) -> torch.optim.Optimizer:

@@ -30,6 +30,10 @@ class Losses:
             self._weights = LossWeights(torch.tensor(class_weights.of_classes, device=class_weights.device))
             self._sample_weights = form.sample_weights(class_weights.of_classes, class_weights.codes)
 
+    @property
+    def changes_by_step(self) -> bool:
+        return self._sample_weights is not None
+
     def begin_step(self, plan: Plan, step: Step) -> None:
         """Works out the mean class weight in the step's global batch, by which a weighted loss is divided.
 

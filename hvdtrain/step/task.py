@@ -56,6 +56,15 @@ class Task:
         self._training_loss = with_auxiliary_heads(built_in if loss is None else loss)
         self._validation_loss = exact if loss is None else loss
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the loss is one of hvdtrain's, and the same function of the scores and the targets in each step."""
+        return not (self.has_own_step or self._has_own_loss or self.distillation or self.losses.changes_by_step)
+
+    def keep_watching_model(self) -> None:
+        """Watches for the model's own loss in every pass. Compiled code would be compiled anew if that stopped."""
+        self._is_first_pass = False
+
     def mix(self, batch: Batch) -> Batch:
         """Applies the augmentations that work on a whole batch: random erasing, mixup and CutMix."""
         for augment in self._augmentations:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.cluster.team import Team, Votes
@@ -13,14 +13,15 @@ from hvdtrain.data.loading.steps import LoadedMicroBatch
 from hvdtrain.data.split import Batch
 from hvdtrain.errors import InputError, is_out_of_memory
 from hvdtrain.models import buffers, lean_batchnorm, small_maps
-from hvdtrain.models.compiling import Compiled
 from hvdtrain.models.modes import Modes, replacing_forwards
 from hvdtrain.models.weights import load_state
 from hvdtrain.plan.steps import Step
 from hvdtrain.step.batchnorm import Statistics
+from hvdtrain.step.compiling import Compiled
 from hvdtrain.step.divisors import StepDivisors
 from hvdtrain.step.ema import Ema
 from hvdtrain.step.lr import LearningRate
+from hvdtrain.step.means import Means
 from hvdtrain.step.meter import Meter
 from hvdtrain.step.sync_batchnorm import Synchronised
 from hvdtrain.step.task import Task
@@ -32,7 +33,6 @@ class StepSettings(NamedTuple):
     clip_grad_norm: float | None
     ema_decay: float
     ema_every: int
-    compile: bool
     sync_bn: bool
     scheduler_interval: str
     fp16_allreduce: bool
@@ -52,6 +52,7 @@ class TrainStep:
         hardware: Hardware,
         team: Team,
         settings: StepSettings,
+        compiled: Compiled | None,
     ) -> None:
         self._model, self._task, self._hardware, self._team, self._settings = model, task, hardware, team, settings
         self._update, self.optimizer, self.lr = update, update.optimizer, lr
@@ -65,7 +66,7 @@ class TrainStep:
         self.meter = Meter(team.cluster, hardware.device)
         self.statistics = statistics
         self.ema = Ema(update.parameters, statistics) if settings.ema_decay else None
-        self._compiled = Compiled(model) if settings.compile else None
+        self._compiled = compiled
         self._forwards = self.statistics.counting({} if settings.sync_bn else lean_batchnorm.forwards(model))
         if hardware.device.type == "cpu" and hardware.channels_last:
             self._forwards |= small_maps.forwards(model)
@@ -125,7 +126,8 @@ class TrainStep:
         self._hardware.seed(seed)
         self.meter.skipped += batch.skipped
         is_usual = batch.size == self._update.batch.sizes.batch_size
-        with self.statistics.weighing(share, is_compiled=bool(self._compiled) and is_usual):
+        compiled = self._compiled if is_usual else None
+        with self.statistics.weighing(share, is_compiled=bool(compiled)):
             if not batch.size:
                 if self._settings.sync_bn:
                     raise InputError("--sync-bn met a micro-batch with no readable image. Run `hvdtrain check-data`.")
@@ -133,12 +135,15 @@ class TrainStep:
             mixed = self._task.mix(batch)
             means = self._divisors.watch(mixed)
             # The backward pass is inside too, because activation checkpointing repeats the forward pass there.
-            with self._compiled.active() if self._compiled and is_usual else replacing_forwards(self._forwards):
+            with compiled.active() if compiled else replacing_forwards(self._forwards):
                 with self._hardware.computing(training=True, is_usual=is_usual), self._synchronising():
-                    loss, outputs = self._task.loss(self._model, mixed, training=True, means=means)
+                    loss, outputs = compiled.loss(mixed, means) if compiled else self._eager_loss(mixed, means)
                 loss = self._divisors.weighed(loss, means, batch.size)
                 self._update.backward(loss, batch.size, is_last=is_last)
         self.meter.add(batch, self._task.scores(outputs), loss.detach())
+
+    def _eager_loss(self, batch: Batch, means: Means) -> tuple[Tensor, Any]:
+        return self._task.loss(self._model, batch, training=True, means=means)
 
     def _synchronising(self) -> contextlib.AbstractContextManager[Any]:
         is_needed = self._settings.sync_bn and self._team.cluster.size > 1

@@ -86,12 +86,6 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 16 << 20)
 
 
-def return_freed_memory() -> None:
-    """Gives freed heap memory back to the kernel. Call it after a checkpoint, whose copy of the state grew the heap."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 def made_once(folder: Path, make: Callable[[Path], object]) -> Path:
     """Creates a cached folder by calling `make`, unless it exists, and returns its path.
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torchvision
 
-from hvdtrain.models.compiling import blocks
+from hvdtrain.models.layers import blocks
 from tests.support import jobs, toy
 from tests.support.plain import plain_loop
 from tests.support.tiers import extended

@@ -76,13 +76,12 @@ class _JpegPicture(Picture):
 
     def crop(self, box: Box, needed: int) -> Pixels:
         shrink = next(factor for factor in (8, 4, 2, 1) if min(box.width, box.height) >= needed * factor or factor == 1)
-        left, top, width, height = self.turn.stored_box(box, self.jpeg.width, self.jpeg.height)
         try:
-            rows = self.jpeg.top_rows(top + height, shrink)
+            return self.turn.applied(
+                self.jpeg.crop(self.turn.stored_box(box, self.jpeg.width, self.jpeg.height), shrink)
+            )
         except ValueError:  # Pillow decides what is readable, so that training and validation agree
             return _cut(np.asarray(self.image()), box)
-        left, top, right, bottom = (round(edge / shrink) for edge in (left, top, left + width, top + height))
-        return self.turn.applied(rows[top:bottom, left:right])
 
 
 def _cut(pixels: Pixels, box: Box) -> Pixels:

@@ -7,11 +7,13 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
+from hvdtrain.data.decoding import restart_markers
+from hvdtrain.data.decoding.orientation import Box
+
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
 _SCAN, _PADDING = 0xDA, 0xFF
 _METADATA = 0xE1  # APP1, the segment of EXIF and of XMP, either of which may state an orientation
-# Colour is interpolated from the neighbouring rows, so the rows just below a crop are needed too.
-_CONTEXT_ROWS = 2
+_CONTEXT = 2  # pixels around a crop, from which its colour is interpolated
 _COLOURS = ("YCbCr", "Gray")
 
 
@@ -62,18 +64,28 @@ class Jpeg(NamedTuple):
             start = segment.stop
         return b"".join([*kept, self.data[start:]])
 
-    def top_rows(self, rows: int, shrink: int) -> NDArray[np.uint8]:
-        """Decodes the top `rows` rows of a JPEG, or more, scaled down by `shrink`, which is 1, 2, 4 or 8.
+    def crop(self, box: Box, shrink: int) -> NDArray[np.uint8]:
+        """Decodes the pixels in a box, scaled down by `shrink`, which is 1, 2, 4 or 8.
 
         It raises ValueError for a damaged file.
         """
-        data, height = memoryview(self.data), self.height
-        stops_early = self.data[self.frame + 1] in _SEQUENTIAL and rows + _CONTEXT_ROWS * shrink < height
-        if stops_early:
-            # Huffman decoding is most of the work, and cannot skip ahead. But told that the image is shorter, the
-            # decoder stops there, and only warns of the data that is left over.
-            height = rows + _CONTEXT_ROWS * shrink
-            data = memoryview(bytearray(data))
-            data[self.frame + 5 : self.frame + 7] = height.to_bytes(2)
-        least = {"min_width": -(-self.width // shrink), "min_height": -(-height // shrink)} if shrink > 1 else {}
-        return simplejpeg.decode_jpeg(data, strict=not stops_early, **least)
+        margin = _CONTEXT * shrink
+        needed = Box(box.left - margin, box.top - margin, box.width + 2 * margin, box.height + 2 * margin)
+        data, part, is_whole = self._part_with(needed)
+        least = {"min_width": -(-part.width // shrink), "min_height": -(-part.height // shrink)} if shrink > 1 else {}
+        pixels = simplejpeg.decode_jpeg(data, strict=is_whole, **least)
+        left, right = (round(edge / shrink) - part.left // shrink for edge in (box.left, box.left + box.width))
+        top, bottom = (round(edge / shrink) - part.top // shrink for edge in (box.top, box.top + box.height))
+        return pixels[top:bottom, left:right]
+
+    def _part_with(self, needed: Box) -> tuple[bytes | bytearray, Box, bool]:
+        """Returns a JPEG of a part that holds a box, where that part lies, and whether the JPEG has no data to spare."""
+        if self.data[self.frame + 1] in _SEQUENTIAL:
+            if window := restart_markers.window(self.data, self.frame, (self.width, self.height), needed):
+                return *window, True
+            if (height := needed.top + needed.height) < self.height:
+                # Told that the image is shorter, the decoder stops there, and only warns of the data that is left over.
+                data = bytearray(self.data)
+                data[self.frame + 5 : self.frame + 7] = height.to_bytes(2)
+                return data, Box(0, 0, self.width, height), False
+        return self.data, Box(0, 0, self.width, self.height), True

@@ -77,45 +77,45 @@ class DecodedOnDevice(Split):
     needs_thread = True
 
     def __init__(self, split: ImageSplit) -> None:
-        self._split = split
+        self.split = split
         self._fallbacks = 0
 
     @property
     def transform(self) -> Transform:
-        return self._split.transform
+        return self.split.transform
 
     def __len__(self) -> int:
-        return len(self._split)
+        return len(self.split)
 
     @property
     def cache(self) -> Cache | None:
-        return self._split.cache
+        return self.split.cache
 
     def pieces(self, request: BatchRequest) -> Iterable[Piece]:
-        return self._split.pieces(request)
+        return self.split.pieces(request)
 
     def shard_sizes(self) -> NDArray[np.int64] | None:
-        return self._split.shard_sizes()
+        return self.split.shard_sizes()
 
     def targets(self) -> NDArray[np.int64]:
-        return self._split.targets()
+        return self.split.targets()
 
     def class_counts(self, classes: int) -> NDArray[np.int64]:
-        return self._split.class_counts(classes)
+        return self.split.class_counts(classes)
 
     def strata(self) -> NDArray[np.int64]:
-        return self._split.strata()
+        return self.split.strata()
 
     def fingerprint(self) -> str:
-        return self._split.fingerprint()
+        return self.split.fingerprint()
 
     def load(self, request: BatchRequest) -> Batch:
         if request.seeds is None:
-            return self._split.load(request)
-        images, targets, crop = _Undecoded(request, {}, {}), [], self._split.transform_for(request)
+            return self.split.load(request)
+        images, targets, crop = _Undecoded(request, {}, {}), [], self.split.transform_for(request)
         all_draws = randomness.uniforms(request.seeds, crop.draws).tolist()
         try:
-            for place, (read, draws) in enumerate(zip(self._split.readers(request), all_draws, strict=True)):
+            for place, (read, draws) in enumerate(zip(self.split.readers(request), all_draws, strict=True)):
                 picture, target = read()
                 targets.append(target)
                 if picture.jpeg:
@@ -125,8 +125,8 @@ class DecodedOnDevice(Split):
                     images.ready[place] = np.empty((crop.size, crop.size, 3), np.uint8)
                     crop(picture, draws, images.ready[place])
         except Unreadable:
-            return self._split.load(request)
-        return Batch(images, self._split.batch_targets(targets), len(targets))
+            return self.split.load(request)
+        return Batch(images, self.split.batch_targets(targets), len(targets))
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
         if isinstance(images := batch.inputs, _Undecoded):
@@ -136,8 +136,8 @@ class DecodedOnDevice(Split):
                 raise
             except RuntimeError as error:
                 self._note_fallback(error)
-                batch = self._split.load(images.request)
-        return self._split.to_device(batch, device)
+                batch = self.split.load(images.request)
+        return self.split.to_device(batch, device)
 
     def _note_fallback(self, error: Exception) -> None:
         self._fallbacks += 1
@@ -148,7 +148,7 @@ class DecodedOnDevice(Split):
             )
 
     def _decode(self, images: _Undecoded, device: torch.device) -> Tensor:
-        side = self._split.transform_for(images.request).size
+        side = self.split.transform_for(images.request).size
         crops = {
             place: torch.from_numpy(x).permute(2, 0, 1)[None].to(device).float() for place, x in images.ready.items()
         }

@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 import torch
+from torch.utils import _pytree as pytree
 
 from hvdtrain.cluster.stopping import signals_blocked
 from hvdtrain.data.loading import wire
@@ -27,7 +28,8 @@ from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.system import heartbeat, seeding
 from hvdtrain.system.resources import Placement
 
-_AHEAD_PER_LOADER = 2
+_AHEAD_PER_LOADER, _LEAST_AHEAD = 2, 2
+_BYTES_AHEAD = 1 << 30  # for each stream
 # The stores' libraries are imported once before the fork, and not by each loader.
 _IMPORTED_ON_USE = ("botocore.session", "google.auth.transport.requests", "obstore.store")
 
@@ -50,6 +52,7 @@ class Loader:
         self._pool = (
             _Pool(self._splits, self._fetcher, helpers, device, placement or Placement()) if processes else None
         )
+        self._batch_bytes: dict[int, int] = {}
         self._is_closed = False
 
     @heartbeat.doing("loading", "waiting for a batch to load")
@@ -84,12 +87,19 @@ class Loader:
             with seeding.preserved():
                 batch = split.load(early)
             yield batch
-        futures = (self._pool.submit(self._splits.index(split), request) for request in requests)
-        ahead = deque(itertools.islice(futures, _AHEAD_PER_LOADER * self.processes))
+        number = self._splits.index(split)
+        futures = (self._pool.submit(number, request) for request in requests)
+        ahead = deque(itertools.islice(futures, self._most_ahead(number)))
         while ahead:
             batch = ahead.popleft().result()
-            ahead.extend(itertools.islice(futures, 1))
+            self._batch_bytes[number] = max(self._batch_bytes.get(number, 1), _bytes_held_by(batch))
+            ahead.extend(itertools.islice(futures, max(0, self._most_ahead(number) - len(ahead))))
             yield batch
+
+    def _most_ahead(self, split: int) -> int:
+        """Returns how many of a split's batches may be loaded ahead, by the size of its largest so far."""
+        fitting = _BYTES_AHEAD // self._batch_bytes.get(split, _BYTES_AHEAD)
+        return max(_LEAST_AHEAD, min(fitting, _AHEAD_PER_LOADER * self.processes))
 
     def close(self) -> None:
         self._is_closed = True
@@ -97,6 +107,12 @@ class Loader:
             self._pool.close()
         elif self._fetcher:
             self._fetcher.close()
+
+
+def _bytes_held_by(batch: Any) -> int:
+    """Counts each tensor as pinned memory does, which rounds up to a power of two."""
+    tensors = (leaf for leaf in pytree.tree_leaves(batch) if isinstance(leaf, torch.Tensor) and not leaf.is_sparse)
+    return sum(1 << (tensor.nbytes - 1).bit_length() for tensor in tensors)
 
 
 class CannotSend(InputError):

@@ -81,7 +81,9 @@ class _Encoder(ImageWork):
         image.info.clear()
         tags, content = Image.Exif(), io.BytesIO()
         tags[ExifTags.Base.Orientation] = orientation
-        image.save(content, "JPEG", quality=self.quality, optimize=True, exif=b"" if orientation == AS_STORED else tags)
+        exif = b"" if orientation == AS_STORED else tags
+        # With a restart marker after each block, training decodes only the blocks under its crop.
+        image.save(content, "JPEG", quality=self.quality, optimize=True, exif=exif, restart_marker_blocks=1)
         return content.getvalue()
 
 
