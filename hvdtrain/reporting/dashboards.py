@@ -1,9 +1,8 @@
-"""Sends the values of metrics.jsonl to TensorBoard, Weights & Biases and MLflow. Their errors never end a run."""
+"""Sends the values of metrics.jsonl to dashboards such as TensorBoard and W&B. Their errors never end a run."""
 
 import contextlib
 import dataclasses
 import os
-import re
 import secrets
 import socket
 import sys
@@ -12,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from hvdtrain.errors import Stopped, extra
+from hvdtrain.errors import extra
 from hvdtrain.redaction.text import redacted
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
 from hvdtrain.system import files, heartbeat
@@ -126,45 +125,3 @@ class Wandb(Dashboard):
 
     def close(self, exit_code: int) -> None:
         self._run.finish(exit_code)  # or a run that failed or was stopped would show as finished
-
-
-class Mlflow(Dashboard):
-    """Logs to the MLflow server in MLFLOW_TRACKING_URI through its own client, and leaves any active run alone."""
-
-    _LONGEST_VALUE, _MOST_AT_ONCE = 500, 100
-
-    def __init__(self, folder: Path, experiment: str, settings: Mapping[str, Any]) -> None:
-        self._folder, self._experiment, self._settings = folder, experiment, settings
-
-    def open(self, step: int) -> None:
-        self._mlflow = extra("mlflow", "mlflow", "--mlflow")
-        client = self._client = self._mlflow.MlflowClient()
-        if not (name := self._folder / "mlflow-id").exists():
-            files.write_text(name, os.environ.get("MLFLOW_RUN_ID") or self._new_run())
-        self._id = name.read_text().strip()
-        client.update_run(self._id, "RUNNING")
-        known = client.get_run(self._id).data.params
-        values = {key: str(value)[: self._LONGEST_VALUE] for key, value in self._settings.items() if value is not None}
-        new = [self._mlflow.entities.Param(key, value) for key, value in values.items() if key not in known]
-        for start in range(0, len(new), self._MOST_AT_ONCE):
-            client.log_batch(self._id, params=new[start : start + self._MOST_AT_ONCE])
-        for key, value in values.items():
-            if known.get(key, value) != value:  # a parameter cannot change, as a setting may on a resume
-                client.set_tag(self._id, f"resumed.{key}", value)
-
-    def _new_run(self) -> str:
-        with contextlib.suppress(self._mlflow.MlflowException):  # it is there, or another job is making it
-            self._client.create_experiment(self._experiment)
-        experiment = self._client.get_experiment_by_name(self._experiment).experiment_id
-        name = Path(self._settings.get("output") or self._folder).resolve().name
-        return self._client.create_run(experiment, run_name=name).info.run_id
-
-    def log(self, step: int, values: Mapping[str, float]) -> None:
-        now, metric = round(time.time() * 1000), self._mlflow.entities.Metric
-        names = (re.sub(r"[^\w\-. :/]", "_", name) for name in values)  # all that it allows
-        self._client.log_batch(
-            self._id, [metric(k, float(x), now, step) for k, x in zip(names, values.values(), strict=True)]
-        )
-
-    def close(self, exit_code: int) -> None:
-        self._client.set_terminated(self._id, {0: "FINISHED", Stopped.exit_code: "KILLED"}.get(exit_code, "FAILED"))

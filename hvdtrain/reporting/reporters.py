@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from hvdtrain.reporting.console import Console
-from hvdtrain.reporting.dashboards import Mlflow, TensorBoard, Wandb
+from hvdtrain.reporting.dashboards import TensorBoard, Wandb
 from hvdtrain.reporting.events import Reporter
+from hvdtrain.reporting.mlflow_dashboard import Mlflow
 from hvdtrain.reporting.profile import TRACE, Profile
 from hvdtrain.reporting.records import Records
 
