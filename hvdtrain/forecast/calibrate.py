@@ -36,6 +36,7 @@ from hvdtrain.system.outputs import Output
 from hvdtrain.system.terminal import say
 
 _SIZES = (1 << 10, 1 << 16, 1 << 20, 1 << 22, 1 << 24, 1 << 25)  # bytes, up to the largest bucket's
+_SIZE_FOR_GPUS = 1 << 28  # NVLink moves a bucket in a fraction of Horovod's cycle, which is too short to time
 _MOST_REPEATS, _SECONDS_FOR_A_SIZE, _LONGEST_ALLREDUCE = 20, 1.0, 1.0
 _ROUNDS, _ROUND_SECONDS = 7, 0.4
 _MOST_ROWS = 64
@@ -78,7 +79,8 @@ def _allreduces(hardware: Hardware, team: Team) -> Iterator[Allreduce]:
     cluster, device = team.cluster, hardware.device
     cluster.prepare("calibration", Reduction(), device)
     of_ranks = sum(1 + rank % 7 for rank in range(cluster.size))
-    for size in _SIZES:
+    sizes = (*_SIZES, _SIZE_FOR_GPUS) if device.type == "cuda" else _SIZES
+    for size in sizes:
         flat, pattern = torch.empty(size // 4, device=device), torch.arange(size // 4, device=device) % 101
         channel, times = cluster.channel(flat, "calibration", str(size), Reduction()), list[float]()
         while len(times) < 2 or (len(times) < _MOST_REPEATS and sum(times[1:]) < _SECONDS_FOR_A_SIZE):
@@ -166,7 +168,9 @@ def _lines(found: Calibration, method: str) -> Iterator[str]:
         return
     yield "allreduce       time     Gbit/s"
     for allreduce in found.allreduces:
-        yield f"{shown(allreduce.bytes):>9}  {span(allreduce.seconds):>9}  {found.bandwidth_of(allreduce) / GBIT:9.3g}"
+        bandwidth = found.bandwidth_of(allreduce)
+        rate = f"{bandwidth / GBIT:.4g}" if bandwidth else "-"
+        yield f"{shown(allreduce.bytes):>9}  {span(allreduce.seconds):>9}  {rate:>9}"
     yield "All sums are right."
     slow = [
         f"Worker {rank} on {worker.host} takes {ratio:.1f} times as long as the others to {task}. Check its {suspect}, "

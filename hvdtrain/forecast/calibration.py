@@ -10,6 +10,7 @@ from hvdtrain.forecast.scaling import traffic
 from hvdtrain.system import files, limits
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_SHORTEST_TRANSFER = 0.1  # as a share of an allreduce's fixed time
 
 
 class Worker(BaseModel):
@@ -33,17 +34,30 @@ class Calibration(BaseModel):
     allreduces: Annotated[list[Allreduce], Field(min_length=1)]  # from the smallest to the largest
 
     @property
+    def fixed_seconds(self) -> float:
+        """The time that an allreduce takes however small it is. Under Horovod, most of it is the wait for a cycle."""
+        return min(allreduce.seconds for allreduce in self.allreduces)
+
+    @property
     def latency(self) -> float:
         """The seconds that each doubling of the workers adds to an allreduce, however small."""
-        return min(allreduce.seconds for allreduce in self.allreduces) / math.log2(len(self.workers))
+        return self.fixed_seconds / math.log2(len(self.workers))
 
     @property
     def bandwidth(self) -> float:
-        return self.bandwidth_of(self.allreduces[-1])
+        """The bus bandwidth of the largest allreduce. If that cannot be told, its whole time gives a lower bound."""
+        largest = self.allreduces[-1]
+        return self.bandwidth_of(largest) or traffic(largest.bytes, len(self.workers)) / largest.seconds
 
-    def bandwidth_of(self, allreduce: Allreduce) -> float:
-        """Returns an allreduce's bus bandwidth, as NCCL's tests call it, which does not depend on the worker count."""
-        return traffic(allreduce.bytes, len(self.workers)) / allreduce.seconds
+    def bandwidth_of(self, allreduce: Allreduce) -> float | None:
+        """Returns an allreduce's bus bandwidth, as NCCL's tests call it, which does not depend on the worker count.
+
+        The fixed time moves no bytes, so it is left out. Returns None if too little remains to tell from its jitter.
+        """
+        transfer = allreduce.seconds - self.fixed_seconds
+        if transfer < _SHORTEST_TRANSFER * self.fixed_seconds:
+            return None
+        return traffic(allreduce.bytes, len(self.workers)) / transfer
 
 
 def read(path: str) -> Calibration:

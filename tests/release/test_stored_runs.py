@@ -80,7 +80,8 @@ def test_a_calibration_gives_a_forecast_its_bandwidth(expected, capsys):
     stored = json.loads(Path("calibration.json").read_text())
     largest = stored["allreduces"][-1]
     assert len(stored["workers"]) == 2  # so each has sent as many bytes as were summed
-    gigabits = 8 * largest["bytes"] / largest["seconds"] / 1e9
+    transfer = largest["seconds"] - min(allreduce["seconds"] for allreduce in stored["allreduces"])
+    gigabits = 8 * largest["bytes"] / transfer / 1e9
     forecast = ["--dry-run", "--workers", "4", "--calibration", "calibration.json"]
     assert main([*places("hold-out"), "--image-size", "16", "-b", "2", "--device", "cpu", *forecast]) == 0
     assert f"{gigabits:.3g} Gbit/s" in capsys.readouterr().out
