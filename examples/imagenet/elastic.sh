@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Hosts that come and go:  elastic.sh HOSTS_FILE RECIPE DATA [more flags]
 # The file has a line such as node1:8 for each host, and may change at any time. All hosts must share this folder.
-# Horovod waits for two hosts before it starts.
+# The job starts once the hosts have MIN_WORKERS slots.
 set -euo pipefail
 HOSTS_FILE=$(realpath "$1") recipe=$2 data=$3
 export HOSTS_FILE

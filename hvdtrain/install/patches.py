@@ -3,24 +3,17 @@
 import hashlib
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from hvdtrain.errors import HvdtrainError
+from hvdtrain.install import nccl_patches
+from hvdtrain.install.edit import Edit
 
 # These modules are copied into Horovod.
-_ADDED = [Path(__file__).with_name(name) for name in ("plain_data.py", "signing.py")]
+_ADDED = [Path(__file__).with_name(name) for name in ("elastic_hosts.py", "plain_data.py", "signing.py")]
 _IMPORT_PLAIN_DATA = "from horovod.runner.common.util import plain_data\n"
 _IMPORT_SIGNING = "from horovod.runner.common.util import signing\n"
 
-
-class Edit(NamedTuple):
-    """Replaces `old`, which must stand exactly once in the file. `{}` in `new` stands for `old`."""
-
-    file: str
-    old: str
-    new: str
-
-
+_in_elastic_driver = partial(Edit, "horovod/runner/elastic/driver.py")
 _in_gloo = partial(Edit, "horovod/common/gloo/gloo_context.cc")
 _in_gloo_run = partial(Edit, "horovod/runner/gloo_run.py")
 _in_http_client = partial(Edit, "horovod/runner/http/http_client.py")
@@ -29,7 +22,6 @@ _in_http_store = partial(Edit, "horovod/common/gloo/http_store.cc")
 _in_launch = partial(Edit, "horovod/runner/launch.py")
 _in_mpi_run = partial(Edit, "horovod/runner/mpi_run.py")
 _in_operations = partial(Edit, "horovod/common/operations.cc")
-_in_nccl = partial(Edit, "horovod/common/ops/nccl_operations.cc")
 _in_network = partial(Edit, "horovod/runner/common/util/network.py")
 _in_ports = partial(Edit, "horovod/runner/util/network.py")
 _in_rendezvous = partial(Edit, "horovod/runner/elastic/rendezvous.py")
@@ -125,23 +117,6 @@ _RUN = [
         "horovod/common/parameter_manager.cc",
         "  } else {\n    Eigen::VectorXd v = TunableParameter::BestValue();",
         "  } else if (!fixed_values_.count(variable)) {\n    Eigen::VectorXd v = TunableParameter::BestValue();",
-    ),
-    # When an elastic job loses a worker, one thread aborts and frees NCCL's communicators while another still polls
-    # them for errors, which can crash the survivors.
-    _in_nccl(
-        "void NCCLContext::ShutDown() {\n",
-        "static std::mutex abort_mutex;\nstatic bool comms_aborted = false;\n\n"
-        "static void SetCommsAborted(bool aborted) {\n"
-        "  std::lock_guard<std::mutex> lock(abort_mutex);\n"
-        "  comms_aborted = aborted;\n"
-        "}\n\n"
-        "{}  if (elastic) SetCommsAborted(true);\n",
-    ),
-    _in_nccl("    nccl_comm = new_nccl_comm;\n", "{}    SetCommsAborted(false);\n"),
-    _in_nccl(
-        "void NCCLOpContext::AsyncErrorCheck() {\n",
-        "{}  std::lock_guard<std::mutex> lock(abort_mutex);\n"
-        '  if (comms_aborted) throw std::logic_error("NCCL was aborted, since a worker has gone.");\n',
     ),
     # `horovodrun --gloo` would bury a worker's message under a traceback, and hide its exit code.
     _in_launch(
@@ -317,7 +292,35 @@ static std::vector<std::string> Signature(const std::string& method, const std::
     _in_gloo_run("safe_shell_exec.execute(command,", "{} env=os.environ | signing.variables(),"),
 ]
 
-EDITS = _COMPILE + _RUN + _HURRY + _PLAIN_DATA + _LOOPBACK + _SIGNED
+# An elastic job would wait ten minutes for a second host or for enough slots, without a word.
+_ELASTIC_START = [
+    _in_gloo_run("import threading\n", "{}from horovod.runner.common.util import elastic_hosts\n"),
+    _in_gloo_run("        min_hosts = _get_min_start_hosts(settings)\n", "        min_hosts = 1\n"),
+    _in_gloo_run(
+        "driver_service.get_common_interfaces(settings, current_hosts.host_assignment_order)",
+        "elastic_hosts.choose_interfaces(settings, current_hosts.host_assignment_order,\n"
+        "            network.filter_local_addresses, driver_service.get_common_interfaces)",
+    ),
+    _in_gloo_run(
+        "    driver = ElasticDriver(rendezvous, settings.discovery,",
+        "    discovery = elastic_hosts.ReachableHosts(settings.discovery, network.filter_local_addresses)\n"
+        "    driver = ElasticDriver(rendezvous, discovery,",
+    ),
+    _in_gloo_run(
+        "    server_ip = network.get_driver_ip(nics)\n", "{}    discovery.is_on_loopback = server_ip == '127.0.0.1'\n"
+    ),
+    _in_elastic_driver("        extra_message = ' An elastic", "        reported_slots = None\n{}"),
+    _in_elastic_driver(
+        "                self._wait_hosts_cond.wait(tmout.remaining())\n",
+        "                has_changed = self._wait_hosts_cond.wait(min(3, tmout.remaining()))\n"
+        "                if not has_changed and avail_slots != reported_slots:\n"
+        "                    reported_slots = avail_slots\n"
+        "                    logging.warning(f'Waiting for hosts, for up to {self._timeout} s: the job needs '\n"
+        "                                    f'{min_num_proc} slots, and the usable hosts have {avail_slots}.')\n",
+    ),
+]
+
+EDITS = _COMPILE + _RUN + _HURRY + _PLAIN_DATA + _LOOPBACK + _SIGNED + _ELASTIC_START + nccl_patches.EDITS
 
 
 def revision() -> str:

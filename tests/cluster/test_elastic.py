@@ -65,6 +65,23 @@ def test_a_host_is_withdrawn_and_then_the_launcher_is_stopped():
     assert len(steps) == sum(2 if step % 7 == 0 else 4 for step in set(steps)), "no step was lost and done again"
 
 
+def test_a_job_starts_on_one_host_without_being_told_its_interface():
+    jobs.run(command(elastic(A, least=1, interface=None), epochs=1), timeout=60)
+    assert jobs.status("run")["state"] == "finished"
+
+
+@pytest.mark.extended
+def test_a_job_says_that_it_waits_for_slots_and_starts_when_one_host_has_them():
+    launcher = elastic(A, B, interface=None)
+    set_hosts(A)
+    with jobs.Job(command(launcher, epochs=1)) as job:
+        job.until(lambda: "the job needs 2 slots, and the usable hosts have 1" in job.output, timeout=60)
+        Path("hosts").write_text(f"{A}:2\n")
+        job.finish(timeout=60)
+    assert job.code == 0, job.output
+    assert jobs.records("run", "step")[-1]["world_size"] == 2
+
+
 def test_an_exception_is_not_retried():
     with jobs.Job(command(elastic(A, B, least=1), fault={"kind": "raise", "rank": 1, "step": 9})) as job:
         job.until(long_jobs.trained)

@@ -64,3 +64,29 @@ def test_an_elastic_job_survives_a_host_that_falls_silent(hosts):
         job.finish(timeout=60)
     assert job.code == 0, job.output
     long_jobs.assert_as_if_undisturbed(epochs=20)
+
+
+@pytest.mark.parametrize("first", ADDRESSES, ids=["the launcher's own", "another"])
+def test_an_elastic_job_starts_on_one_host_and_finds_the_interface_on_which_the_second_joins(hosts, first):
+    launcher = long_jobs.elastic(first, least=1, interface=None)
+    with jobs.Job(long_jobs.command([*hosts.on(0), *launcher], epochs=20, pause=0.25)) as job:
+        long_jobs.train_on(job, 1)
+        long_jobs.set_hosts(*ADDRESSES)
+        long_jobs.train_on(job, 2)
+        Path("hurry").touch()
+        job.finish(timeout=60)
+    assert job.code == 0, job.output
+    long_jobs.assert_as_if_undisturbed(epochs=20)
+
+
+def test_an_elastic_job_that_started_on_loopback_says_why_another_host_cannot_join(hosts):
+    launcher = long_jobs.elastic("localhost", least=1, interface=None)
+    with jobs.Job(long_jobs.command([*hosts.on(0), *launcher], epochs=20, pause=0.25)) as job:
+        long_jobs.train_on(job, 1)
+        long_jobs.set_hosts("localhost", ADDRESSES[1])
+        job.until(lambda: "cannot join" in job.output, timeout=30)
+        long_jobs.train_on(job, 1, steps=9)
+        Path("hurry").touch()
+        job.finish(timeout=60)
+    assert job.code == 0, job.output
+    assert job.output.count(f"{ADDRESSES[1]} cannot join") == 1 and "changing" not in job.output

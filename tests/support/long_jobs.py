@@ -51,7 +51,8 @@ def elastic(*hosts, least=2, most=3, interface="lo"):
     Path("discover").write_text("#!/bin/sh\ncat hosts\n")
     Path("discover").chmod(0o755)
     sizes = ["-np", len(hosts), "--min-np", least, "--max-np", most]
-    return [*jobs.horovodrun(), *sizes, "--host-discovery-script", "./discover", "--network-interface", interface]
+    network = ["--network-interface", interface] if interface else []
+    return [*jobs.horovodrun(), *sizes, "--host-discovery-script", "./discover", *network]
 
 
 def set_hosts(*hosts):
