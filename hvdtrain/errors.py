@@ -65,3 +65,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     """
     signs = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
     return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def nondeterministic_operator(error: BaseException) -> str | None:
+    """Returns the operator that torch has refused to run in deterministic mode, or None for any other error.
+
+    It goes by the message, because torch has no exception class for this.
+    """
+    operator, found, _ = str(error).partition(" does not have a deterministic implementation")
+    return operator if found else None

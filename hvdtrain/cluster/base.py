@@ -90,6 +90,7 @@ class Cluster:
     group = ""  # a suffix that tells such a subset from the others
     reduces_on_gpus = True
     sums_in_fixed_order = True
+    rounds_integers_on_gpus = False  # whether a sum of 64-bit integers can lose its lowest bits
     members_changed = False  # an elastic launcher has found or lost hosts
 
     def start_sum(self, tensor: Tensor, name: str) -> PendingSum:

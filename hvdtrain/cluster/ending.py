@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn
 
-from hvdtrain.cluster import launcher
-from hvdtrain.errors import HvdtrainError, InputError, is_out_of_memory
+from hvdtrain.cluster import launcher, nccl
+from hvdtrain.errors import HvdtrainError, InputError, is_out_of_memory, nondeterministic_operator
 from hvdtrain.redaction.output import redacting
 from hvdtrain.redaction.text import redacted
 from hvdtrain.system import heartbeat
@@ -46,8 +46,14 @@ class Failure:
             return cls(str(error), error.exit_code)
         if cluster and cluster.is_peer_loss(error):
             if fault := cluster.network_fault(error):
-                return cls(f"A collective failed: {fault}\nCheck the network. NCCL_DEBUG=WARN shows NCCL's reasons.", 1)
+                return cls(f"A collective failed: {fault}\n{nccl.advice(cluster.local_size)}", 1)
             return cls("Another worker has gone; the launcher's output says which and why.", 1)
+        if operator := nondeterministic_operator(error):
+            return cls(
+                f"The model or its loss uses {redacted(operator)}, for which torch has no deterministic kernel on this "
+                "device. Replace that layer, or leave out --deterministic and --exact.",
+                InputError.exit_code,
+            )
         message = f"{type(error).__name__}: {error}"
         if is_out_of_memory(error):
             marks = (heartbeat.activities.get(frame.f_code) for frame, _ in traceback.walk_tb(error.__traceback__))

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hvdtrain.cluster import launcher
+from hvdtrain.cluster import launcher, nccl, numa
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.team import Team
 from hvdtrain.errors import InputError
-from hvdtrain.system.device import Hardware, driver_problem
+from hvdtrain.system import deterministic
+from hvdtrain.system.device import KERNEL_REMEDY, Hardware, driver_problem, kernel_problem
 from hvdtrain.system.notices import Notices
 from hvdtrain.system.resources import Placement, core_quota, cores_near, keep_freed_memory
 
 _MOST_LOADERS = 16
 _LOADERS_NICENESS = 5  # on a GPU run, so that the thread that feeds the GPU never waits for a core
-_has_pinned_kernels = False
 
 
 class HardwareSettings(NamedTuple):
@@ -53,8 +53,9 @@ def claim(asked: HardwareSettings, team: Team, notices: Notices) -> Hardware:
     device = team.each(lambda: _device(asked, team.cluster))
     on_gpu = device.type == "cuda"
     has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
-    host, allowed = socket.gethostname(), os.sched_getaffinity(0)
     gpu, near = _identify(device) if on_gpu else (None, set())
+    numa.move_near_gpu(near, team, notices)
+    host, allowed = socket.gethostname(), os.sched_getaffinity(0)
     problem = driver_problem() if asked.device == "auto" and not on_gpu else None
     everyones = team.gather((host, allowed, near & allowed, gpu, has_bf16, problem))
     hosts, affinities, nears, gpus, bf16, problems = zip(*everyones, strict=True)
@@ -107,16 +108,13 @@ def _set_threads(asked: HardwareSettings, share: int) -> None:
 
 def _pin_kernels(asked: HardwareSettings) -> None:
     """Turns on torch's deterministic algorithms if the run asks for them, or off if only an earlier run did."""
-    global _has_pinned_kernels
     if asked.deterministic or asked.exact:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        _has_pinned_kernels = _has_pinned_kernels or not torch.are_deterministic_algorithms_enabled()
-        torch.use_deterministic_algorithms(True)
         # Filling costs a pass over every new tensor, and only helps code that reads memory before writing it.
-        torch.utils.deterministic.fill_uninitialized_memory = asked.deterministic  # type: ignore[attr-defined]
-    elif _has_pinned_kernels:
-        _has_pinned_kernels = False
-        torch.use_deterministic_algorithms(False)
+        deterministic.turn_on(fills_new_tensors=asked.deterministic)
+    else:
+        deterministic.undo()
+    if asked.deterministic:  # an exact run sums integers, whose order does not matter
+        nccl.sum_in_fixed_order()
 
 
 def _identify(device: torch.device) -> tuple[str, set[int]]:
@@ -167,7 +165,15 @@ def _device(asked: HardwareSettings, cluster: Cluster) -> torch.device:
         raise InputError(f"--device cuda was given, but {reason}. `hvdtrain doctor` names the remedy.")
     if not cluster.reduces_on_gpus and (cluster.size > 1 or cluster.elastic):
         raise InputError("This Horovod was built for CPUs. Run `hvdtrain install-horovod --gpu`, or use --device cpu.")
+    if asked.exact and cluster.rounds_integers_on_gpus and (cluster.size > 1 or cluster.elastic):
+        raise InputError(
+            "--exact needs Horovod's tensor fusion off on GPUs, where it rounds 64-bit integers, but Horovod was "
+            "started with it on. Set HOROVOD_FUSION_THRESHOLD=0."
+        )
     # A scheduler may show each worker only its own GPU.
     device = torch.device("cuda", cluster.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
+    if problem := kernel_problem(device):
+        raise InputError(f"{problem}. Use --device cpu, or {KERNEL_REMEDY}.")
+    nccl.allow_locked_memory()
     return device

@@ -69,6 +69,9 @@ def tuning(*, on_gpu: bool, deterministic: bool) -> dict[str, str]:
         chosen["HOROVOD_FUSION_THRESHOLD"] = str(1 << 20)
     elif not on_gpu and not deterministic and "HOROVOD_FUSION_THRESHOLD" not in os.environ:
         chosen["HOROVOD_CYCLE_TIME"] = "5"  # stock Horovod crashes at a resize if the threshold is set too
+    if on_gpu and (_is_our_build() or "HOROVOD_CYCLE_TIME" not in os.environ):
+        # Gradients already travel in buckets. Fusing would copy them twice more, and round the integers of --exact.
+        chosen["HOROVOD_FUSION_THRESHOLD"] = "0"
     if not on_gpu or launcher.local_size() * 2 > usable_cores():
         # Open MPI spins while it waits, and the worker that it waits for may need that core.
         chosen["OMPI_MCA_mpi_yield_when_idle"] = "1"
@@ -95,6 +98,9 @@ def _start_horovod(variables: dict[str, str], comm: Any) -> Cluster:
         )
     from hvdtrain.cluster.engines.horovod import HorovodCluster
 
+    if comm is None and sys.modules["horovod.torch"].is_initialized():
+        # The script has started Horovod. Our value would come too late, and would hide the one that is in force.
+        variables.pop("HOROVOD_FUSION_THRESHOLD", None)
     for name, value in variables.items():
         os.environ.setdefault(name, value)
     cluster = HorovodCluster(comm)

@@ -1,6 +1,8 @@
 """Checks torch, Horovod, MPI, the GPUs, the cores and shared memory for `hvdtrain doctor`."""
 
+import ctypes
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import shutil
@@ -12,7 +14,7 @@ import torch
 
 from hvdtrain.install import probe, toolchain
 from hvdtrain.install.process import run
-from hvdtrain.system.device import driver_problem
+from hvdtrain.system.device import KERNEL_REMEDY, driver_problem, kernel_problem
 from hvdtrain.system.resources import usable_cores
 
 # A decoding core feeds a few hundred images a second, and one GPU takes a few thousand.
@@ -36,6 +38,8 @@ def examine() -> Iterator[Finding]:
     yield from judge_horovod(probe.examine(), gpus=gpus, mpi=mpi)
     yield Finding("ok", "MPI", mpi or "none; horovodrun uses Gloo")
     yield _gpus(gpus)
+    if gpus and importlib.util.find_spec("torchcodec"):
+        yield judge_jpeg_decoder()
     yield judge_cores(usable_cores(), gpus)
     yield judge_shared_memory(shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 0)
 
@@ -76,6 +80,9 @@ def _gpus(count: int) -> Finding:
         return Finding(
             "problem", "GPUs", problem, "update the driver, or install a torch whose CUDA version it supports"
         )
+    for index in range(count):
+        if problem := kernel_problem(torch.device("cuda", index)):
+            return Finding("problem", "GPUs", problem, KERNEL_REMEDY)
     if count:
         names = sorted({torch.cuda.get_device_name(index) for index in range(count)})
         return Finding("ok", "GPUs", f"{count} x {', '.join(names)}, CUDA {torch.version.cuda}")
@@ -83,6 +90,17 @@ def _gpus(count: int) -> Finding:
         remedy = "check CUDA_VISIBLE_DEVICES, and install a torch whose CUDA version the driver supports"
         return Finding("problem", "GPUs", "the driver sees GPUs, but torch does not", remedy)
     return Finding("ok", "GPUs", "none; training runs on the CPU")
+
+
+def judge_jpeg_decoder(library: str = "libnvcuvid.so.1") -> Finding:
+    """Checks for the driver's video library. Without it, torchcodec quietly does without nvJPEG's hardware decoder."""
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        text = f"the driver's {library} is missing, so --gpu-decode would decode one image at a time"
+        remedy = "in a container, add video to NVIDIA_DRIVER_CAPABILITIES; on a host, install the whole driver"
+        return Finding("warning", "GPU decoding", text, remedy)
+    return Finding("ok", "GPU decoding", f"the driver has {library}")
 
 
 def judge_cores(cores: int, gpus: int) -> Finding:

@@ -17,6 +17,7 @@ from hvdtrain.system.seeding import seed_generators
 T = TypeVar("T")
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+KERNEL_REMEDY = "install a torch that is built for this GPU, and check that no other program has taken the GPU"
 
 
 @dataclass
@@ -47,8 +48,7 @@ class Hardware:
         if self.device.type == "cuda":
             # A search for the fastest kernels costs seconds for each new shape, which an odd batch never repays.
             torch.backends.cudnn.benchmark = self.autotunes and is_usual
-            tf32 = self.tf32[0] if training else self.tf32[1]
-            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+            _allow_tf32(self.tf32[0] if training else self.tf32[1])
 
     def computing(self, *, training: bool, is_usual: bool) -> contextlib.AbstractContextManager[Any]:
         """Chooses the kernels for a forward pass, and returns the autocast context to run it in."""
@@ -73,6 +73,21 @@ class Hardware:
         seed_generators(seed)
         if self.device.type == "cuda":
             torch.cuda.default_generators[self.device.index].manual_seed(seed)
+
+
+def _allow_tf32(is_allowed: bool) -> None:
+    """Sets both of torch's kinds of switch for TF32, which it refuses to read while they disagree.
+
+    The old `allow_tf32 = False` only makes an operator inherit `torch.backends.fp32_precision`, which a script may have
+    set to TF32. So each operator's own precision is set after it.
+    """
+    cudnn: Any = torch.backends.cudnn
+    mkldnn: Any = torch.backends.mkldnn
+    cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_allowed
+    for operator in (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul):
+        operator.fp32_precision = "tf32" if is_allowed else "ieee"
+    # A script's choice covers the CPU's products too. Left there, it would break get_float32_matmul_precision().
+    mkldnn.matmul.fp32_precision = "ieee"
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -125,4 +140,21 @@ def driver_problem() -> str | None:
     except RuntimeError as error:
         reason = str(error).partition(". ")[0]
         return f"torch with CUDA {torch.version.cuda} cannot use this host's {count} GPUs ({reason})"
+    return None
+
+
+def kernel_problem(device: torch.device) -> str | None:
+    """Runs one kernel on a GPU. Returns None if that works, and otherwise the reason.
+
+    torch finds and names a GPU for which it has no kernels, such as a V100 under CUDA 13, and fails only at first use.
+    """
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        gpu: Any = torch.cuda.get_device_properties(device)
+        reason = str(error).partition("\n")[0]
+        return (
+            f"torch {torch.__version__} cannot compute on GPU {device.index}, {gpu.name} ({reason}). That GPU is "
+            f"sm_{gpu.major}{gpu.minor}, and this torch is built for {', '.join(torch.cuda.get_arch_list())}"
+        )
     return None

@@ -1,16 +1,31 @@
 import re
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from hvdtrain import InputError
-from hvdtrain.cluster.placement import my_cores, place_loaders, precisions, require_own_gpus, share_cores
+from hvdtrain.cluster.base import Cluster
+from hvdtrain.cluster.placement import (
+    HardwareSettings,
+    claim,
+    my_cores,
+    place_loaders,
+    precisions,
+    require_own_gpus,
+    share_cores,
+)
 from hvdtrain.cluster.start import tuning
+from hvdtrain.cluster.team import Team
 from hvdtrain.data.loading.prefetch import one_ahead
 from hvdtrain.install import doctor
+from hvdtrain.system.notices import Notices
 from hvdtrain.system.resources import cores_near
 from tests.support import jobs, pictures, toy
 from tests.support.needs import DEVICES
+
+GPU = torch.device("cuda", 0)
 
 
 def test_local_workers_share_the_cores_unless_the_launcher_has():
@@ -75,6 +90,44 @@ def test_horovod_is_tuned_for_a_cpu_and_left_quick_for_a_gpu():
     assert float(tuning(on_gpu=False, deterministic=False)["HOROVOD_CYCLE_TIME"]) > 1
     assert tuning(on_gpu=False, deterministic=False)["OMPI_MCA_mpi_yield_when_idle"] == "1"
     assert "HOROVOD_CYCLE_TIME" not in tuning(on_gpu=True, deterministic=False)
+
+
+def test_horovod_fuses_nothing_on_a_gpu_where_it_would_round_integers():
+    assert tuning(on_gpu=True, deterministic=False)["HOROVOD_FUSION_THRESHOLD"] == "0"
+
+
+@pytest.mark.launch
+@pytest.mark.extended
+@pytest.mark.parametrize(("threshold", "rounds"), [({}, True), ({"HOROVOD_FUSION_THRESHOLD": "0"}, False)])
+def test_a_script_that_starts_horovod_itself_is_judged_by_the_fusion_that_it_started_with(threshold, rounds):
+    Path("script.py").write_text(
+        "import horovod.torch as hvd\n"
+        "from hvdtrain.cluster.start import connect\n"
+        "hvd.init()\n"
+        "print(f'rounds: {connect(deterministic=True).rounds_integers_on_gpus}')\n"
+    )
+    output = jobs.run([*jobs.launcher(2, "gloo"), *jobs.interpreter(), "script.py"], env=threshold)
+    assert output.count(f"rounds: {rounds}") == 2
+
+
+@pytest.mark.parametrize("scripts_choice", ["none", "ieee", "tf32", "high", "medium"])
+def test_tf32_follows_the_run_whatever_the_script_has_chosen(scripts_choice):
+    backends = torch.backends
+    hardware = replace(claim(HardwareSettings("cpu", "auto", None, False, 0), Team(Cluster()), Notices()), device=GPU)
+    if scripts_choice in ("high", "medium"):
+        torch.set_float32_matmul_precision(scripts_choice)
+    else:
+        backends.fp32_precision = scripts_choice
+    try:
+        for training, precision in ((False, "ieee"), (True, "tf32")):
+            hardware.choose_kernels(training=training, is_usual=False)
+            operators = (backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul)
+            assert [operator.fp32_precision for operator in operators] == [precision] * 3
+            assert backends.cudnn.allow_tf32 == backends.cuda.matmul.allow_tf32 == training  # --compile reads these
+            assert torch.get_float32_matmul_precision() == ("high" if training else "highest")
+    finally:
+        backends.fp32_precision = backends.mkldnn.matmul.fp32_precision = "none"
+        backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32 = True, False
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -94,6 +94,12 @@ def test_doctor_passes_this_installation(capsys):
     assert subjects[:4] == ["torch", "Horovod", "MPI", "GPUs"]
 
 
+def test_doctor_warns_if_the_driver_lacks_the_library_for_its_jpeg_decoder():
+    missing, present = doctor.judge_jpeg_decoder("libabsent.so.1"), doctor.judge_jpeg_decoder("libm.so.6")
+    assert (missing.level, present.level) == ("warning", "ok")
+    assert "NVIDIA_DRIVER_CAPABILITIES" in missing.remedy
+
+
 def test_doctor_has_a_remedy_for_each_problem():
     findings = [
         *doctor.judge_horovod(None, gpus=0, mpi=None),

@@ -2,7 +2,8 @@
 
 As with torch's FakeTensorMode, operators refuse mixed devices. These tensors also have values, so a whole run can be
 made and compared. Whatever would make the host wait for a real GPU is noted in `waits`, and a stream that reads what
-another has written, without having waited for it, is an error. It shows nothing of speed or of CUDA's kernels.
+another has written, without having waited for it, is an error. Like CUDA, it refuses some operators in
+deterministic mode, and every kernel if torch was not built for `properties`. It shows nothing of speed or of rounding.
 
 A process needs `environment(folder)`, and then calls `install()`.
 """
@@ -24,7 +25,40 @@ aten = torch.ops.aten
 GPU = torch.device("cuda", 0)
 waits = []  # where each was
 operators = set()  # that have run on the GPU, each with whether that was on the default stream
+convolutions = set()  # the fp32 precisions that cuDNN would have been given for them
+properties = types.SimpleNamespace(
+    name="a fake GPU",
+    total_memory=80 << 30,
+    uuid="fake",
+    major=9,
+    minor=0,
+    multi_processor_count=132,
+    pci_domain_id=0xFFFF,
+    pci_bus_id=0,
+    pci_device_id=0,
+)
 
+_ARCHITECTURES = (75, 80, 86, 90, 100, 120)  # that torch for CUDA 13 is built for
+# The operators behind the list in the documentation of torch.use_deterministic_algorithms.
+_NONDETERMINISTIC = {
+    "_adaptive_avg_pool2d_backward",
+    "_adaptive_avg_pool3d_backward",
+    "_ctc_loss_backward",
+    "adaptive_max_pool2d_backward",
+    "avg_pool3d_backward",
+    "fractional_max_pool2d_backward",
+    "fractional_max_pool3d_backward",
+    "grid_sampler_2d_backward",
+    "grid_sampler_3d_backward",
+    "histc",
+    "max_unpool2d",
+    "max_unpool3d",
+    "nll_loss2d_forward",
+    "put_",
+    *(f"reflection_pad{axes}d_backward" for axes in (1, 2, 3)),
+    *(f"upsample_{mode}_backward" for mode in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+    *(f"_upsample_{mode}_aa_backward" for mode in ("bilinear2d", "bicubic2d")),
+}
 _COPIES = (aten.copy_.default, aten._to_copy.default)
 _INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
 _READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
@@ -123,6 +157,7 @@ def _run(operator, args, kwargs):
     if not ours and not ends_on_gpu:
         return operator(*args, **kwargs)
     _check(operator, args, kwargs, tensors, ours, ends_on_gpu)
+    _check_kernel(operator, args)
     if target and ends_on_gpu:
         kwargs = kwargs | {"device": torch.device("cpu")}
     given = {id(x): on_cpu(x) for x in tensors}
@@ -160,6 +195,23 @@ def _check(operator, args, kwargs, tensors, ours, ends_on_gpu):
         _wait()
 
 
+def _check_kernel(operator, args):
+    name = operator.overloadpacket.__name__
+    if operator not in _COPIES and 10 * properties.major + properties.minor < min(_ARCHITECTURES):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device\nMore words.")
+    is_refused = (
+        name in _NONDETERMINISTIC
+        or operator is aten.median.dim
+        or (name == "bincount" and len(args) > 1 and args[1] is not None)
+        or (name == "_embedding_bag_backward" and args[8] == 2)  # mode="max"
+        or (name.startswith("scatter_reduce") and args[4] == "prod")
+    )
+    if is_refused and torch.are_deterministic_algorithms_enabled():
+        raise RuntimeError(f"{name}_cuda does not have a deterministic implementation, but you set that mode.")
+    if name == "convolution":
+        convolutions.add(torch.backends.cudnn.conv.fp32_precision)
+
+
 class _Factories(TorchDispatchMode):
     """Sees the operators that make a tensor on the GPU from none."""
 
@@ -173,10 +225,6 @@ def _enter():
 
 
 def install():
-    properties = types.SimpleNamespace(
-        total_memory=80 << 30, uuid="fake", major=9, minor=0, pci_domain_id=0xFFFF, pci_bus_id=0, pci_device_id=0
-    )
-    properties.name, properties.multi_processor_count = "a fake GPU", 132
     replacements = {
         "_lazy_init": lambda: None,
         "is_available": lambda: True,
@@ -185,6 +233,7 @@ def install():
         "set_device": lambda device: None,
         "get_device_name": lambda device=None: "a fake GPU",
         "get_device_properties": lambda device=None: properties,
+        "get_arch_list": lambda: [f"sm_{number}" for number in _ARCHITECTURES],
         "is_bf16_supported": lambda including_emulation=True: True,
         "is_current_stream_capturing": lambda: False,
         "default_generators": (torch.Generator(),),

@@ -54,6 +54,12 @@ def model(dropout=0.25, seed=0):
     )
 
 
+def pooling_model(pooling=nn.AdaptiveAvgPool2d):
+    """Has a pooling layer whose windows overlap, as VGG's can."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 4, 2), nn.BatchNorm2d(4), nn.Tanh(), pooling(2), nn.Flatten(), nn.Linear(16, 7))
+
+
 def trainer(output=None, *, net=None, train=None, val=None, callbacks=(), optimizer=None, **settings):
     return Trainer(
         TrainConfig(**SETTINGS | settings, output=output),

@@ -2,14 +2,20 @@
 
 import os
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import torchvision
+from torch import nn
 
 from hvdtrain import Callback, Loop, TrainConfig, Trainer
 from hvdtrain.cluster import buckets, launcher
+from hvdtrain.cluster.ending import Failure
 from hvdtrain.cluster.start import connect
 from hvdtrain.data.loading.prefetch import one_ahead
+from hvdtrain.install import doctor
+from hvdtrain.system import deterministic
 from tests.support import fake_cuda, toy
 from tests.support.fake_cuda import GPU, waits
 
@@ -73,6 +79,49 @@ def own_loop():
     return {"waits": found, "kernels": sorted(seen)}
 
 
+def pooling_models():
+    """Takes a deterministic backward pass through each, and returns how far its gradients are from the CPU's."""
+    sizes = {"alexnet": 96, "vgg11": 64, "googlenet": 96}  # at which their pooling's windows overlap
+    errors = {}
+    for name, size in sizes.items():
+        options = {"init_weights": False, "dropout_aux": 0} if name == "googlenet" else {}
+        model, images = torchvision.models.get_model(name, dropout=0, **options), torch.randn(2, 3, size, size)
+        if name != "googlenet":
+            model.classifier = nn.Identity()  # it has most of the weights, and comes after the pooling
+
+        def gradient(device, model=model, images=images):
+            outputs = model.to(device)(inputs := images.to(device).requires_grad_())
+            loss = sum(x.square().mean() for x in (outputs if isinstance(outputs, tuple) else [outputs]))
+            return torch.autograd.grad(loss, inputs)[0].cpu()
+
+        expected = gradient("cpu")
+        deterministic.turn_on(fills_new_tensors=False)
+        errors[name] = ((gradient(GPU) - expected).norm() / expected.norm()).item()
+        deterministic.undo()
+    return errors
+
+
+def refusal_of(**settings):
+    try:
+        toy.trainer(**SETTINGS | settings).fit()
+    except RuntimeError as error:
+        failure = Failure.of(error)
+        return failure.exit_code, failure.trace + failure.message
+
+
+def on_a_v100():
+    with mock.patch.multiple(fake_cuda.properties, major=7):
+        return {"training": refusal_of(), "doctor": tuple(doctor._gpus(1))}
+
+
+def convolutions_after_a_script_chose_tf32():
+    fake_cuda.convolutions.clear()
+    torch.backends.fp32_precision = "tf32"
+    toy.trainer(**SETTINGS | {"precision": "fp32", "max_steps": 1}).fit()
+    torch.backends.fp32_precision = "none"
+    return sorted(fake_cuda.convolutions)
+
+
 def planted_faults():
     """What the fake must notice, or the rest proves nothing."""
 
@@ -87,10 +136,18 @@ def planted_faults():
             early = torch.ones(2, device=GPU)
         return early + 1
 
+    def atomic_additions():
+        torch.use_deterministic_algorithms(True)
+        try:
+            F.adaptive_avg_pool2d(torch.ones(1, 3, 3, device=GPU, requires_grad=True), 2).sum().backward()
+        finally:
+            torch.use_deterministic_algorithms(False)
+
     x = torch.ones(2, device=GPU)
     waits.clear()
     x.sum().item(), x.cpu(), x[x > 0], x.nonzero(), torch.ones(2).to(GPU), torch.tensor([1.0], device=GPU)
-    return {"waits": len(waits), "mixed": error_of(lambda: x + torch.ones(2)), "race": error_of(race)}
+    found = {"waits": len(waits), "mixed": error_of(lambda: x + torch.ones(2)), "race": error_of(race)}
+    return found | {"atomics": error_of(atomic_additions)}
 
 
 def prefetched(in_thread):
@@ -118,6 +175,14 @@ def main():
     files = {"data": Path("data"), "arch": "small_cnn", "batch_size": 2, "global_batch_size": 4, "loader_workers": 1}
     ended["files"] = fit("files", files | RECIPE)
     ended["exact"] = fit("exact", VARIANTS["fp32"] | {"exact": True}, model=toy.model(0), **data)
+    ended["exact pooling"] = fit("pooling", {"precision": "fp32", "exact": True}, model=toy.pooling_model(), **data)
+    ended["max pooling"] = refusal_of(net=toy.pooling_model(nn.AdaptiveMaxPool2d), deterministic=True)
+    ended["nvls"] = os.environ.get("NCCL_NVLS_ENABLE")
+    with mock.patch.object(cluster, "rounds_integers_on_gpus", True):
+        ended["fused exact"] = refusal_of(exact=True)
+    ended["pooling models"] = pooling_models() if cluster.rank == 0 else None
+    ended["v100"] = on_a_v100()
+    ended["tf32"] = convolutions_after_a_script_chose_tf32()
     ended["validation"] = [waits_of_validation(size) for size in (32, 320)]
     ended["loop"] = own_loop()
     ended["planted"] = planted_faults()

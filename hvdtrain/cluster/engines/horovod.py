@@ -117,7 +117,9 @@ class HorovodCluster(Cluster):
         if self.elastic:
             notification_manager.init()
             notification_manager.register_listener(self)
-        self._fuses = hvd.is_initialized() or os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0"
+        self._fuses = os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0"
+        # The kernel that fills the fusion buffer multiplies every element by a double, even if that is 1.
+        self.rounds_integers_on_gpus = self._fuses
         self._join()
         self._uses_mpi = hvd.mpi_enabled()
         self.engine = f"Horovod over {'MPI' if self._uses_mpi else 'Gloo'}"
