@@ -51,8 +51,8 @@ COPY docker/ssh_config /etc/ssh/ssh_config.d/hvdtrain.conf
 COPY docker/sshd_config /etc/ssh/sshd_config
 COPY docker/entrypoint.py /opt/entrypoint.py
 # NVIDIA's runtime adds GPUs only to an image that asks for them. Some Kubernetes services mount the driver in
-# /usr/local/nvidia.
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+# /usr/local/nvidia. Without `video`, nvJPEG has no hardware decoder for --gpu-decode.
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility,video \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 LANG=C.UTF-8
 USER $UID
 WORKDIR /work

@@ -258,6 +258,26 @@ def test_the_kubernetes_job_launches_as_many_workers_as_it_has_gpus():
     assert f'"{spec["sshAuthMountPath"]}/id_rsa"' in (ROOT / "docker/entrypoint.py").read_text()
 
 
+def test_the_kubernetes_job_restarts_its_pods_and_requests_all_that_they_use():
+    roles = yaml.safe_load((ROOT / "examples/imagenet/mpijob.yaml").read_text())["spec"]["mpiReplicaSpecs"]
+    launcher, worker = (roles[role]["template"]["spec"] for role in ("Launcher", "Worker"))
+    assert [role["restartPolicy"] for role in roles.values()] == ["OnFailure"] * 2
+    for pod in (launcher, worker):
+        resources = pod["containers"][0]["resources"]
+        assert resources["requests"] == resources["limits"]
+        assert resources["requests"].keys() >= {"cpu", "memory", "ephemeral-storage"}
+    words = launcher["containers"][0]["args"]
+    cache = words[words.index("--cache-size") + 1].removesuffix("GB")
+    (volume,) = (x["emptyDir"]["sizeLimit"].removesuffix("G") for x in worker["volumes"] if x["name"] == "cache")
+    requested = worker["containers"][0]["resources"]["requests"]["ephemeral-storage"].removesuffix("G")
+    assert int(cache) < int(volume) < int(requested)
+
+
+def test_the_image_asks_for_the_drivers_jpeg_decoder():
+    capabilities = re.search(r"NVIDIA_DRIVER_CAPABILITIES=(\S+)", (ROOT / "Dockerfile").read_text())[1]
+    assert set(capabilities.split(",")) >= {"compute", "utility", "video"}
+
+
 @pytest.mark.parametrize(
     "code", [pytest.param(code, id=page.name, marks=tier_of(code)) for page, code in blocks("python")]
 )

@@ -82,6 +82,14 @@ def test_the_slurm_script_requeues_only_a_job_that_was_stopped_and_not_cancelled
     assert ("requeue 7" in output) == is_requeued
 
 
+def test_the_slurm_script_binds_workers_to_neither_gpus_nor_cores():
+    pictures.write("bin", {"srun": b'#!/bin/sh\necho "$@"'})
+    Path("bin/srun").chmod(0o755)
+    env = {"PATH": f"{Path('bin').resolve()}:/usr/bin:/bin"}
+    output = jobs.run(["bash", EXAMPLES / "imagenet/slurm.sbatch", "goyal", "data"], env=env)
+    assert set(output.partition(" python ")[0].split()) >= {"--gpu-bind=none", "--cpu-bind=none"}
+
+
 def example(name, workers, *arguments, how="any"):
     return [*jobs.launcher(workers, how), *jobs.interpreter(), EXAMPLES / "own_task" / name, *arguments]
 

@@ -1,6 +1,8 @@
 # Two nodes of eight GPUs, for Kubeflow's MPI operator:  kubectl apply -f mpijob.yaml
 # Set the image and the bucket, and: kubectl create secret generic aws --from-file ~/.aws
-# After a pod's loss, the launcher starts again and the run resumes.
+# Fit the workers' CPUs, memory and disk to your nodes.
+# The run resumes by itself after a container fails or a pod is deleted, as when a node is drained. A worker that its
+# node evicts for lack of memory or disk fails the job: delete the job and apply it again, and the run resumes.
 apiVersion: kubeflow.org/v2beta1
 kind: MPIJob
 metadata:
@@ -26,8 +28,12 @@ spec:
               args: [mpirun, -np, "16", --bind-to, none, python, -m, hvdtrain,
                      --recipe, goyal, --global-batch-size, "2048", --cache-size, 200GB,
                      --data, "s3://bucket/imagenet", --output, "s3://bucket/runs/goyal"]
+              resources:
+                requests: &launcher {cpu: 1, memory: 1Gi, ephemeral-storage: 1Gi}
+                limits: *launcher
     Worker:
       replicas: 2
+      restartPolicy: OnFailure  # the operator's default is Never, and it does not replace a pod that has failed
       template:
         spec:
           terminationGracePeriodSeconds: 120
@@ -39,7 +45,10 @@ spec:
               readinessProbe:
                 tcpSocket: {port: 2222}
               resources:
-                limits: {nvidia.com/gpu: 8}
+                # A node first evicts the pods that use more than they have requested. The cache counts as ephemeral
+                # storage, and /dev/shm as memory. A GPU needs about 10 cores to decode its images.
+                requests: &worker {nvidia.com/gpu: 8, cpu: 80, memory: 256Gi, ephemeral-storage: 250G}
+                limits: *worker
               volumeMounts:
                 # A file, since a worker that ssh starts does not get the container's variables.
                 - {name: aws, mountPath: /home/trainer/.aws, readOnly: true}
@@ -48,4 +57,4 @@ spec:
           volumes:
             - {name: aws, secret: {secretName: aws}}
             - {name: cache, emptyDir: {sizeLimit: 220G}}
-            - {name: shm, emptyDir: {medium: Memory}}
+            - {name: shm, emptyDir: {medium: Memory, sizeLimit: 16Gi}}

@@ -18,7 +18,8 @@ recipe=$1 data=$2
 [[ $data == *://* ]] && export HVDTRAIN_CACHE=${HVDTRAIN_CACHE:-${TMPDIR:-/tmp}/hvdtrain-$UID}
 trap : TERM # outlive the workers, which save first
 
-srun --mpi=pmix --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+# NCCL must reach all of a node's GPUs from every worker. hvdtrain itself puts each worker's loaders near its GPU.
+srun --mpi=pmix --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --gpu-bind=none --cpu-bind=none \
     python -m hvdtrain --recipe "$recipe" --data "$data" --output "runs/$recipe" "${@:3}"
 code=$?
 
