@@ -33,7 +33,7 @@ class Contender:
     script: str
     launcher: str = "torchrun"
     alone: bool = False  # for the tuned peer
-    settings: dict = field(default_factory=dict)  # for hvdtrain
+    settings: dict = field(default_factory=dict)  # for hvdtrain; the tuned peer follows "compile"
 
 
 OURS, TUNED = Contender("ours", "horovodrun"), Contender("tuned_ddp")

@@ -19,6 +19,8 @@ dist.init_process_group("nccl" if common.ON_GPU else "gloo")
 model, optimizer = common.model_and_optimizer(device, channels_last=True, fused=True)
 if not task.alone:
     model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+if task.settings.get("compile"):
+    model = torch.compile(model)
 crops = {
     "train": v2.Compose([v2.RandomResizedCrop(task.size), v2.RandomHorizontalFlip()]),
     "val": v2.Compose([v2.Resize(round(task.size / 0.875)), v2.CenterCrop(task.size)]),

@@ -83,10 +83,10 @@ def _free_port():
         return server.getsockname()[1]
 
 
-def sharing_a_gpu():
-    """The words that let two workers use one GPU, if there is only one: NCCL takes them for two hosts."""
+def sharing_a_gpu(always=False):
+    """The words that let two workers use one GPU, by default if there is only one: NCCL takes them for two hosts."""
     script = 'export NCCL_HOSTID="worker$$" NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1; exec "$@"'
-    return ["sh", "-c", script, "sh"] if torch.cuda.device_count() == 1 else []
+    return ["sh", "-c", script, "sh"] if always or torch.cuda.device_count() == 1 else []
 
 
 def nccl_log(folder):
