@@ -39,6 +39,6 @@ mapfile -t files < <(grep -rlE 'mark.gpu|DEVICES\)' tests --include 'test_*.py')
 # What is left of ten minutes is shared out, so that neither a hang nor a failure costs the other results.
 failed=0
 timeout 170 python -m pytest -m gpu --numprocesses auto --maxprocesses 8 --timeout 160 "${files[@]}" || failed=1
-wait $compiling || echo "The compiled cases will have to compile when they are timed." >&2
+wait $compiling || failed=1
 python -m benchmarks.gpu "$2" --seconds "${BENCH_SECONDS:-$((590 - SECONDS))}" || failed=1
 exit $failed

@@ -59,7 +59,10 @@ def fill_compilers_cache(deadline):
     for case in CASES:
         if case.contender.settings.get("compile"):
             few_steps = replace(case.work, steps=3, warm_steps=1)
-            measure(replace(case.contender, launcher="torchrun"), few_steps, 1, None, deadline)
+            try:
+                measure(replace(case.contender, launcher="torchrun"), few_steps, 1, None, deadline)
+            except (RuntimeError, TimeoutError) as error:
+                print(f"{case.title} will have to compile when it is timed: {str(error)[-2000:]}", file=sys.stderr)
 
 
 def main():
