@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from hvdtrain import checkpoint
@@ -18,7 +18,7 @@ from hvdtrain.run.run_files import ALL_BUT_CHECKPOINTS, STATUS
 from hvdtrain.storage import lease, retries
 from hvdtrain.storage.cache import key_of
 from hvdtrain.storage.folder_lease import LEASE, LOCK
-from hvdtrain.storage.store import Store
+from hvdtrain.storage.store import Object, Store
 from hvdtrain.storage.stores import locate, locate_output
 from hvdtrain.system import heartbeat
 from hvdtrain.system.address import Address, is_address
@@ -53,6 +53,7 @@ class BucketFolder(RunFolder):
         super().__init__(cache_folder("runs") / key_of(address), shown=address, lock_patience=lock_patience)
         self._lease = lease.Lease(self._store, self._folder)
         self._uploaded: dict[str, tuple[int, ...]] = {}  # each file's stamp
+        self._in_bucket: dict[str, Object | None] = {}  # the checkpoints as we have last seen them, if that is known
         self._is_current = False  # until then, the files here may be older than the bucket's and must not replace them
         self._losses = 0  # of the lease, up to which everything has been uploaded again
         self._uploading, self._closing = threading.Lock(), threading.Event()
@@ -90,6 +91,7 @@ class BucketFolder(RunFolder):
                 self._rescue(f"{self.shown} lacks checkpoints that an earlier job wrote")
             self._clear()
             self._uploaded = {name: self._stamp(name) for name in download_run(self._store, self._folder, self.path)}
+        self._in_bucket = {name: self._store.stat(self._key(name)) for name in _CHECKPOINTS}
         self._is_current = True
         self._threads[1].start()
 
@@ -137,17 +139,37 @@ class BucketFolder(RunFolder):
         with contextlib.suppress(FileNotFoundError):
             if (stamp := self._stamp(name)) != self._uploaded.get(name):
                 path = self.path / name
-                self._lease.check()
+                self._require_ours()
+                self._in_bucket.pop(name, None)  # an upload that seems to fail may have arrived
                 self._store.put(self._key(name), path if name in _CHECKPOINTS else path.read_bytes())  # a log grows
                 self._uploaded[name] = stamp
+                if name in _CHECKPOINTS:
+                    self._in_bucket[name] = self._store.stat(self._key(name))
+
+    def _require_ours(self) -> None:
+        """Raises `Lost` if another job has taken over, or if the lease has vanished and another run lies here now."""
+        self._lease.check()
+        if self._losses != self._lease.losses:
+            self._look_for(_CHECKPOINTS)
+            self._losses, self._uploaded = self._lease.losses, dict.fromkeys(self._uploaded, ())
+
+    def _look_for(self, names: Iterable[str]) -> None:
+        """Marks the files that have vanished from the bucket for another upload, and refuses a stranger's checkpoint."""
+        for name in names:
+            found = self._store.stat(self._key(name))
+            if not found and name in self._uploaded:
+                self._uploaded[name] = ()
+            elif found and found != self._in_bucket.get(name, found):
+                raise lease.Lost(
+                    f"{self.shown / name} has been replaced, so this job writes there no more. "
+                    "Give each run its own --output."
+                )
 
     def _upload_logs(self) -> None:
         """Uploads the records that have changed. status.json goes last, so whoever reads `finished` finds the rest."""
         with self._uploading:
-            self._lease.check()
-            if self._losses != self._lease.losses:
-                self._losses, self._uploaded = self._lease.losses, {}
-            paths = [*self.path.glob("*"), *self.path.glob("tensorboard/*"), *self.path.glob("eval*/*")]
+            self._require_ours()
+            paths = [x for pattern in ("*", "tensorboard/*", "eval*/*", "earlier*/*") for x in self.path.glob(pattern)]
             names = [
                 str(x.relative_to(self.path))
                 for x in paths
@@ -162,9 +184,8 @@ class BucketFolder(RunFolder):
 
     def _upload_all(self) -> None:
         """Uploads whatever the bucket lacks. last.pt goes last, since it is what a resume starts from."""
+        self._look_for(_CHECKPOINTS)
         self._upload_logs()
-        for name in self._missing_checkpoints():
-            self._uploaded.pop(name, None)
         for name in _CHECKPOINTS:
             self._upload(name)
 
@@ -205,6 +226,7 @@ class BucketFolder(RunFolder):
         try:
             if self._failure:
                 raise self._failure
+            self._look_for(list(self._uploaded))
             self._upload_all()
         except HvdtrainError as error:
             is_lost = isinstance(error, lease.Lost)

@@ -156,7 +156,7 @@ class Cache:
 
     def _connection(self) -> sqlite3.Connection:
         path = self.folder / "ledger"
-        if not path.exists():
+        if not (path.exists() and path.stat().st_size):
             self._delete_pieces()  # which a new ledger would not count
             path.touch()
         mine = (os.getpid(), path.stat().st_ino)

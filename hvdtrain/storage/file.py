@@ -4,6 +4,7 @@ import io
 import os
 import posixpath
 import shutil
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from hvdtrain.system import files, limits
 from hvdtrain.system.resources import cache_folder
 
 _LEAST_READ, _NEARBY = 8 << 10, 16 << 10
+_KEPT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -110,15 +112,17 @@ class _Reader(io.RawIOBase):
 def copy_of(store: Store, listed: Object, most_bytes: int | None = None) -> Path:
     """Downloads a whole object into the cache unless it is there, and returns the path, which keeps the object's name.
 
-    A cached copy of an earlier version is deleted.
+    Cached copies of other versions are deleted, unless they are so new that a job may be about to open them.
     """
     address, home = store.address(listed.key), cache_folder("files") / key_of(store.root, listed.key)
     path = home / key_of(*listed) / posixpath.basename(listed.key)
     try:
         with files.locked(home.with_suffix(".lock")):
             if not path.exists():
-                shutil.rmtree(home, ignore_errors=True)
-                path.parent.mkdir(parents=True)
+                for other in home.glob("*"):
+                    if time.time() - other.stat().st_mtime > _KEPT_SECONDS:
+                        shutil.rmtree(other, ignore_errors=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 room = min(shutil.disk_usage(home).free, most_bytes or listed.size)
                 if listed.size > room:
                     raise InputError(

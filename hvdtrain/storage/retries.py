@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 PATIENCE = 600.0  # seconds; the hub's rate limits last for 300
 FIRST_PATIENCE = 6.0  # seconds for a server that has never answered, whose address is probably wrong
+DOUBT_PATIENCE = 4.0  # seconds for a `Doubtful` fault
 _FIRST_PAUSE, _LONGEST_PAUSE, _WORTH_A_NOTICE = 0.05, 15.0, 30.0
 _CREDENTIALS = {
     "s3": "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, on every host",
@@ -35,6 +36,10 @@ _jitter = random.Random()  # not the global generator, which belongs to the run
 
 class Missing(InputError):
     """The remote object does not exist."""
+
+
+class Doubtful(InputError):
+    """A fault that mostly lasts, such as a failed login, but may be a hiccup. It is tried again for a few seconds."""
 
 
 class Changed(HvdtrainError):
@@ -130,14 +135,20 @@ def _permanent_error(address: str, error: Exception) -> HvdtrainError | None:
 
 def _unusable_reply(address: str, text: str) -> HvdtrainError | None:
     """Recognises replies that a client cannot use and that would not change. Only the error's text shows them."""
-    if "Content-Length Header missing" in text or "non-partial response" in text:
+    if (
+        "Content-Length Header missing" in text
+        or "non-partial response" in text
+        or "Range request not supported" in text
+    ):
         return without_length(address)
     if re.search(r"UnexpectedRange|Wanted range starting at", text):
         return Changed(address)
     if re.search(r"InvalidCertificate|CERTIFICATE_VERIFY_FAILED", text):
         variable = "AWS_CA_BUNDLE" if address.startswith("s3:") else "SSL_CERT_FILE"
         return InputError(f"The certificate of {address} is not trusted. Name its authority's file in {variable}.")
-    if found := re.search(r"[\w-]+ Header missing|Content-Range header not present|maximum allowed redirects", text):
+    if found := re.search(
+        r"[\w-]+ Header missing|Content-Range header not present|Invalid last modified|maximum allowed redirects", text
+    ):
         return InputError(f"The server of {address} gives no usable reply ({found[0]}). Check the address.")
     return None
 
@@ -153,6 +164,11 @@ def with_retries(request: Callable[[], T], root: str, address: str) -> T:
         while True:
             try:
                 result = request()
+            except Doubtful:
+                if time.monotonic() - began >= DOUBT_PATIENCE:
+                    raise
+                time.sleep(DOUBT_PATIENCE / 4)
+                continue
             except (HvdtrainError, MemoryError):
                 raise
             except Exception as error:

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -133,3 +134,31 @@ def test_checkpoints_that_the_bucket_refuses_are_kept_on_the_disk(bucket, proxy,
         toy.trainer(f"s3://{bucket}/run").fit()
     (rescued,) = Path("cache/rescued-runs").iterdir()
     assert jobs.load(rescued / "last.pt")["step"] > 0 and str(rescued) in capsys.readouterr().err
+
+
+def test_another_run_that_is_copied_over_this_one_is_not_overwritten(bucket, minio):
+    def replace():
+        for key in minio.keys(bucket):
+            minio.delete(bucket, key)
+        minio.put(bucket, "run/last.pt", b"another run's")
+
+    def once_nothing_is_being_saved():
+        while not minio.get(bucket, "run/last.pt"):
+            time.sleep(0.05)
+        time.sleep(0.3)
+        replace()
+
+    with pytest.raises(HvdtrainError, match=r"run/last\.pt has been replaced"):
+        toy.trainer(f"s3://{bucket}/run", callbacks=[At(13, once_nothing_is_being_saved)]).fit()
+    assert minio.get(bucket, "run/last.pt") == b"another run's"
+    assert len(list(Path("cache/rescued-runs").glob("*/last.pt"))) == 1
+
+
+def test_a_record_that_has_expired_from_the_bucket_is_there_at_the_end(bucket, minio):
+    def expire():
+        while not minio.get(bucket, "run/config.yaml"):
+            time.sleep(0.05)
+        minio.delete(bucket, "run/config.yaml")
+
+    toy.trainer(f"s3://{bucket}/run", callbacks=[At(13, expire)]).fit()
+    assert minio.get(bucket, "run/config.yaml")

@@ -85,7 +85,7 @@ def test_processes_that_are_killed_at_any_moment_leave_it_whole_and_within_its_b
     assert all(read(cache, number) == content(number) for number in range(40))
 
 
-@pytest.mark.parametrize("start", [0, 4096], ids=["its header", "its tables"])
+@pytest.mark.parametrize("start", [0, 4096, None], ids=["its header", "its tables", "all of it"])
 def test_a_damaged_ledger_costs_the_pieces_and_none_of_the_users_files(start, cache):
     for number in range(2, 9):
         read(cache, number)
@@ -96,7 +96,7 @@ def test_a_damaged_ledger_costs_the_pieces_and_none_of_the_users_files(start, ca
     ledger = cache.folder / "ledger"
     whole = ledger.read_bytes()
     ledger.unlink()
-    ledger.write_bytes(whole[:start].ljust(len(whole), b"?"))
+    ledger.write_bytes(b"" if start is None else whole[:start].ljust(len(whole), b"?"))
     assert read(cache, 1) == content(1)
     assert [path.read_bytes() for path in users] == [b"mine"] * 4
     assert [number for number in range(9) if cache.has(piece(number))] == [1]

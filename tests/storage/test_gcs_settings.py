@@ -37,6 +37,7 @@ def google(monkeypatch):
         monkeypatch.setenv("GOOGLE_CLOUD_PROJECT", "dummy")
         monkeypatch.setattr(retries, "FIRST_PATIENCE", 0)
         monkeypatch.setattr(retries, "PATIENCE", 0)
+        monkeypatch.setattr(retries, "DOUBT_PATIENCE", 0)
         yield site
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import boto3
@@ -137,8 +138,8 @@ def test_keys_that_are_replaced_in_mid_run_are_taken_up(source, configure):
         ("role_arn = arn:aws:iam::1:role/r\nsource_profile = none", "source_profile"),
     ],
 )
-def test_credentials_that_will_not_heal_are_not_retried(profile, cause, configure, monkeypatch):
-    monkeypatch.setattr(retries.time, "sleep", lambda _: pytest.fail("it was retried"))
+def test_credentials_that_will_not_heal_are_not_retried_for_long(profile, cause, configure, monkeypatch):
+    monkeypatch.setattr(retries, "DOUBT_PATIENCE", 0.1)
     monkeypatch.setattr(retries, "PATIENCE", 600)
     retries.mark_reachable("s3://box")
     configure(profile)
@@ -151,3 +152,22 @@ def test_a_public_bucket_needs_no_credentials(configure):
         configure(f"endpoint_url = {site.url}")
         assert locate("s3://box")[0].get("x") == b"content"
     assert "Authorization" not in site.requests[0].headers
+
+
+def test_a_credential_program_may_fail_once_and_is_not_run_for_each_request(configure, monkeypatch):
+    monkeypatch.setattr(retries, "DOUBT_PATIENCE", 2)
+    soon = (datetime.now(UTC) + timedelta(minutes=9)).isoformat()
+    keys = json.dumps({"Version": 1, "AccessKeyId": "dummy", "SecretAccessKey": "dummy", "Expiration": soon})
+    Path("keys.sh").write_text(f"echo >> runs; [ $(wc -l < runs) != 2 ] && echo '{keys}'")
+    with web.Site(an_object) as site:
+        configure(f"endpoint_url = {site.url}\ncredential_process = sh keys.sh")
+        store, _ = locate("s3://box")
+        assert [store.get("x") for _ in range(30)] == [b"content"] * 30
+    assert 3 <= len(Path("runs").read_text()) <= 4
+
+
+def test_obstores_own_variables_keep_their_meaning(configure):
+    with web.Site(an_object) as site:
+        configure(KEYS, AWS_ENDPOINT=site.url, AWS_VIRTUAL_HOSTED_STYLE_REQUEST="true", AWS_SKIP_SIGNATURE="true")
+        assert locate("s3://box")[0].get("run/x") == b"content"
+    assert [(request.path, request.headers["Authorization"]) for request in site.requests] == [("/run/x", None)]

@@ -7,7 +7,11 @@ from pathlib import Path
 import pytest
 
 from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.redaction.text import Secret
+from hvdtrain.storage import retries
+from hvdtrain.storage.file import copy_of
 from hvdtrain.storage.stores import locate
+from hvdtrain.storage.stores.web import WebServer
 from hvdtrain.system.address import public
 from tests.support import jobs, pictures, shards, web
 
@@ -129,3 +133,52 @@ def test_a_private_authority_is_trusted_once_it_is_named(monkeypatch):
         monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
         store, listed = opened(f"{site.url}/x.tar")
         assert store.read(listed, 0, 9) == CONTENT[:9]
+
+
+def test_a_redirect_that_begins_in_mid_run_takes_no_query_either():
+    with (
+        web.Site(lambda request: web.file(request, CONTENT)) as other,
+        web.Site(lambda request: web.file(request, CONTENT)) as first,
+    ):
+        store, listed = opened(f"{first.url}/x.tar?sig=dummy-signature")
+        first.answer = lambda _: web.redirect(f"{other.url}/copy")
+        assert store.read(listed, 0, 100) == CONTENT[:100]
+    assert other.requests and "dummy-signature" not in "".join(str(request.headers) for request in other.requests)
+
+
+def test_a_query_that_chooses_the_file_is_not_served_from_anothers_cache():
+    def answer(request):
+        return web.file(request, request.query["id"].encode() * 9, ETag=None, Last_Modified="2024-01-01T00:00:00Z")
+
+    with web.Site(answer) as site:
+        for number in "12":
+            store = WebServer(site.url, Secret("", f"id={number}"))
+            assert copy_of(store, store.stat("w.pt")).read_text() == number * 9
+
+
+def test_one_workers_copy_of_a_file_without_a_version_outlasts_the_next_ones_download():
+    with web.Site(lambda request: web.file(request, CONTENT, ETag=None)) as site:
+        copies = [copy_of(*opened(f"{site.url}/labels.csv")) for _ in range(2)]
+    assert [copy.read_bytes() for copy in copies] == [CONTENT] * 2
+
+
+def test_many_shards_share_a_connection():
+    with web.Site(lambda request: web.file(request, CONTENT)) as site:
+        store, _ = locate(site.url)
+        assert all(store.read(store.stat(f"{number}.tar"), 5, 9) == CONTENT[5:9] for number in range(50))
+    assert len({request.port for request in site.requests}) == 1
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [web.Reply(200, CONTENT), web.Reply(200, b"<html>Log in", {"Content-Type": "text/html"})],
+    ids=["all", "page"],
+)
+def test_a_server_that_stops_serving_ranges_is_given_up_soon(reply, monkeypatch):
+    monkeypatch.setattr(retries, "DOUBT_PATIENCE", 0.1)
+    monkeypatch.setattr(WebServer, "block", 1000)
+    with web.Site(lambda request: web.file(request, CONTENT)) as site:
+        store, listed = opened(f"{site.url}/x.tar")
+        site.answer = lambda _: reply
+        with pytest.raises(InputError, match="no longer answers with parts"):
+            store.read(listed, 0, 100)

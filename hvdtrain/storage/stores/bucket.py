@@ -1,7 +1,9 @@
 """Lists, reads and writes a bucket through obstore. A subclass asks its cloud's own library where and as whom."""
 
+import functools
 import itertools
 import re
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -32,6 +34,12 @@ class Connection:
     credentials: Callable[[], Any] | None = None  # returns current ones. Without it, obstore follows `settings`
     client_options: dict[str, Any] = field(default_factory=dict)
     clients: dict[bool, Any] = field(default_factory=dict)  # one for uploads, and one for the rest
+
+
+def remembering(credentials: Callable[[], T]) -> Callable[[], T]:
+    """Wraps a source of credentials, which may start a program each time, so that it is asked once a minute."""
+    in_minute = functools.lru_cache(1)(lambda _: credentials())
+    return lambda: in_minute(time.monotonic() // 60)
 
 
 class _HasUnreadableKey(InputError):

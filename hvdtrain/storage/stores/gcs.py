@@ -10,6 +10,7 @@ from urllib.parse import unquote_plus
 from xml.etree import ElementTree
 
 from hvdtrain.errors import InputError, one_line
+from hvdtrain.storage.retries import Doubtful
 from hvdtrain.storage.store import Object, plain_etag
 from hvdtrain.storage.stores.bucket import Bucket, Connection
 
@@ -69,7 +70,7 @@ class GcsBucket(Bucket):
             is_the_networks = any(isinstance(one, errors.TransportError) for one in (error, error.__cause__))
             if is_the_networks or getattr(error, "retryable", False) or isinstance(error, InputError):
                 raise
-            raise InputError(
+            raise Doubtful(
                 f"Google's credentials for {self.root} do not work: {one_line(error).rstrip('.')}. Check "
                 "GOOGLE_APPLICATION_CREDENTIALS, or run gcloud auth application-default login, on every host."
             ) from None
@@ -94,4 +95,5 @@ class GcsBucket(Bucket):
 
 
 def _other_endpoint() -> str:
-    return (os.environ.get("STORAGE_EMULATOR_HOST") or os.environ.get("GOOGLE_BASE_URL", "")).rstrip("/")
+    url = (os.environ.get("STORAGE_EMULATOR_HOST") or os.environ.get("GOOGLE_BASE_URL", "")).rstrip("/")
+    return url if "://" in url or not url else f"http://{url}"

@@ -9,7 +9,7 @@ import json
 import posixpath
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
-from urllib.parse import quote
+from urllib.parse import quote, urlsplit
 
 from hvdtrain.errors import InputError, extra, one_line
 from hvdtrain.redaction.text import Secret
@@ -72,11 +72,11 @@ class Repository(WebServer):
     def _session(self) -> Any:
         return _library().get_session()
 
-    def _is_same_version(self, listed: Object, meta: Any) -> bool:
+    def _is_same_version(self, listed: Object, reply: Any) -> bool:
         return True
 
     def _new_location(self, listed: Object, failed: Location | None) -> Location:
-        if listed.size < _LEAST_SHARED:
+        if listed.size < _LEAST_SHARED or urlsplit(self._resolver).username:  # a login is not stored
             return super()._new_location(listed, failed)
         path = cache_folder("redirects") / key_of(self._url(listed.key))
         with files.locked(path.with_suffix(".lock")):

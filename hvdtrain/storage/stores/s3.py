@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 from hvdtrain.errors import InputError, one_line
 from hvdtrain.storage import retries
 from hvdtrain.storage.store import Object, plain_etag
-from hvdtrain.storage.stores.bucket import Bucket, Connection
+from hvdtrain.storage.stores.bucket import Bucket, Connection, remembering
 
 # botocore renews credentials 10 minutes before they expire, so obstore must ask for them more often than that.
 _CREDENTIAL_LIFE = timedelta(minutes=9)
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 
 
 class _Site(NamedTuple):
@@ -36,7 +37,8 @@ class S3Bucket(Bucket):
     def _connect(self, *, was_refused: bool) -> Connection:
         with self._lasting_errors():
             session = self._library("botocore.session").Session()
-            credentials = None if self._site and self._site.is_anonymous else session.get_credentials()
+            is_anonymous = self._site.is_anonymous if self._site else _is_set("AWS_SKIP_SIGNATURE")
+            credentials = None if is_anonymous else session.get_credentials()
             if not self._site:
                 self._site = self._site_in(session, os.environ.get("AWS_REGION"), is_anonymous=not credentials)
             site = self._site
@@ -49,7 +51,7 @@ class S3Bucket(Bucket):
         settings = {"aws_endpoint_url_s3": site.url, "virtual_hosted_style_request": True, "region": site.region}
         return Connection(
             settings | {"skip_signature": site.is_anonymous},
-            partial(self._current, credentials) if credentials else None,
+            remembering(partial(self._current, credentials)) if credentials else None,
             {"root_certificate": _certificates(bundle)} if bundle and site.url.startswith("https:") else {},
         )
 
@@ -75,7 +77,9 @@ class S3Bucket(Bucket):
             client.head_bucket(Bucket=self.name)
         except _Prepared as prepared:
             region = client.meta.region_name.replace("aws-global", "us-east-1")
-            return _Site(prepared.args[0].rstrip("/"), region, is_anonymous)
+            # With obstore's variable, the user's endpoint already has the bucket's name in it.
+            is_whole = _is_set("AWS_VIRTUAL_HOSTED_STYLE_REQUEST") and any(map(os.environ.get, _ENDPOINT_VARIABLES))
+            return _Site((client.meta.endpoint_url if is_whole else prepared.args[0]).rstrip("/"), region, is_anonymous)
         raise AssertionError("botocore has sent a request that it should only have prepared")
 
     def _true_region(self, session: Any, site: _Site) -> str:
@@ -109,7 +113,7 @@ class S3Bucket(Bucket):
             is_from_a_container = getattr(error, "kwargs", {}).get("provider") == "container-role"
             if is_from_a_container or isinstance(error, InputError) or retries.is_transient(error):
                 raise
-            raise InputError(
+            raise retries.Doubtful(
                 f"AWS's settings for {self.root} do not work: {one_line(error).rstrip('.')}. "
                 "Log in again, or correct them, on every host."
             ) from None
@@ -121,6 +125,10 @@ class S3Bucket(Bucket):
         start = {"StartAfter": after} if after else {}
         for page in client.get_paginator("list_objects_v2").paginate(Bucket=self.name, Prefix=prefix, **start):
             yield from (Object(one["Key"], one["Size"], plain_etag(one["ETag"])) for one in page.get("Contents", []))
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true")
 
 
 def _certificates(bundle: str) -> bytes:

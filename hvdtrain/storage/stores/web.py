@@ -1,24 +1,23 @@
 """Reads files from a web server. Each file's redirects are followed once, and its bytes then come from where they end.
 
-obstore carries the bytes, since it does so without Python's lock. It does not follow the redirects, since it would name
-the first address, with its secret query, in the `Referer` header for the next host.
+It does not use obstore, which on a redirect would pass the address's secret query to the next host, in `Referer`.
 """
 
 import base64
-import functools
+import contextlib
+import hashlib
 import re
 import secrets
 import time
 from collections.abc import Iterator
-from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
 from hvdtrain.errors import HvdtrainError, InputError, extra
 from hvdtrain.redaction.text import Secret
 from hvdtrain.storage import retries
-from hvdtrain.storage.retries import Changed, Missing
-from hvdtrain.storage.store import READ_OPTIONS, Object, Store, body_of, object_of, plain_etag
+from hvdtrain.storage.retries import Changed, Doubtful, Missing
+from hvdtrain.storage.store import Object, Store, plain_etag
 from hvdtrain.system import limits
 
 _RESERVED = "!$&'()*+,/:;=@"  # in a path, each of these may mean something else to a server than its escape does
@@ -46,13 +45,6 @@ def _path_of_key(key: str) -> str:
     return "".join(part if _KEPT_ESCAPE.fullmatch(part) else quote(part, _RESERVED) for part in _KEPT_ESCAPE.split(key))
 
 
-@functools.lru_cache(32)
-def _reader(url: str, authorization: str | None) -> Any:
-    options = READ_OPTIONS | {"default_headers": {"Authorization": authorization} if authorization else {}}
-    stores = extra("obstore.store", "https", "An address on a web server")
-    return stores.HTTPStore.from_url(url, client_options=options, retry_config={"max_retries": 0})
-
-
 class WebServer(Store):
     can_list = False
 
@@ -77,6 +69,17 @@ class WebServer(Store):
             self._http = self._http or extra("httpx2", "https", "An address on a web server").Client()
             return self._http
 
+    @contextlib.contextmanager
+    def _get(self, url: str, start: int, stop: int, *, logs_in: bool) -> Iterator[Any]:
+        """Asks for a range, and yields the reply before its body is read."""
+        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        if logs_in and (authorization := self._authorization()):
+            headers["Authorization"] = authorization  # httpx drops it on a redirect to another host
+        with self._session().stream("GET", url, headers=headers, follow_redirects=True, timeout=20) as reply:
+            if reply.status_code != 416:  # which is the answer for an empty file
+                reply.raise_for_status()
+            yield reply
+
     def list(self, folder: str) -> Iterator[Object]:
         raise InputError(f"{self.address(folder)} is on a web server, which cannot be listed. Name its files.")
 
@@ -85,14 +88,8 @@ class WebServer(Store):
 
     def _follow(self, key: str) -> tuple[Location, Any, bytes]:
         """Returns a file's location, the reply and its first bytes. It sends a GET: signed addresses allow no HEAD."""
-        headers = {"Range": f"bytes=0-{_FIRST_BYTES - 1}", "Accept-Encoding": "identity"}
-        if authorization := self._authorization():
-            headers["Authorization"] = authorization  # httpx drops it on a redirect to another host
-        with self._session().stream("GET", self._url(key), headers=headers, follow_redirects=True, timeout=20) as reply:
-            if reply.status_code != 416:  # which is the answer for an empty file
-                reply.raise_for_status()
-            is_short = reply.status_code == 206
-            beginning = b"".join(reply.iter_raw()) if is_short else next(reply.iter_raw(), b"")
+        with self._get(self._url(key), 0, _FIRST_BYTES, logs_in=True) as reply:
+            beginning = b"".join(reply.iter_raw()) if reply.status_code == 206 else next(reply.iter_raw(), b"")
         return Location(str(reply.url), "Authorization" in reply.request.headers, time.time()), reply, beginning
 
     def stat(self, key: str) -> Object | None:
@@ -101,21 +98,24 @@ class WebServer(Store):
             location, reply, beginning = retries.with_retries(lambda: self._follow(key), self.root, address)
         except Missing:
             return None
-        self._locations[key], headers = location, reply.headers
+        self._locations[key] = location
         if reply.status_code == 416:
             return Object(key, 0, "")
-        if "html" in headers.get("Content-Type", "") and beginning.lstrip().startswith(b"<"):
+        if _is_html(reply) and beginning.lstrip().startswith(b"<"):
             return None  # a login page, or one that says "not found" under the status 200
-        if "Content-Length" not in headers or headers.get("Content-Encoding", "identity") != "identity":
-            raise retries.without_length(address)
-        size = headers["Content-Range"].rpartition("/")[2] if reply.status_code == 206 else headers["Content-Length"]
-        if not size.isdigit():
+        if (size := _size(reply)) is None:
             raise retries.without_length(address)
         if reply.status_code != 206:
             self._without_ranges.add(key)
             remedy = "Serve it with range requests, or download it first."
-            limits.require_memory(3 * int(size), f"{address}, which comes only whole,", remedy)
-        return Object(key, int(size), _version(headers))
+            limits.require_memory(3 * size, f"{address}, which comes only whole,", remedy)
+        # A file that states no version gets a new one, so that no old copy is used.
+        return Object(key, size, self._version(reply) or f"{_UNVERSIONED} {secrets.token_hex(8)}")
+
+    def _version(self, reply: Any) -> str:
+        """Returns a file's ETag or time of change, with a hash of the query, which may choose among files."""
+        stated = plain_etag(reply.headers.get("ETag")) or reply.headers.get("Last-Modified")
+        return f"{stated} {hashlib.sha256(self._secret.query.encode()).hexdigest()[:16]}" if stated else ""
 
     def _location(self, listed: Object, failed: Location | None = None) -> Location:
         """Returns where a file's bytes are. It asks only if it does not know yet, or if that place has `failed`."""
@@ -134,9 +134,9 @@ class WebServer(Store):
                 try:
                     return self._fetch_from(location, listed, start, stop)
                 except Exception as error:
-                    has_expired = retries.status_of(error) in (400, 401, 403, 404, 410)
+                    has_expired = retries.status_of(error) in (400, 401, 403, 404, 410) or isinstance(error, Doubtful)
                     is_old = time.time() - location.found_at > _TRUSTED_SECONDS
-                    if isinstance(error, HvdtrainError) or not (has_expired or is_old):
+                    if not has_expired and (isinstance(error, HvdtrainError) or not is_old):
                         raise
                 location = self._location(listed, failed=location)
             return self._fetch_from(location, listed, start, stop)
@@ -144,27 +144,46 @@ class WebServer(Store):
         return retries.with_retries(attempt, self.root, self.address(listed.key))
 
     def _fetch_from(self, location: Location, listed: Object, start: int, stop: int) -> memoryview:
-        """Replicas of a server may each have their own ETags, so another version is tried on new connections first."""
-        has_ranges = self.has_ranges(listed.key)
-        authorization = self._authorization() if location.takes_login else None
-        for turn in range(_TRIES_AT_REPLICAS):
-            if turn:
-                _reader.cache_clear()
-            reply = _reader(location.url, authorization).get("", options={"range": (start, stop)} if has_ranges else {})
-            if reply.meta["size"] != listed.size:
-                break
-            if self._is_same_version(listed, reply.meta):
-                return body_of(reply, stop - start) if has_ranges else body_of(reply, listed.size)[start:stop]
-        raise Changed(self.address(listed.key))
+        """Replicas may each have their own ETags, so another version is tried again. Unread, it ends its connection."""
+        address = self.address(listed.key)
+        for _ in range(_TRIES_AT_REPLICAS):
+            with self._get(location.url, start, stop, logs_in=location.takes_login) as reply:
+                is_page = _is_html(reply) and _size(reply) != listed.size
+                if reply.status_code == 200 and (is_page or self._is_wasteful(listed, start, stop)):
+                    raise Doubtful(
+                        f"The server of {address} no longer answers with parts of it. Log in or sign the address "
+                        "again, or download the data first."
+                    )
+                if _size(reply) != listed.size:
+                    break
+                if self._is_same_version(listed, reply):
+                    return _body(reply, start, stop)
+        raise Changed(address)
 
-    def _is_same_version(self, listed: Object, meta: Any) -> bool:
-        return listed.version.startswith(_UNVERSIONED) or object_of(listed.key, meta) == listed
+    def _is_wasteful(self, listed: Object, start: int, stop: int) -> bool:
+        """Returns whether taking the whole file for this range would download far more than was planned."""
+        return self.has_ranges(listed.key) and listed.size > max(stop - start, self.block)
+
+    def _is_same_version(self, listed: Object, reply: Any) -> bool:
+        return listed.version.startswith(_UNVERSIONED) or self._version(reply) == listed.version
 
 
-def _version(headers: Any) -> str:
-    """Returns a file's ETag or time of change. Without either it gets a new version, so that no old copy is used."""
-    if etag := plain_etag(headers.get("ETag")):
-        return etag
-    if changed := headers.get("Last-Modified"):
-        return parsedate_to_datetime(changed).isoformat()
-    return f"{_UNVERSIONED} {secrets.token_hex(8)}"
+def _is_html(reply: Any) -> bool:
+    return "html" in reply.headers.get("Content-Type", "")
+
+
+def _size(reply: Any) -> int | None:
+    """Returns the size of the whole file behind a reply, or None if it is not stated or the bytes are compressed."""
+    is_part = reply.status_code == 206
+    size = reply.headers.get("Content-Range" if is_part else "Content-Length", "").rpartition("/")[2]
+    return int(size) if size.isdigit() and reply.headers.get("Content-Encoding", "identity") == "identity" else None
+
+
+def _body(reply: Any, start: int, stop: int) -> memoryview:
+    """Returns a range of a file from a reply, which may hold more of it."""
+    found = re.match(r"bytes (\d+)-", reply.headers["Content-Range"]) if reply.status_code == 206 else None
+    first = int(found[1]) if found else 0
+    content = memoryview(b"".join(reply.iter_raw()))[max(0, start - first) : stop - first]
+    if first > start or len(content) != stop - start:
+        raise Doubtful(f"The server of {reply.url.host} answers with another range than was asked for. Check it.")
+    return content
