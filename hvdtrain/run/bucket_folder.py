@@ -154,7 +154,7 @@ class BucketFolder(RunFolder):
             self._losses, self._uploaded = self._lease.losses, dict.fromkeys(self._uploaded, ())
 
     def _look_for(self, names: Iterable[str]) -> None:
-        """Marks the files that have vanished from the bucket for another upload, and refuses a stranger's checkpoint."""
+        """Marks files that have vanished from the bucket for another upload, and refuses a stranger's checkpoint."""
         for name in names:
             found = self._store.stat(self._key(name))
             if not found and name in self._uploaded:
