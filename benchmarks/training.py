@@ -4,6 +4,7 @@
 
 FOLDER has class folders of JPEG files, which are linked into a data set of the size that a workload needs. Every job
 has the same model, files, batch and cores. Its steps are timed once they are steady. The rounds are interleaved.
+The compiled peer is set against hvdtrain --compile. Both keep their compiled code from round to round.
 """
 
 import argparse
@@ -26,6 +27,9 @@ import torch
 
 GPUS = torch.cuda.device_count()
 CLASSES = 10
+# glibc then keeps freed memory, as an expert has it on a CPU. hvdtrain sees to that itself.
+KEEP_MEMORY = {} if GPUS else {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_MAX_": "0"}
+COMPILED_CODE = Path(tempfile.gettempdir(), f"hvdtrain-benchmarks-{os.getuid()}")
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,9 @@ CONTENDERS = {
     "hvdtrain": OURS,
     "hvdtrain under torchrun": Contender("ours"),
     "hvdtrain --exact": replace(OURS, settings={"exact": True}),
+    "hvdtrain --compile": replace(OURS, settings={"compile": True}),
     "tuned DDP": TUNED,
+    "tuned DDP, compiled": replace(TUNED, settings={"compile": True}),
     "no communication": replace(TUNED, alone=True),
     "plain DDP": Contender("plain_ddp"),
     "plain Horovod": Contender("plain_horovod", "horovodrun"),
@@ -66,12 +72,14 @@ WORKLOADS = {
     "thin": Workload("benchmarks.thin:resnet50", 8, 2, steps=700, warm_steps=100, reads_files=False),
     "resnet18": Workload("resnet18", 64, 32, steps=35, warm_steps=5),
     "resnet50": Workload("resnet50", 224, 16, steps=9, warm_steps=3),
+    "resnet50-8": Workload("resnet50", 224, 8, steps=13, warm_steps=3),
+    "vit": Workload("timm:vit_tiny_patch16_224", 224, 8, steps=24, warm_steps=4),
     "validation": Workload("resnet18", 224, 16, steps=1, warm_steps=1, val_batches=8, shards_validation=False),
 }
 if GPUS:
-    WORKLOADS |= {
-        name: replace(WORKLOADS[name], batch=256, steps=130, warm_steps=50) for name in ("resnet18", "resnet50")
-    }
+    for name in ("resnet18", "resnet50", "vit"):
+        WORKLOADS[name] = replace(WORKLOADS[name], batch=256, steps=130, warm_steps=50)
+    WORKLOADS["resnet50-8"] = replace(WORKLOADS["resnet50-8"], steps=250, warm_steps=50)
     WORKLOADS["validation"] = replace(WORKLOADS["validation"], batch=128, val_batches=32)
 
 
@@ -123,6 +131,9 @@ def watch(job, deadline):
 def measure(contender, work, workers, data, deadline=math.inf):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
         env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "HVDTRAIN_CACHE": f"{data or folder}/.cache"}
+        env.setdefault("TORCHINDUCTOR_CACHE_DIR", str(COMPILED_CODE))
+        if contender.script != "ours":
+            env |= KEEP_MEMORY
         began, words = time.time(), [str(word) for word in command(contender, work, workers, data)]
         job = psutil.Popen(words, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         cpu_seconds, peak = watch(job, deadline)
@@ -143,7 +154,9 @@ def table(rounds):
     yield "|---|--:|--:|--:|--:|--:|--:|"
     for name in rounds[0]:
         rates = [results[name]["rate"] for results in rounds]
-        ratios = [results["hvdtrain"]["rate"] / results[name]["rate"] for results in rounds]
+        is_compiled_peer = name == "tuned DDP, compiled" and "hvdtrain --compile" in rounds[0]
+        ours = "hvdtrain --compile" if is_compiled_peer else "hvdtrain"
+        ratios = [results[ours]["rate"] / results[name]["rate"] for results in rounds]
         ratio = "" if name == "hvdtrain" else f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
         step, start, cpu, peak = (median(r[name][key] for r in rounds) for key in ("step", "start", "cpu", "peak"))
         speed = f"{median(rates):,.1f} ({min(rates):,.1f}-{max(rates):,.1f})"

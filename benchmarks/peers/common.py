@@ -29,9 +29,16 @@ def claim(local_rank):
     return torch.device("cuda", local_rank)
 
 
+def _builder():
+    if task.arch.startswith("timm:"):
+        import timm
+
+        return functools.partial(timm.create_model, task.arch.removeprefix("timm:"))
+    return thin.resnet50 if ":" in task.arch else torchvision.models.get_model_builder(task.arch)
+
+
 def model_and_optimizer(device, channels_last=ON_GPU, **options):
-    build = thin.resnet50 if ":" in task.arch else torchvision.models.get_model_builder(task.arch)
-    model = build(num_classes=task.classes).to(device)
+    model = _builder()(num_classes=task.classes).to(device)
     if channels_last:
         model.to(memory_format=torch.channels_last)
     return model, torch.optim.SGD(model.parameters(), task.lr, momentum=0.9, weight_decay=1e-4, **options)

@@ -76,10 +76,9 @@ class _JpegPicture(Picture):
 
     def crop(self, box: Box, needed: int) -> Pixels:
         shrink = next(factor for factor in (8, 4, 2, 1) if min(box.width, box.height) >= needed * factor or factor == 1)
+        stored = self.turn.stored_box(box, self.jpeg.width, self.jpeg.height)
         try:
-            return self.turn.applied(
-                self.jpeg.crop(self.turn.stored_box(box, self.jpeg.width, self.jpeg.height), shrink)
-            )
+            return self.turn.applied(self.jpeg.crop(stored, shrink))
         except ValueError:  # Pillow decides what is readable, so that training and validation agree
             return _cut(np.asarray(self.image()), box)
 

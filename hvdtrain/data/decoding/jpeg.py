@@ -79,7 +79,7 @@ class Jpeg(NamedTuple):
         return pixels[top:bottom, left:right]
 
     def _part_with(self, needed: Box) -> tuple[bytes | bytearray, Box, bool]:
-        """Returns a JPEG of a part that holds a box, where that part lies, and whether the JPEG has no data to spare."""
+        """Returns a JPEG of a part that holds a box, where that part lies, and whether it has no data to spare."""
         if self.data[self.frame + 1] in _SEQUENTIAL:
             if window := restart_markers.window(self.data, self.frame, (self.width, self.height), needed):
                 return *window, True
