@@ -26,7 +26,8 @@ class NotSent:
     __eq__ = __hash__ = __str__ = __iter__ = __len__ = __getitem__ = __float__ = __int__ = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"There is no .{name}, since this object has stayed with its worker. {self.reason}")
+        reason = vars(self).get("reason", "")  # there is none while the object is being rebuilt
+        raise AttributeError(f"There is no .{name}, since this object has stayed with its worker. {reason}")
 
 
 def _sendable(batch: Any) -> Any:
