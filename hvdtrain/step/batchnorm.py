@@ -58,7 +58,7 @@ class _Calls:
             layer.momentum = None
 
     def _counters(self) -> Tensor:
-        return torch.stack([layer.num_batches_tracked for layer in self._layers])
+        return torch.stack([layer._buffers["num_batches_tracked"] for layer in self._layers])
 
     def begin(self, updates: NDArray[np.int64], is_compiled: bool) -> None:
         """Starts counting the BatchNorm calls of one pass.

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from hvdtrain.data.split import Batch
 from hvdtrain.errors import HvdtrainError
@@ -76,14 +76,27 @@ class Compiled:
             torch._dynamo.reset_code(self._function.__code__)
 
 
+def _backend(graph: fx.GraphModule, inputs: list[Any], *, settings: CompileSettings) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    from hvdtrain.step.pieces import in_pieces
+
+    inductor = partial(compile_fx, config_patches={"deterministic": settings.is_repeatable})
+    overlaps = settings.has_several_hosts and not settings.is_repeatable
+    compiled: Any = in_pieces(graph, inputs, inductor) if overlaps else inductor(graph, inputs)
+
+    def run(*arguments: Any) -> Any:
+        # `Means` has been traced into the graph, and would only slow down each of its operators.
+        with torch._C.DisableTorchFunction():
+            return compiled(*arguments)
+
+    return run
+
+
 def _compile(function: Any, settings: CompileSettings) -> Any:
-    options = {"deterministic": settings.is_repeatable}
-    backend: Any = "inductor"
-    if settings.has_several_hosts and not settings.is_repeatable:
-        from hvdtrain.step.pieces import in_pieces as backend
     # With None, a dimension that is seen to vary in the user's data is left open in the next graph.
     dynamic = False if settings.has_own_images or settings.is_repeatable else None
-    return torch.compile(function, backend=backend, dynamic=dynamic, options=options)
+    return torch.compile(function, backend=partial(_backend, settings=settings), dynamic=dynamic)
 
 
 def _keep_code_between_jobs() -> None:

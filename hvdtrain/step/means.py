@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
 from torch.utils import _pytree as pytree
 
 from hvdtrain.data.split import Batch
@@ -122,13 +122,19 @@ class Means(TorchFunctionMode):
         return (counts if weights is None else counts * weights[targets.long().clamp(0, len(weights) - 1)]).sum()
 
     def _has_no_negative(self, targets: Tensor) -> bool:
-        """Returns whether the loader has found these targets free of negative values, which saves a wait for the
-        device.
-        """
-        if self._plain_targets is None:
-            return False
-        own, version = self._plain_targets
-        return (targets is own or targets._base is own) and own._version == version
+        """Returns whether these targets are known to be free of negative values, without a wait for a GPU."""
+        if self._plain_targets:
+            own, version = self._plain_targets
+            if (targets is own or targets._base is own) and own._version == version:
+                return True
+        return targets.is_cpu and not (targets < 0).any()
+
+    def call_unwatched(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        """Calls a function from within this context, but without the cost of watching each of its operators."""
+        if torch.compiler.is_compiling() or _get_current_function_mode() is not self:
+            return function(*arguments, **options)
+        with _pop_mode_temporarily():
+            return function(*arguments, **options)
 
     def with_slopes(self, loss: Tensor) -> list[Mean]:
         """Returns the recorded means, each with the loss's derivative by it, and without their autograd nodes.

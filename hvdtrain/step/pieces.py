@@ -1,17 +1,17 @@
-"""A backend of torch.compile that compiles a graph in pieces, one for each bucket of gradients.
+"""Compiles the graph that torch.compile has traced in pieces, one for each bucket of gradients.
 
 A graph that is compiled whole has one backward function, which hands over all gradients at its very end. In pieces, the
 last layers' gradients cross the network while the first layers' are still being computed. torch does this for
 DistributedDataParallel too, but by DDP's buckets, whose last one is large.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch._dynamo.backends import distributed
 from torch._guards import detect_fake_mode
-from torch._inductor.compile_fx import compile_fx
 from torch.fx.passes.split_module import split_module
 
 from hvdtrain.cluster.buckets import cut
@@ -40,18 +40,15 @@ def _is_trained(node: fx.Node) -> bool:
     return node.op in ("placeholder", "get_attr") and isinstance(value, nn.Parameter) and value.requires_grad
 
 
-def in_pieces(whole: fx.GraphModule, inputs: list[Any], *, options: dict[str, Any]) -> Any:
-    def compiled(graph: fx.GraphModule, arguments: list[Any]) -> Any:
-        return compile_fx(graph, arguments, config_patches=options)
-
+def in_pieces(whole: fx.GraphModule, inputs: list[Any], compiler: Callable[..., Any]) -> Any:
     pieces = piece_of_nodes(whole.graph)
     if not any(pieces.values()):
-        return compiled(whole, inputs)
+        return compiler(whole, inputs)
     split = split_module(whole, torch.nn.Module(), pieces.__getitem__)
     distributed.propagate_dynamo_source(whole, split)
     distributed.propagate_metadata(whole, split)
     fake_mode = detect_fake_mode(inputs) or torch._subclasses.FakeTensorMode()
     with torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing():
-        distributed.SubmodCompiler(split, compiled, fake_mode).run(*inputs)
+        distributed.SubmodCompiler(split, compiler, fake_mode).run(*inputs)
     split.recompile()
     return split

@@ -14,6 +14,7 @@ from hvdtrain.step.distillation import Distillation
 from hvdtrain.step.losses import Losses
 from hvdtrain.step.means import Means
 from hvdtrain.step.mixing import Augment
+from hvdtrain.step.model_watch import ModelWatch
 from hvdtrain.step.overrides import StepFunction
 
 
@@ -42,8 +43,7 @@ class Task:
         self.modules = [part for part in (loss, step) if isinstance(part, nn.Module)]
         self._step, self._augmentations = step, augmentations
         self._has_own_loss = loss is not None
-        self._model_has_loss = True  # which is assumed until the first training pass shows otherwise
-        self._is_first_pass = True
+        self._watch = ModelWatch()
 
         def built_in(outputs: Any, targets: Any) -> Tensor:
             scores = logits(outputs, classes)
@@ -63,7 +63,7 @@ class Task:
 
     def keep_watching_model(self) -> None:
         """Watches for the model's own loss in every pass. Compiled code would be compiled anew if that stopped."""
-        self._is_first_pass = False
+        self._watch.keep_on()
 
     def mix(self, batch: Batch) -> Batch:
         """Applies the augmentations that work on a whole batch: random erasing, mixup and CutMix."""
@@ -76,17 +76,11 @@ class Task:
         return model(*arguments, **options)
 
     def _outputs_with_means(self, model: nn.Module, batch: Batch, means: Means | None, *, training: bool) -> Any:
-        """Runs the model while `means` watches for a loss that the model computes itself, as many of transformers' do.
-
-        Watching costs time, so training stops it if the first pass has shown no such loss.
-        """
-        if not (means and self._has_own_loss and (self._model_has_loss or not training)):
+        """Runs the model while `means` watches for a loss that the model computes itself."""
+        if not (means and self._has_own_loss):
             return self.outputs(model, batch)
-        with means:
-            outputs = self.outputs(model, batch)
-        if training and self._is_first_pass:
-            self._model_has_loss, self._is_first_pass = bool(means.found), False
-        return outputs
+        with self._watch.around_model(means) if training else means:
+            return self.outputs(model, batch)
 
     def scores(self, outputs: Any) -> Tensor | None:
         """Picks the class scores out of a model's outputs, for counting accuracy, or returns None if there are none."""
@@ -104,9 +98,11 @@ class Task:
         watching = means or contextlib.nullcontext()
         if self._step is not None:
             whole = batch.inputs.whole if isinstance(batch.inputs, Collated) else (batch.inputs, batch.targets)
-            with watching:
+            with self._watch.around_step(model, means) if means and training else watching:
                 returned = self._step(model, whole)
             loss, outputs = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
+            if means and training:
+                self._watch.after_step(means, loss)
         elif batch.targets is None:
             raise InputError(
                 "The samples have no target. Return (input, target), or a dict with a key called target or label. "
