@@ -2,7 +2,8 @@
 
     python -m benchmarks.large_model
 
-A peak is the kernel's own high-water mark of the resident size, which is reset between the phases.
+A run has three epochs, and each ends with a validation and a new best checkpoint. A peak is the kernel's own high-water
+mark of the resident size.
 """
 
 import re
@@ -14,41 +15,35 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from hvdtrain import Callback, TrainConfig, Trainer
+from hvdtrain import TrainConfig, Trainer
 
-WIDTH, LAYERS, STEPS = 4000, 16, 3
-
-
-def take_peak():
-    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
-    Path("/proc/self/clear_refs").write_text("5")
-    return peak
+WIDTH, LAYERS, EPOCHS, STEPS = 4000, 16, 3, 3  # steps in an epoch
 
 
-class Watch(Callback):
-    def on_step(self, trainer):
-        if trainer.step % STEPS == 0:  # the last, after which it saves
-            self.training = take_peak()
-
-
-def work(output, steps, passes):
+def work(output, epochs, passes):
+    torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
-    data = torch.utils.data.TensorDataset(torch.randn(256, WIDTH), torch.arange(256) % 10)
-    config = TrainConfig(batch_size=4, batches_per_allreduce=passes, max_steps=steps, lr=0.01, output=output)
-    trainer = Trainer(config, model=model, train_data=data, callbacks=[watch := Watch()])
+    images = 2 * 4 * passes * STEPS
+    data = torch.utils.data.TensorDataset(torch.randn(images, WIDTH), torch.zeros(images, dtype=torch.int64))
+    config = TrainConfig(
+        batch_size=4, batches_per_allreduce=passes, max_steps=epochs * STEPS, lr=0.01, best_metric="loss", output=output
+    )
+    trainer = Trainer(config, model=model, train_data=data, val_data=torch.utils.data.Subset(data, range(8)))
     trainer.fit()
-    sys.stdout.write(f"peak {trainer.rank} {watch.training:.2f} {take_peak():.2f}\n")  # MPI prefixes each write
+    peak = int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+    sys.stdout.write(f"peak {trainer.rank} {peak:.2f}\n")  # MPI prefixes each write
 
 
 def main():
-    print("| | Until it saves: rank 0 | rank 1 | While it saves: rank 0 | rank 1 |\n|---|--:|--:|--:|--:|")
+    print("| | Rank 0 | Rank 1 |\n|---|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
-        cases = {"a new run": ("a", STEPS, 1), "a resumed run": ("a", 2 * STEPS, 1), "accumulating": ("b", STEPS, 2)}
+        cases = {"a new run": ("a", EPOCHS, 1), "a resumed run": ("a", 2 * EPOCHS, 1), "accumulating": ("b", EPOCHS, 2)}
         for name, (run, *numbers) in cases.items():
             command = ["horovodrun", "-np", "2", sys.executable, "-m", __spec__.name, f"{folder}/{run}"]
             output = subprocess.run([*command, *map(str, numbers)], check=True, capture_output=True, text=True).stdout
-            _, training, saving = zip(*sorted(re.findall(r"peak (\d) (\S+) (\S+)", output)), strict=True)
-            print(f"| {name} | " + " | ".join(f"{peak} GB" for peak in (*training, *saving)) + " |")
+            assert output.count("best so far") == EPOCHS, output
+            peaks = [f"{peak} GB" for _, peak in sorted(re.findall(r"peak (\d) (\S+)", output))]
+            print(f"| {name} | {' | '.join(peaks)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ from hvdtrain.plan.steps import Plan, Progress
 from hvdtrain.run.data import open_images
 
 SIZE, BATCH = 224, 50
+SCRATCH = tempfile.TemporaryDirectory()
 
 
 def image_folder(folder, *steps, **options):
@@ -71,10 +72,18 @@ def dali(folder):
     return lambda: ((None, np.array(pipe.run()[1].as_tensor())) for _ in range(batches))
 
 
+def class_list(folder):
+    """Names the classes in a file. Without it, folders with one image each would be refused."""
+    path = Path(SCRATCH.name, "classes.txt")
+    path.write_text("\n".join(ImageFolder(folder).classes))
+    return str(path)
+
+
 def ours(**settings):
-    split = open_images(
-        TrainConfig(**{"image_size": SIZE, "resize_size": 256, "hold_out": 0} | settings), training=True
-    ).train
+    if "train_dir" in settings:
+        settings["classes"] = class_list(settings["train_dir"])
+    config = TrainConfig(**{"image_size": SIZE, "resize_size": 256, "hold_out": 0} | settings)
+    split = open_images(config, training=True).train
     seeds = iter(range(10**9))
     return lambda: map(split.load, Plan(len(split), BATCH, BATCH, 1, next(seeds)).requests(Progress(), 0, 1))
 
@@ -114,7 +123,8 @@ def compare_loaders(folder, count):
     with tempfile.TemporaryDirectory() as scratch:
         for name, flags in (("jpeg", []), ("raw", ["--raw"])):
             with contextlib.redirect_stdout(io.StringIO()):
-                assert hvdtrain(["pack", str(folder), f"{scratch}/{name}", "--hold-out", "0", *flags]) == 0
+                options = ["--hold-out", "0", "--classes", class_list(folder), *flags]
+                assert hvdtrain(["pack", str(folder), f"{scratch}/{name}", *options]) == 0
         loaders = {
             "ImageFolder, PIL, float32": stock(folder),
             "timm, uint8": timm_uint8(folder),

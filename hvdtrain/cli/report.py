@@ -9,6 +9,12 @@ from hvdtrain.system.address import is_address, public
 from hvdtrain.system.terminal import say
 
 
+def _copy_of_logs(address: str, folder: Path) -> Path:
+    from hvdtrain.run.remote_logs import copy_of_logs  # only now, since a run on a disk needs no store
+
+    return copy_of_logs(address, folder)
+
+
 def main(words: Sequence[str]) -> int:
     parser = Parser("report", "It also works on a run that is still going.")
     parser.usage = "%(prog)s RUN... [options]"
@@ -18,13 +24,12 @@ def main(words: Sequence[str]) -> int:
     options = parser.parse(words)
     require_alone()
     from hvdtrain.reporting.page import write
-    from hvdtrain.run.bucket_folder import copy_of_logs
 
     runs = options["runs"]
     path = options["output"] or Path(runs[0] if len(runs) == 1 and not is_address(runs[0]) else "", "report.html")
     with tempfile.TemporaryDirectory() as scratch:
         folders = [
-            copy_of_logs(run, Path(scratch, str(n))) if is_address(run) else Path(run) for n, run in enumerate(runs)
+            _copy_of_logs(run, Path(scratch, str(n))) if is_address(run) else Path(run) for n, run in enumerate(runs)
         ]
         lines = write(
             folders, path, {folder: run for folder, run in zip(folders, runs, strict=True) if is_address(run)}

@@ -26,6 +26,7 @@ _in_network = partial(Edit, "horovod/runner/common/util/network.py")
 _in_ports = partial(Edit, "horovod/runner/util/network.py")
 _in_rendezvous = partial(Edit, "horovod/runner/elastic/rendezvous.py")
 _in_torch_ops = partial(Edit, "horovod/torch/mpi_ops_v2.cc")
+_in_util = partial(Edit, "horovod/common/util.py")
 
 _COMPILE = [
     # torch's headers need C++20. The rest must be at least 17, or kDefaultTimeout is defined twice.
@@ -175,6 +176,33 @@ void SleepUnlessAwaited(std::chrono::steady_clock::duration cycle) {
     ),
 ]
 
+# To ask which backends Horovod has, horovodrun would import torch, which takes seconds. The build records them. With
+# another release of torch it still asks, since Horovod may then not load.
+_RECORDED_BACKENDS = [
+    Edit(
+        "CMakeLists.txt",
+        "# Correctly wrap up json format\n",
+        'file(APPEND "${CMAKE_LIBRARY_OUTPUT_DIRECTORY_ROOT}/metadata.json"\n'
+        '     "\\"mpi\\": \\"${HAVE_MPI}\\",\\n\\"gloo\\": \\"${HAVE_GLOO}\\",\\n")\n{}',
+    ),
+    _in_util(
+        "def _cache(f):\n",
+        """def _was_built_with(backend):
+    from importlib import metadata
+    with open(os.path.join(os.path.dirname(__file__), os.pardir, 'metadata.json')) as file:
+        built = json.load(file)
+    installed = [torch.version.partition('+')[0] for torch in metadata.distributions(name='torch')]
+    return built[backend] == 'TRUE' and installed[:1] == [built['pytorch'].partition('+')[0]]
+
+
+{}""",
+    ),
+    *(
+        _in_util(f"def {name}_built(verbose=False):\n", f"{{}}    if _was_built_with({name!r}):\n        return True\n")
+        for name in ("mpi", "gloo")
+    ),
+]
+
 # The elastic launcher unpickles what anyone sends to its port. The sender also chooses the key that signs
 # the replies which the launcher then fetches, and anyone may read a worker's key back. All three are closed.
 _PLAIN_DATA = [
@@ -320,7 +348,8 @@ _ELASTIC_START = [
     ),
 ]
 
-EDITS = _COMPILE + _RUN + _HURRY + _PLAIN_DATA + _LOOPBACK + _SIGNED + _ELASTIC_START + nccl_patches.EDITS
+EDITS = _COMPILE + _RUN + _HURRY + _RECORDED_BACKENDS + _PLAIN_DATA + _LOOPBACK + _SIGNED + _ELASTIC_START
+EDITS += nccl_patches.EDITS
 
 
 def revision() -> str:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from hvdtrain.data.targets.findings import LabelResult
 from hvdtrain.errors import InputError
 from hvdtrain.reporting import classes, mistakes
-from hvdtrain.reporting.records import METRICS, STARTS, batches
+from hvdtrain.reporting.records import METRICS, STARTS, STATUS, batches
 from hvdtrain.reporting.series import Series
 from hvdtrain.system import files, limits
 
@@ -149,7 +149,7 @@ def read(folder: Path) -> History:
     with contextlib.suppress(*_DAMAGED):
         history.settings = dict(yaml.safe_load(files.read_text(folder / "config.yaml", "", limits.CONFIG_BYTES)))
     with contextlib.suppress(*_DAMAGED):
-        history.state = json.loads((folder / "status.json").read_bytes())["state"]
+        history.state = json.loads((folder / STATUS).read_bytes())["state"]
     with contextlib.suppress(*_DAMAGED):
         history.confusion, history.labels, history.classes, history.confusion_step = classes.read(folder)
     with contextlib.suppress(*_DAMAGED):

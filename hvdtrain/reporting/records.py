@@ -16,7 +16,7 @@ from hvdtrain.reporting import classes, mistakes
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
 from hvdtrain.system import files, heartbeat, limits
 
-METRICS, STARTS = "metrics.jsonl", "starts.jsonl"
+METRICS, STARTS, STATUS = "metrics.jsonl", "starts.jsonl", "status.json"
 
 
 class Records(Reporter):

@@ -12,14 +12,14 @@ from hvdtrain import checkpoint
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.plan.steps import Progress
-from hvdtrain.reporting.records import METRICS, STARTS
+from hvdtrain.reporting.records import STATUS
 from hvdtrain.run.folder import RunFolder
-from hvdtrain.run.run_files import ALL_BUT_CHECKPOINTS, STATUS
+from hvdtrain.run.run_files import ALL_BUT_CHECKPOINTS
 from hvdtrain.storage import lease, retries
 from hvdtrain.storage.cache import key_of
 from hvdtrain.storage.folder_lease import LEASE, LOCK
 from hvdtrain.storage.store import Object, Store
-from hvdtrain.storage.stores import locate, locate_output
+from hvdtrain.storage.stores import locate_output
 from hvdtrain.system import heartbeat
 from hvdtrain.system.address import Address, is_address
 from hvdtrain.system.resources import cache_folder
@@ -242,15 +242,3 @@ def run_folder(output: str | Path, lock_patience: float = 0) -> RunFolder:
     if is_address(output):
         return BucketFolder(Address(output), lock_patience=lock_patience)
     return RunFolder(Path(output), lock_patience=lock_patience)
-
-
-def copy_of_logs(address: str, folder: Path) -> Path:
-    """Downloads the records of a run in a bucket, which may still be training, into a new local folder."""
-    store, key = locate(address)
-    folder.mkdir()
-    for name in (METRICS, STARTS, STATUS, "config.yaml", "confusion.json", "mistakes.json"):
-        if (content := store.get(f"{key}/{name}".lstrip("/"))) is not None:
-            (folder / name).write_bytes(content)
-    if not (folder / METRICS).exists():
-        raise InputError(f"{address} has no {METRICS}. Name the address that --output was given.")
-    return folder

@@ -23,9 +23,9 @@ from hvdtrain.config.schema import about, given
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.plan.steps import Progress
 from hvdtrain.reporting.profile import TRACE
-from hvdtrain.reporting.records import METRICS, STARTS
+from hvdtrain.reporting.records import METRICS, STARTS, STATUS
 from hvdtrain.run import epoch_files, run_files, snapshots
-from hvdtrain.run.run_files import CHECKPOINTS, CONFIG, RECORDS, STATUS, RunFiles
+from hvdtrain.run.run_files import CHECKPOINTS, CONFIG, RECORDS, RunFiles
 from hvdtrain.storage.folder_lease import FolderLease
 from hvdtrain.storage.lease import Lost
 from hvdtrain.system import files, heartbeat

@@ -15,11 +15,11 @@ from hvdtrain.config.inputs import input_paths
 from hvdtrain.errors import InputError
 from hvdtrain.reporting import classes, mistakes
 from hvdtrain.reporting.profile import TRACE
-from hvdtrain.reporting.records import METRICS, STARTS
+from hvdtrain.reporting.records import METRICS, STARTS, STATUS
 from hvdtrain.system import files, limits, outputs
 from hvdtrain.system.address import Address
 
-CONFIG, STATUS = "config.yaml", "status.json"
+CONFIG = "config.yaml"
 CHECKPOINTS = (checkpoint.LAST, checkpoint.PREVIOUS, checkpoint.BEST)
 TABLES = (classes.TABLE, classes.CONFUSION, mistakes.TABLE, mistakes.WORST)
 RECORDS = (*TABLES, METRICS, STARTS, STATUS)

@@ -20,11 +20,11 @@ from hvdtrain.config.secrets import require_no_secrets
 from hvdtrain.models import factory
 from hvdtrain.models.weights import Origin
 from hvdtrain.plan.steps import Progress
+from hvdtrain.reporting.records import STATUS
 from hvdtrain.run import start_weights
 from hvdtrain.run.bucket_folder import run_folder
 from hvdtrain.run.elastic import LastCommit
 from hvdtrain.run.folder import RunFolder, next_default_path, status_of
-from hvdtrain.run.run_files import STATUS
 from hvdtrain.storage.access import Storage
 from hvdtrain.system import seeding
 from hvdtrain.system.address import Address, is_address

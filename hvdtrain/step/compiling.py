@@ -16,7 +16,9 @@ from hvdtrain.step.means import Means
 from hvdtrain.step.task import Task
 from hvdtrain.system.resources import cache_folder
 
-_MOST_GRAPHS = 1024  # past torch's own limit of 8, passes would fall back to eager in silence
+# A model whose `forward` reads a changing Python value is compiled anew for each. Past the first limit torch warns and
+# runs it as it is. A repeatable run must not, so it has more room and then ends.
+_MOST_GRAPHS, _MOST_REPEATABLE_GRAPHS = 16, 64
 
 
 class CompileSettings(NamedTuple):
@@ -44,6 +46,11 @@ class Compiled:
         self._last_side = None if settings.is_repeatable else settings.last_side
         self._is_growing = False
         self._function = _forward_and_loss if self._includes_loss else _forward
+        self._limits = {
+            "recompile_limit": _MOST_REPEATABLE_GRAPHS if settings.is_repeatable else _MOST_GRAPHS,
+            "fail_on_recompile_limit_hit": settings.is_repeatable,
+        }
+        torch._dynamo.reset_code(self._function.__code__)  # the graphs of an earlier run would count too
         self._compiled = _compile(self._function, settings)
         self._forwards = {} if self._includes_loss else {model: partial(self._compiled, model)}
         task.keep_watching_model()
@@ -51,10 +58,14 @@ class Compiled:
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         """Wraps a forward and a backward pass, either of which may compile."""
-        limits = {"recompile_limit": _MOST_GRAPHS, "accumulated_recompile_limit": _MOST_GRAPHS}
         try:
-            with torch._dynamo.config.patch(limits), replacing_forwards(self._forwards):
+            with torch._dynamo.config.patch(self._limits), replacing_forwards(self._forwards):
                 yield
+        except torch._dynamo.exc.FailOnRecompileLimitHit:
+            raise HvdtrainError(
+                f"The model has been compiled {_MOST_REPEATABLE_GRAPHS} times, since its inputs' shapes or a value "
+                "that it reads keep changing. Leave out --compile, or else --exact and --deterministic."
+            ) from None
         except torch._dynamo.exc.ShortenTraceback as error:  # the base of the compiler's own failures
             reason = " ".join(str(error).split("\n\n")[0].split())[:300]
             raise HvdtrainError(f"--compile failed: {reason}. It needs a C++ compiler; or leave it out.") from None

@@ -37,6 +37,7 @@ def build(groups: list[dict[str, Any]], settings: OptimizerSettings, peak_lr: fl
     adam: dict[str, Any] = {"betas": (min(settings.momentum, 0.999), 0.999)} | own
     sgd: dict[str, Any] = {"momentum": settings.momentum, "nesterov": settings.nesterov} | own
     fused: dict[str, Any] = {"fused": True}
+    foreach: dict[str, Any] = {"foreach": True}
     try:
         if name == "sgd":
             return torch.optim.SGD(groups, lr=1.0, **fused | sgd)  # `Unfreezing` creates its momentum buffers
@@ -44,9 +45,9 @@ def build(groups: list[dict[str, Any]], settings: OptimizerSettings, peak_lr: fl
             return torch.optim.AdamW(groups, lr=1.0, **fused | adam)
         timm = extra("timm.optim", "timm", f"--optimizer {name}")
         if name == "lars":
-            return timm.Lars(groups, 1.0, **sgd)
+            return timm.Lars(groups, 1.0, **foreach | sgd)
         if name == "lamb":
-            return timm.Lamb(groups, 1.0, **adam)
+            return timm.Lamb(groups, 1.0, **foreach | adam)
         _require_usable(name.removeprefix(TIMM), timm)
         return timm.create_optimizer_v2(groups, name.removeprefix(TIMM), peak_lr, momentum=settings.momentum, **own)
     except InputError:

@@ -70,20 +70,20 @@ def quick_imports() -> Iterator[None]:
         gc.enable()
 
 
-def keep_freed_memory() -> None:
-    """Makes glibc keep freed memory, so that each step need not fault in and zero all its activations again.
+def keep_freed_memory(most: int = -1) -> None:
+    """Makes glibc keep freed memory, so that each step or batch need not fault in and zero all of its pages again.
 
-    A heap that never shrinks becomes fragmented. So blocks above 16 MiB stay out of it unless it has room for them, and
-    fast bins are turned off, because their small blocks keep freed neighbours from merging.
+    Up to `most` bytes stay at the heap's end, or with -1 all of them. Fast bins are turned off, because their small
+    blocks keep freed neighbours from merging.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     is_tuned = "malloc" in tunables or any(name.startswith("MALLOC_") for name in os.environ)
     if mallopt and not is_tuned:
-        largest_fast, trim_threshold, mmap_threshold = 1, -1, -3  # from malloc.h
+        largest_fast, trim_threshold, most_mapped = 1, -1, -4  # from malloc.h
         mallopt(largest_fast, 0)
-        mallopt(trim_threshold, -1)
-        mallopt(mmap_threshold, 16 << 20)
+        mallopt(trim_threshold, most)
+        mallopt(most_mapped, 0)
 
 
 def made_once(folder: Path, make: Callable[[Path], object]) -> Path:

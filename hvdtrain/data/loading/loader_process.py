@@ -24,8 +24,10 @@ from hvdtrain.data.split import Loadable
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.redaction.output import redacting
 from hvdtrain.system import heartbeat
+from hvdtrain.system.resources import keep_freed_memory
 
 Work = tuple[Sequence[Loadable], Fetcher]
+_KEPT_BYTES = 256 << 20  # enough for the next batch, but not for the largest image that was ever decoded
 
 
 def _load_until_closed(connection: socket.socket, work: Work) -> None:
@@ -75,6 +77,7 @@ def main(signs: int, control: socket.socket, connections: list[socket.socket]) -
         wire.send(control, f"it could not rebuild the data set ({type(error).__name__}: {error})")
         return
     del pickled
+    keep_freed_memory(_KEPT_BYTES)
     for number, connection in enumerate(connections):
         if os.fork() == 0:
             heartbeat.attach(signs, number)
