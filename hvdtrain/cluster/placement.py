@@ -70,7 +70,7 @@ def claim(asked: HardwareSettings, team: Team, notices: Notices) -> Hardware:
         loaders = max(1, loaders)  # so that the data is prepared on one thread on any host
     _pin_kernels(asked)
     if not on_gpu:
-        keep_freed_memory()
+        keep_freed_memory(large_blocks=False)
     precision, for_validation = precisions(asked.precision, on_gpu=on_gpu, has_bf16=all(bf16))
     tf32 = (asked.precision != "fp32", False) if asked.tf32 is None else (asked.tf32, asked.tf32)
     is_wasteful = asked.exact and not (on_gpu or asked.threads) and threads > 1

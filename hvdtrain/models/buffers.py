@@ -23,7 +23,10 @@ def share(model: nn.Module, cluster: Cluster) -> None:
     if cluster.size == 1:
         return
     mine = _saved(model)
-    first, *others = cluster.gather({name: _checksum(buffer) for name, buffer in mine.items()})
+    checksums = {name: _checksum(buffer) for name, buffer in mine.items()}
+    if len(set(cluster.gather(zlib.crc32(repr(checksums).encode())))) == 1:
+        return
+    first, *others = cluster.gather(checksums)
     differing = [name for name in first if any(theirs.get(name) != first[name] for theirs in others)]
     if not differing:
         return

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-# A large tensor's words are added up in this many lanes. Two differences can hide each other only within one lane.
-_LANES = 1021
-_LARGE = 16 * _LANES
+# A large tensor's words are added up in this many rows. Two differences can hide each other only within one row.
+_ROWS = 256
+_LARGE = 16 * _ROWS
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
@@ -23,9 +23,9 @@ def reduced(values: Tensor) -> list[Tensor]:
     if len(values) < _LARGE or values.element_size() == 1:
         return [values.view(torch.uint8)] if len(values) else []
     words = values.view(torch.int16 if values.element_size() == 2 else torch.int32)
-    whole = len(words) - len(words) % _LANES
-    lanes = words[:whole].view(-1, _LANES).sum(0, dtype=words.dtype)
-    return [lanes.view(torch.uint8), words[whole:].view(torch.uint8)]
+    whole = len(words) - len(words) % _ROWS
+    sums = words[:whole].view(_ROWS, -1).sum(1, dtype=words.dtype)
+    return [sums.view(torch.uint8), words[whole:].view(torch.uint8)]
 
 
 def checksum_of_parts(parts: Iterable[Tensor]) -> int:

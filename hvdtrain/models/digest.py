@@ -1,7 +1,6 @@
 """Computes a short hash of a model's exact weights and buffers, whatever their device and memory format."""
 
 import hashlib
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -21,17 +20,16 @@ def _dense(value: Tensor) -> Tensor:
     return value.dequantize() if value.is_quantized else value.to_dense()
 
 
-def _as_hashed(name: str, value: Tensor, dense: Tensor) -> Iterator[bytes | memoryview]:
-    yield f"{name} {value.dtype} {list(value.shape)}\n".encode()
+def _add(digest: "hashlib._Hash", name: str, value: Tensor, dense: Tensor) -> None:
+    digest.update(f"{name} {value.dtype} {list(value.shape)}\n".encode())
     if dense.numel():
-        yield dense.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+        digest.update(dense.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def model_digest(model: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, value in _state(model):
-        for chunk in _as_hashed(name, value, _dense(value)):
-            digest.update(chunk)
+        _add(digest, name, value, _dense(value))
         heartbeat.beat()
     return digest.hexdigest()[:16]
 
@@ -54,8 +52,8 @@ class EarlyDigest:
         for name, value in self._state:
             copy = _dense(value).clone()
             parts += [part.clone() for part in reduced(in_memory_order(copy))]
-            for chunk in _as_hashed(name, value, copy):
-                digest.update(chunk)
+            _add(digest, name, value, copy)
+            del copy  # before the next is made
         return digest.hexdigest()[:16], checksum_of_parts(parts)
 
     @heartbeat.doing("working", "hashing the model")

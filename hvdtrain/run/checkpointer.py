@@ -137,14 +137,22 @@ class Checkpointer:
         state.merge()
         self._stepper.batch.settle()
         self.finish_saving()
-        consistency.require_sound(state.modules, self._stepper.progress.step, self._team)
+        step, cluster = self._stepper.progress.step, self._team.cluster
+        consistency.require_same_weights(state.modules, step, self._team)
         # Only a worker that writes the snapshot or may go back to it makes a copy. It lets go of the last one first.
         self._last_commit.replace(None)
         self._memory.recycle()
         needs_tensors = self._team.cluster.elastic or bool(self._folder)
+        not_finite = None
         with self._team.guard():
-            self._keep(self.snapshot(state, self._memory.copy if needs_tensors else lambda _: {}), save=save)
-        self._team.check()
+            # One worker's look is enough for a file, and rank 0 has the most to copy.
+            if cluster.elastic or cluster.rank == cluster.size - 1:
+                not_finite = consistency.not_finite(state.modules)
+            snapshot = self.snapshot(state, self._memory.copy if needs_tensors else lambda _: {})
+            if not not_finite:
+                self._keep(snapshot, save=False)
+        consistency.require_finite(not_finite, step, self._team)
+        self._keep(snapshot, save=save)
         now = time.monotonic()
         wait = _WAIT_FOR_A_SECOND_OF_COMMITTING * (now - began)
         self._commit_at = now + min(max(wait, _SHORTEST_WAIT), _LONGEST_WAIT)

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from hvdtrain.cluster.team import Team
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.models.checksum import checksum_of_parts, in_memory_order, reduced
-from hvdtrain.system import heartbeat
+from hvdtrain.models.checksum import checksum
 
 Fingerprints = dict[str, str | None]
 
@@ -19,31 +18,15 @@ DIVERGED = (
 )
 
 
-def require_sound(models: Sequence[nn.Module], step: int, team: Team) -> None:
-    """Refuses to go on if a trained weight or a BatchNorm statistic is not finite, or the workers' weights differ.
-
-    Other buffers are not checked, since some, such as attention masks, are infinite on purpose.
-    """
-    parts: list[Tensor] = []
+def require_same_weights(models: Sequence[nn.Module], step: int, team: Team) -> None:
+    """Raises on all workers unless they all have the same parameters."""
+    mine = 0
     with team.guard():
-        for model in models:
-            learns = {name: parameter.requires_grad for name, parameter in model.named_parameters()}
-            totals: dict[str, Tensor] = {}
-            for name, live in (state := model.state_dict()).items():
-                heartbeat.beat()
-                is_statistic = name.endswith(("running_mean", "running_var"))
-                if name in learns or is_statistic:
-                    values = in_memory_order(live)
-                    if learns.get(name) or is_statistic:
-                        totals[name] = values.sum()
-                    if name in learns:
-                        parts += reduced(values)
-            for name in _not_finite(totals):
-                if not state[name].isfinite().all():  # or else only their sum has overflowed
-                    raise HvdtrainError(f"{name} is no longer finite at step {step}. {DIVERGED}")
-    checksums = team.gather(checksum_of_parts(parts))
+        mine = checksum(parameter.detach() for model in models for parameter in model.parameters())
+    checksums = team.gather(mine)
     differing = [rank for rank, theirs in enumerate(checksums) if theirs != checksums[0]]
     if differing:
+        require_finite(team.each(lambda: not_finite(models)), step, team)  # which would be the cause
         team.fail_together(
             f"At step {step}, worker {differing[0]}'s parameters differ from worker 0's, so nothing "
             "was saved. Code that changes parameters on some workers only, or faulty hardware, causes this. "
@@ -52,7 +35,28 @@ def require_sound(models: Sequence[nn.Module], step: int, team: Team) -> None:
         )
 
 
-def _not_finite(totals: dict[str, Tensor]) -> list[str]:
+def require_finite(not_finite: str | None, step: int, team: Team) -> None:
+    """Raises on all workers if any of them names a tensor that is not finite."""
+    if name := next(filter(None, team.gather(not_finite)), None):
+        team.fail_together(f"{name} is no longer finite at step {step}. {DIVERGED}", HvdtrainError)
+
+
+def not_finite(models: Sequence[nn.Module]) -> str | None:
+    """Returns the name of a trained parameter or a BatchNorm statistic that is not finite, if there is one.
+
+    Other buffers are not checked, since some, such as attention masks, are infinite on purpose.
+    """
+    for model in models:
+        trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+        state = model.state_dict()
+        checked = [name for name in state if name in trained or name.endswith(("running_mean", "running_var"))]
+        for name in _suspects({name: state[name].sum() for name in checked}):
+            if not state[name].isfinite().all():  # or else only their sum has overflowed
+                return name
+    return None
+
+
+def _suspects(totals: dict[str, Tensor]) -> list[str]:
     """Returns the names of the numbers that are not finite. If all are, it reads from their device only once."""
     if len({total.device for total in totals.values()}) == 1 and torch.stack([*totals.values()]).isfinite().all():
         return []

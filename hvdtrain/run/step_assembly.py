@@ -18,6 +18,7 @@ from hvdtrain.step.lr import LearningRate
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.step.train_step import StepSettings, TrainStep
 from hvdtrain.system.notices import Notices
+from hvdtrain.system.resources import LARGE_BLOCK, keep_freed_memory
 
 
 def assemble_step(components: Components, overrides: Overrides, session: Session) -> TrainStep:
@@ -50,6 +51,9 @@ def assemble_step(components: Components, overrides: Overrides, session: Session
     if not overrides.optimizer:
         grouping = part(config, GroupSettings)
         step.before_update.append(optimizers.Unfreezing(model, optimizer, grouping, can_grow=not overrides.scheduler))
+    if components.hardware.device.type == "cpu":
+        # Large activations come and go together. Large parameters' gradients and copies would leave holes among them.
+        keep_freed_memory(large_blocks=all(p.nbytes < LARGE_BLOCK for p in components.model.parameters()))
     return step
 
 

@@ -17,6 +17,9 @@ import platformdirs
 from hvdtrain.errors import InputError
 from hvdtrain.system import files
 
+LARGE_BLOCK = 16 << 20  # bytes
+_DEFAULT_MOST_MAPPED = 65536
+
 
 class Placement(NamedTuple):
     """The CPU cores that a process may run on, and its niceness."""
@@ -70,20 +73,22 @@ def quick_imports() -> Iterator[None]:
         gc.enable()
 
 
-def keep_freed_memory(most: int = -1) -> None:
+def keep_freed_memory(most: int = -1, *, large_blocks: bool) -> None:
     """Makes glibc keep freed memory, so that each step or batch need not fault in and zero all of its pages again.
 
-    Up to `most` bytes stay at the heap's end, or with -1 all of them. Fast bins are turned off, because their small
-    blocks keep freed neighbours from merging.
+    Up to `most` bytes stay at the heap's end, or with -1 all of them. Such a heap becomes fragmented, the more so with
+    `large_blocks`, which lets in those above LARGE_BLOCK. Fast bins are turned off, because their small blocks keep
+    freed neighbours from merging.
     """
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     is_tuned = "malloc" in tunables or any(name.startswith("MALLOC_") for name in os.environ)
     if mallopt and not is_tuned:
-        largest_fast, trim_threshold, most_mapped = 1, -1, -4  # from malloc.h
+        largest_fast, trim_threshold, mmap_threshold, most_mapped = 1, -1, -3, -4  # from malloc.h
         mallopt(largest_fast, 0)
         mallopt(trim_threshold, most)
-        mallopt(most_mapped, 0)
+        mallopt(mmap_threshold, LARGE_BLOCK)
+        mallopt(most_mapped, 0 if large_blocks else _DEFAULT_MOST_MAPPED)
 
 
 def made_once(folder: Path, make: Callable[[Path], object]) -> Path:

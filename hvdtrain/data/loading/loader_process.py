@@ -77,7 +77,7 @@ def main(signs: int, control: socket.socket, connections: list[socket.socket]) -
         wire.send(control, f"it could not rebuild the data set ({type(error).__name__}: {error})")
         return
     del pickled
-    keep_freed_memory(_KEPT_BYTES)
+    keep_freed_memory(_KEPT_BYTES, large_blocks=True)
     for number, connection in enumerate(connections):
         if os.fork() == 0:
             heartbeat.attach(signs, number)
