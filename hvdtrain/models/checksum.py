@@ -14,7 +14,7 @@ _LARGE = 16 * _ROWS
 def in_memory_order(tensor: Tensor) -> Tensor:
     """Returns a tensor's values in one dimension, and without a copy if they lie together, as in channels_last."""
     if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))).contiguous()
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)).contiguous()
     return tensor.view(-1)
 
 

@@ -13,7 +13,7 @@ from hvdtrain.data.decoding.orientation import Box
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
 _SCAN, _PADDING = 0xDA, 0xFF
 _METADATA = 0xE1  # APP1, the segment of EXIF and of XMP, either of which may state an orientation
-_CONTEXT = 2  # pixels around a crop, from which its colour is interpolated
+_CONTEXT = 1  # pixels around a crop, from which its colour is interpolated
 _COLOURS = ("YCbCr", "Gray")
 
 
