@@ -33,7 +33,7 @@ def job(device_and_launcher, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def compiled_job(device_and_launcher, tmp_path_factory):
-    return launch(*device_and_launcher, tmp_path_factory.mktemp("compiled"), "compiled")
+    return launch(*device_and_launcher, tmp_path_factory.mktemp("compiled"), "compiled", "compiled on hosts")
 
 
 def launch(device, how, folder, *only):
@@ -91,18 +91,20 @@ def test_gradients_are_summed_during_the_backward_pass(job):
 
 
 @pytest.mark.extended
-def test_a_compiled_model_does_what_a_plain_loop_does(compiled_job):
-    toy.assert_same_state(compiled_job["compiled"], plain_loop()[0], parameters=1e-5, statistics=1e-5)
-    toy.assert_same_state(compiled_job["other"]["compiled"], compiled_job["compiled"], parameters=0, statistics=0)
+@pytest.mark.parametrize("variant", ["compiled", "compiled on hosts"])
+def test_a_compiled_model_does_what_a_plain_loop_does(compiled_job, variant):
+    toy.assert_same_state(compiled_job[variant], plain_loop()[0], parameters=1e-5, statistics=1e-5)
+    toy.assert_same_state(compiled_job["other"][variant], compiled_job[variant], parameters=0, statistics=0)
 
 
 @pytest.mark.extended
-def test_gradients_are_summed_during_a_compiled_backward_pass_too(compiled_job):
-    assert compiled_job["compiled overlapped"]
+def test_only_between_hosts_are_gradients_summed_during_a_compiled_backward_pass(compiled_job):
+    assert compiled_job["compiled on hosts overlapped"]
+    assert not compiled_job["compiled overlapped"]
 
 
 @pytest.mark.extended
-def test_each_block_is_compiled_once_whatever_the_odd_batches_and_statistics_do(compiled_job):
+def test_each_run_is_traced_once_whatever_the_odd_batches_and_statistics_do(compiled_job):
     assert compiled_job["graphs"] == 2
 
 
@@ -149,7 +151,7 @@ def test_adasum_is_refused_where_horovod_cannot_run_it(workers, how, message):
     ("arch", "kind", "count"),
     [("resnet18", "BasicBlock", 8), ("vit_b_32", "EncoderBlock", 12), ("vgg11", "Sequential", 2)],
 )
-def test_a_model_is_compiled_in_its_repeated_blocks(arch, kind, count):
+def test_a_models_repeated_blocks_are_found(arch, kind, count):
     with torch.device("meta"):
         model = torchvision.models.get_model(arch)
     assert [type(block).__name__ for block in blocks(model)].count(kind) == count

@@ -237,3 +237,29 @@ def test_a_rising_plateau_scheduler_is_refused_where_nothing_rises():
     parts = {"loss": F.mse_loss, "scheduler": lambda optimizer: ReduceLROnPlateau(optimizer, "max")}
     with pytest.raises(InputError, match="mode='min'"):
         trainer(flat(), regression(), parts).fit()
+
+
+def test_a_loss_that_the_model_begins_to_compute_in_mid_run_is_weighed_by_its_divisor():
+    class Late(nn.Linear):
+        has_loss = False
+
+        def forward(self, x, targets):
+            scores = super().forward(x.mean((2, 3)))
+            return scores, F.cross_entropy(scores, targets, ignore_index=0) if self.has_loss else 0
+
+    def step(model, batch):
+        scores, own_loss = model(*batch)
+        return F.cross_entropy(scores, batch[1]) + own_loss
+
+    class Begin(Callback):
+        def on_step(self, trainer):
+            trainer.model.has_loss = True
+            if trainer.step == 2:  # the step that showed the new term; from here on both runs must agree
+                nn.init.eye_(trainer.model.weight), nn.init.zeros_(trainer.model.bias)
+
+    def trained(batch_size):
+        parts, model = {"step": step, "callbacks": [Begin()]}, Late(3, 3)
+        trainer(model, parts=parts, batch_size=batch_size, global_batch_size=24, output=f"run{batch_size}").fit()
+        return model.state_dict()
+
+    toy.assert_same_state(trained(4), trained(24))

@@ -1,16 +1,20 @@
 """Trains with each speed option, and saves what this worker ends with.
 
-The arguments are the device, and the options to pick. Without any, all run but "compiled", which takes far longer.
+The arguments are the device, and the options to pick. Without any, all run but the compiled ones, which take longer.
 """
 
+import itertools
 import sys
 import time
+from unittest import mock
 
 import torch
 from torch import nn
 
 from hvdtrain import InputError
 from hvdtrain.cluster import buckets
+from hvdtrain.run import step_assembly
+from hvdtrain.step.compiling import CompileSettings
 from tests.support import toy
 from tests.workers.any_model import Overlap
 
@@ -23,6 +27,7 @@ VARIANTS = {
     "sync_bn": {"sync_bn": True},
     "profiled": {"profile": True},
     "compiled": {"compile": True},
+    "compiled on hosts": {"compile": True},
 }
 REFUSED = {
     "sync_bn, uneven": {"sync_bn": True, "global_batch_size": 24},
@@ -31,33 +36,48 @@ REFUSED = {
 }
 
 
-class Blocks(nn.Sequential):
-    """Notes, halfway through a backward pass, whether the last layers' bucket gets summed meanwhile."""
+def halfway(overlap):
+    """Returns an identity whose backward pass, even in compiled code, notes whether a bucket is summed meanwhile."""
+    passes = itertools.count(1)
 
+    @torch.library.custom_op(f"options::look{id(overlap)}", mutates_args=())
+    def look(x: torch.Tensor, is_backward: bool) -> torch.Tensor:
+        if is_backward and next(passes) == 4:  # the second step's last micro-batch
+            overlap.look(x)
+        return x.clone()
+
+    look.register_fake(lambda x, is_backward: x.clone())
+    look.register_autograd(lambda _, gradient: (look(gradient, True), None))
+    return lambda x: look(x, False)
+
+
+class Blocks(nn.Sequential):
     def __init__(self, overlap):
         layers = toy.model(0)
         super().__init__(layers[:3], layers[3:])
-        self.overlap = overlap
+        self.halfway = halfway(overlap)
 
     def forward(self, x):
-        x = self[0](x)
-        self.passes = getattr(self, "passes", 0) + self.training
-        if self.training and self.passes == 4:  # the second step's last micro-batch
-            x.register_hook(self.overlap.look)
-        return self[1](x)
+        return self[1](self.halfway(self[0](x)))
+
+
+def on_hosts(several):
+    return mock.patch.object(
+        step_assembly, "CompileSettings", lambda **given: CompileSettings(**given | {"has_several_hosts": several})
+    )
 
 
 def main(device, *only):
-    ended, buckets._SMALLEST = {}, 256  # so that even this model has several
+    ended, buckets._SMALLEST = {}, 1024  # so that even this model has two
     known = VARIANTS | REFUSED
-    for name in only or [name for name in known if name != "compiled"]:
+    for name in only or [name for name in known if not name.startswith("compiled")]:
         options = known[name]
         overlap = Overlap()
-        net = Blocks(overlap) if name in ("compiled", "profiled") else toy.model(0)
+        net = Blocks(overlap) if name.startswith(("compiled", "profiled")) else toy.model(0)
         settings = {"max_steps": 20, "device": device, "precision": "fp32"} | options
         trainer = toy.trainer(name, net=net, train=toy.Images(augment=False), **settings)
         try:
-            with overlap.watching:
+            with overlap.watching, on_hosts(several=name.endswith("on hosts")):
                 trainer.fit()
         except InputError as error:
             ended[name] = str(error)

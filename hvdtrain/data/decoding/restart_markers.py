@@ -61,6 +61,7 @@ def window(data: bytes, frame: int, size: tuple[int, int], wanted: Box) -> Windo
     if len(markers) != columns * rows or len(markers) > _MOST_CELLS:
         return None
     left, right = max(0, wanted.left // cells.width), min(columns, -(-(wanted.left + wanted.width) // cells.width))
+    left = max(0, min(left, right - 2))  # libjpeg would not interpolate the colours of a very narrow image
     top, bottom = max(0, wanted.top // cells.height), min(rows, -(-(wanted.top + wanted.height) // cells.height))
     kept = markers.reshape(rows, columns)[top:bottom, left:right].ravel()
     codes[kept] = _MARKERS[: len(kept)]

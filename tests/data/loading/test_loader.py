@@ -84,3 +84,18 @@ def test_a_data_set_that_cannot_travel_is_refused_with_the_remedy():
     data.handle = threading.Lock()
     with pytest.raises(InputError, match="loader_workers=0"):
         toy.trainer(train=data, loader_workers=1).fit()
+
+
+@pytest.mark.parametrize(("room", "ahead"), [(1, 2), (3 * 4200, 3), (1 << 30, 4)])
+def test_the_batches_ahead_are_bounded_by_their_bytes(room, ahead, monkeypatch):
+    monkeypatch.setattr("hvdtrain.data.loading.loader._BYTES_AHEAD", room)  # a batch takes 4,096 + 64
+    split, asked = UserSplit(toy.Images(), "train"), []
+    requests = Plan(200, 8, 8, 1000).requests(Progress(), 0, 1)
+    with contextlib.closing(Loader([split], 2, torch.device("cpu"))) as loader:
+        batches = loader.stream(split, (asked.append(request) or request for request in requests))
+        taken = 0
+        while not loader._pool.has_answered:  # until then the worker loads for itself
+            taken += bool(next(batches))
+            time.sleep(0.02)
+        taken += sum(bool(next(batches)) for _ in range(10))
+    assert len(asked) - taken == ahead
