@@ -192,7 +192,7 @@ _RECORDED_BACKENDS = [
     with open(os.path.join(os.path.dirname(__file__), os.pardir, 'metadata.json')) as file:
         built = json.load(file)
     installed = [torch.version.partition('+')[0] for torch in metadata.distributions(name='torch')]
-    return built[backend] == 'TRUE' and installed[:1] == [built['pytorch'].partition('+')[0]]
+    return built.get(backend) == 'TRUE' and installed[:1] == [built['pytorch'].partition('+')[0]]
 
 
 {}""",

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-# A large tensor's words are added up in this many rows. Two differences can hide each other only within one row.
-_ROWS = 256
+# A large tensor's words are added up in this many rows. Two differences can hide each other only within one row. A sum
+# loses the order and the highest bits, so the first words of each row count by themselves too.
+_ROWS, _SAMPLED = 251, 4
 _LARGE = 16 * _ROWS
 
 
@@ -24,8 +25,9 @@ def reduced(values: Tensor) -> list[Tensor]:
         return [values.view(torch.uint8)] if len(values) else []
     words = values.view(torch.int16 if values.element_size() == 2 else torch.int32)
     whole = len(words) - len(words) % _ROWS
-    sums = words[:whole].view(_ROWS, -1).sum(1, dtype=words.dtype)
-    return [sums.view(torch.uint8), words[whole:].view(torch.uint8)]
+    rows = words[:whole].view(_ROWS, -1)
+    parts = rows.sum(1, dtype=words.dtype), rows[:, :_SAMPLED].flatten(), words[whole:]
+    return [part.view(torch.uint8) for part in parts]
 
 
 def checksum_of_parts(parts: Iterable[Tensor]) -> int:

@@ -120,12 +120,24 @@ def training(model: nn.Module) -> Iterator[None]:
         _switch(model, modes)
 
 
-@contextlib.contextmanager
-def replacing_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def replacing_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> contextlib.AbstractContextManager[None]:
     """Replaces these modules' `forward` methods during the block, except where someone has already patched one."""
-    free = [vars(module) for module, ours in forwards.items() if vars(module).setdefault("forward", ours) is ours]
+    return _replacing("forward", forwards)
+
+
+def replacing_calls(calls: Mapping[nn.Module, Callable[..., Any]]) -> contextlib.AbstractContextManager[None]:
+    """Redirects the calls of these modules during the block, as `Module.compile` does, unless that has been used.
+
+    A replacement runs the module and its hooks with `_call_impl`. It does not show in `forward`, or in a copy.
+    """
+    return _replacing("_compiled_call_impl", calls)
+
+
+@contextlib.contextmanager
+def _replacing(name: str, methods: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    free = [vars(module) for module, ours in methods.items() if vars(module).setdefault(name, ours) is ours]
     try:
         yield
     finally:
         for attributes in free:
-            del attributes["forward"]
+            del attributes[name]

@@ -6,6 +6,7 @@ divides by their count.
 """
 
 import math
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -142,7 +143,7 @@ class Means(TorchFunctionMode):
         Compiled code may not be able to run backward twice, so there the derivatives of inner means stay unknown.
         """
         slopes: dict[Any, Any] = {loss.grad_fn: 1.0}
-        inner = [x.node for x in self.found if not (x.is_per_sample or x.node is None or x.node in slopes)]
+        inner = [x.node for x in self.found if x.node is not None and x.node not in slopes]
         if inner and loss.requires_grad and not self._is_compiled:
             edges = [GradientEdge(node, 0) for node in inner]
             found = torch.autograd.grad(loss, edges, retain_graph=True, allow_unused=True)
@@ -159,6 +160,18 @@ class Means(TorchFunctionMode):
             if node is not None and node not in ends:
                 if not node.next_functions:  # a parameter
                     return False
+                waiting += [earlier for earlier, _ in node.next_functions]
+        return False
+
+    def has_missed_a_loss(self, loss: Tensor) -> bool:
+        """Returns whether the loss's graph has a node of one of torch's losses that no recorded mean accounts for."""
+        seen, waiting = {None, *(mean.node for mean in self.found)}, [loss.grad_fn]
+        while waiting:
+            node: Any = waiting.pop()
+            if node not in seen:
+                if re.search("Loss|CrossEntropy", node.name()):
+                    return True
+                seen.add(node)
                 waiting += [earlier for earlier, _ in node.next_functions]
         return False
 

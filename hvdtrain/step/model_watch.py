@@ -1,6 +1,6 @@
 """Decides whether `Means` must watch inside the model, which may compute a loss itself, as many of transformers' do.
 
-Watching costs host time for each operator, so training stops it if the first pass has shown no such loss.
+Watching costs host time for each operator. So it rests as long as the whole loss comes from means outside the model.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hvdtrain.models.modes import replacing_forwards
+from hvdtrain.models.modes import replacing_calls
 from hvdtrain.step.means import Means
 
 
@@ -18,40 +18,34 @@ class ModelWatch:
     """Remembers from one training pass to the next whether the model may have a loss of its own."""
 
     def __init__(self) -> None:
-        self._is_on = True
-        self._may_stop = True
+        self._is_resting, self._may_rest = False, True
+        self._has_missed_a_loss = False
 
     def keep_on(self) -> None:
-        self._is_on, self._may_stop = True, False
+        self._may_rest = False
 
     @contextlib.contextmanager
-    def around_model(self, means: Means) -> Iterator[None]:
-        """Wraps a call of the model that comes before the user's `loss`."""
-        with means if self._is_on else contextlib.nullcontext():
-            yield
-        if means.found:
-            self.keep_on()
-        self._is_on = not self._may_stop
-
-    @contextlib.contextmanager
-    def around_step(self, model: nn.Module, means: Means) -> Iterator[None]:
-        """Wraps the user's `step`, which calls the model itself."""
-        forwards = {model: partial(self._forward, model, means)} if self._may_stop else {}
-        with means, replacing_forwards(forwards):
+    def watching(self, model: nn.Module, means: Means) -> Iterator[None]:
+        """Wraps code that calls the model in a training pass."""
+        with means, replacing_calls({model: partial(self._call, model, means)} if self._may_rest else {}):
             yield
 
-    def after_step(self, means: Means, loss: Any) -> None:
-        """Watches the model for good once the loss has a term that was not seen, since that may be the model's."""
-        if self._may_stop and not (isinstance(loss, Tensor) and means.explains(loss)):
+    def after_pass(self, means: Means, loss: Tensor) -> None:
+        if self._may_rest and not means.explains(loss):
             self.keep_on()
-        self._is_on = not self._may_stop
+        self._has_missed_a_loss |= self._is_resting and not self._may_rest and means.has_missed_a_loss(loss)
+        self._is_resting = self._may_rest
 
-    def _forward(self, model: nn.Module, means: Means, /, *arguments: Any, **options: Any) -> Any:
-        forward = partial(type(model).forward, model)
-        if not self._is_on:
-            return means.call_unwatched(forward, *arguments, **options)
+    def take_missed_loss(self) -> bool:
+        """Returns whether the model has computed a loss unwatched since the last call. That step must be redone."""
+        has_missed, self._has_missed_a_loss = self._has_missed_a_loss, False
+        return has_missed
+
+    def _call(self, model: nn.Module, means: Means, /, *arguments: Any, **options: Any) -> Any:
+        if self._is_resting:
+            return means.call_unwatched(model._call_impl, *arguments, **options)
         before = len(means.found)
-        outputs = forward(*arguments, **options)
+        outputs = model._call_impl(*arguments, **options)
         if len(means.found) > before:
             self.keep_on()
         return outputs

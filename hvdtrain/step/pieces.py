@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo.backends import distributed
-from torch._guards import detect_fake_mode
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.passes.split_module import split_module
 
 from hvdtrain.cluster.buckets import cut
@@ -40,15 +39,13 @@ def _is_trained(node: fx.Node) -> bool:
     return node.op in ("placeholder", "get_attr") and isinstance(value, nn.Parameter) and value.requires_grad
 
 
-def in_pieces(whole: fx.GraphModule, inputs: list[Any], compiler: Callable[..., Any]) -> Any:
+def in_pieces(whole: fx.GraphModule) -> Callable[..., Any] | None:
+    """Returns the graph as pieces that are compiled when they first run, or None if it has only one."""
     pieces = piece_of_nodes(whole.graph)
     if not any(pieces.values()):
-        return compiler(whole, inputs)
-    split = split_module(whole, torch.nn.Module(), pieces.__getitem__)
-    distributed.propagate_dynamo_source(whole, split)
-    distributed.propagate_metadata(whole, split)
-    fake_mode = detect_fake_mode(inputs) or torch._subclasses.FakeTensorMode()
-    with torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing():
-        distributed.SubmodCompiler(split, compiler, fake_mode).run(*inputs)
-    split.recompile()
+        return None
+    with _use_lazy_graph_module(False):  # torch.compile cannot trace a module that has no code yet
+        split = split_module(whole, torch.nn.Module(), pieces.__getitem__, keep_original_order=True)
+    for piece in split.children():
+        piece.compile()
     return split

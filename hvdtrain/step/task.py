@@ -43,7 +43,7 @@ class Task:
         self.modules = [part for part in (loss, step) if isinstance(part, nn.Module)]
         self._step, self._augmentations = step, augmentations
         self._has_own_loss = loss is not None
-        self._watch = ModelWatch()
+        self.watch = ModelWatch()
 
         def built_in(outputs: Any, targets: Any) -> Tensor:
             scores = logits(outputs, classes)
@@ -61,10 +61,6 @@ class Task:
         """Whether the loss is one of hvdtrain's, and the same function of the scores and the targets in each step."""
         return not (self.has_own_step or self._has_own_loss or self.distillation or self.losses.changes_by_step)
 
-    def keep_watching_model(self) -> None:
-        """Watches for the model's own loss in every pass. Compiled code would be compiled anew if that stopped."""
-        self._watch.keep_on()
-
     def mix(self, batch: Batch) -> Batch:
         """Applies the augmentations that work on a whole batch: random erasing, mixup and CutMix."""
         for augment in self._augmentations:
@@ -74,13 +70,6 @@ class Task:
     def outputs(self, model: nn.Module, batch: Batch) -> Any:
         arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
         return model(*arguments, **options)
-
-    def _outputs_with_means(self, model: nn.Module, batch: Batch, means: Means | None, *, training: bool) -> Any:
-        """Runs the model while `means` watches for a loss that the model computes itself."""
-        if not (means and self._has_own_loss):
-            return self.outputs(model, batch)
-        with self._watch.around_model(means) if training else means:
-            return self.outputs(model, batch)
 
     def scores(self, outputs: Any) -> Tensor | None:
         """Picks the class scores out of a model's outputs, for counting accuracy, or returns None if there are none."""
@@ -96,13 +85,14 @@ class Task:
     def loss(self, model: nn.Module, batch: Batch, *, training: bool, means: Means | None = None) -> tuple[Tensor, Any]:
         """Returns the batch's mean loss and the model's main output. `means` records what the loss was divided by."""
         watching = means or contextlib.nullcontext()
+        # Only a loss of the user's can make use of one that the model has computed.
+        of_model = means if self.has_own_step or self._has_own_loss else None
+        watching_model = self.watch.watching(model, of_model) if of_model and training else of_model
         if self._step is not None:
             whole = batch.inputs.whole if isinstance(batch.inputs, Collated) else (batch.inputs, batch.targets)
-            with self._watch.around_step(model, means) if means and training else watching:
+            with watching_model or watching:
                 returned = self._step(model, whole)
             loss, outputs = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
-            if means and training:
-                self._watch.after_step(means, loss)
         elif batch.targets is None:
             raise InputError(
                 "The samples have no target. Return (input, target), or a dict with a key called target or label. "
@@ -115,7 +105,8 @@ class Task:
                 loss = self._training_loss(outputs, batch.targets)
             loss = self.distillation.loss(loss, logits(for_teacher, self.classes), images)
         else:
-            outputs = self._outputs_with_means(model, batch, means, training=training)
+            with watching_model or contextlib.nullcontext():
+                outputs = self.outputs(model, batch)
             with watching:
                 loss = (self._training_loss if training else self._validation_loss)(outputs, batch.targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -129,4 +120,6 @@ class Task:
                 "The loss is a sum over the batch, so the training would depend on the size of the micro-batches. "
                 "Use reduction='mean', and multiply the learning rate by the global batch size to keep the same steps."
             )
+        if of_model and training:
+            self.watch.after_pass(of_model, loss)
         return loss.reshape(()) if loss.ndim else loss, main_output(outputs)

@@ -138,6 +138,9 @@ class TrainStep:
             with compiled.active() if compiled else replacing_forwards(self._forwards):
                 with self._hardware.computing(training=True, is_usual=is_usual), self._synchronising():
                     loss, outputs = compiled.loss(mixed, means) if compiled else self._eager_loss(mixed, means)
+                if self._task.watch.take_missed_loss():
+                    self._needs_merge = True  # which redoes the step
+                    return
                 loss = self._divisors.weighed(loss, means, batch.size)
                 self._update.backward(loss, batch.size, is_last=is_last)
         self.meter.add(batch, self._task.scores(outputs), loss.detach())

@@ -25,8 +25,8 @@ def test_an_epoch_has_each_image_once(sizes, batch_size, global_batch, repeats, 
 
 @given(st.lists(st.integers(200, 400), min_size=8, max_size=40).map(tuple), st.sampled_from([1, 2, 3, 6]))
 def test_workers_share_only_the_shards_at_the_ends_of_their_lanes(sizes, workers):
-    """In whole steps. A short last one has fewer micro-batches, which are dealt out anew."""
-    lanes, ends, own = Lanes(sizes, 32, 6 * 32), np.cumsum(sizes), sum(sizes) // (6 * 32) * 6 // workers
+    """In whole steps. The last one may have fewer micro-batches, or a lone image more, and is then dealt out anew."""
+    lanes, ends, own = Lanes(sizes, 32, 6 * 32), np.cumsum(sizes), (sum(sizes) - 2) // (6 * 32) * 6 // workers
     read = [set(ends.searchsorted(np.concatenate(read_by(lanes, r, workers)[:own]), "right")) for r in range(workers)]
     assert sum(map(len, read)) <= len(sizes) + lanes.count - 1
 

@@ -36,6 +36,12 @@ def test_a_checksum_notices_any_one_bit(dtype, size):
         assert checksum([other]) != checksum([values])
 
 
+def test_a_checksum_tells_apart_tensors_with_the_same_sums():
+    weight = torch.randn(64, 64, 4, 4)
+    others = [weight, -weight, weight.flip(3), torch.ones_like(weight), torch.zeros_like(weight)]
+    assert len({checksum([x]) for x in others}) == len(others)
+
+
 @pytest.mark.parametrize("change", [0, 1e-3])
 def test_an_early_digest_is_that_of_the_model_in_the_end(change):
     model = nn.Conv2d(30, 30, 3).to(memory_format=torch.channels_last)

@@ -11,7 +11,7 @@ import torchvision
 from torch import nn
 from torch._dynamo.utils import counters
 
-from hvdtrain import HvdtrainError, TrainConfig, Trainer
+from hvdtrain import Callback, HvdtrainError, TrainConfig, Trainer
 from hvdtrain.step import compiling
 from tests.support import jobs, pictures, toy
 
@@ -70,13 +70,51 @@ def test_a_compiled_model_that_ignores_targets_in_its_own_loss_trains_as_it_does
             return F.cross_entropy(super().forward(images), targets, ignore_index=2)
 
     def trained(**settings):
-        model = WithLoss(*toy.model(0))
+        model = WithLoss(nn.Sequential(*toy.model(0)[:3]), nn.Sequential(*toy.model(0)[3:]))
         config = TrainConfig(**toy.SETTINGS | settings, max_steps=5)
         Trainer(config, model=model, train_data=toy.Images(augment=False), step=lambda net, batch: net(*batch)).fit()
         return model.state_dict()
 
     toy.assert_same_state(trained(compile=True, output="compiled-run"), trained(output="eager"))
     assert graphs
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = toy.model(0)[:-1]
+        self.used, self.unused = (nn.Sequential(nn.Linear(16, 7)) for _ in range(2))
+
+    def forward(self, images):
+        features = self.body(images)
+        return self.used(features), self.unused(features)
+
+
+@pytest.mark.parametrize(
+    "scores", [lambda net, x: net(x)[0], lambda net, x: net.used(net.body(x))], ids=["of two outputs", "by the parts"]
+)
+def test_a_head_that_the_loss_does_not_use_stays_as_it_is(scores):
+    model, config = TwoHeads(), TrainConfig(**toy.SETTINGS, compile=True, max_steps=3, num_classes=7)
+    before = model.unused[0].weight.clone()
+    counters.clear()
+    Trainer(
+        config, model=model, train_data=toy.Images(), step=lambda net, b: F.cross_entropy(scores(net, b[0]), b[1])
+    ).fit()
+    assert torch.equal(model.unused[0].weight, before)
+    assert counters["stats"]["unique_graphs"]
+
+
+def test_a_hook_that_is_added_in_mid_run_is_called(graphs):
+    class Halve(Callback):
+        def on_step(self, trainer):
+            if trainer.step == 1:
+                trainer.model[3].register_forward_hook(lambda _, __, output: output / 2)
+
+    states = []
+    for compile in (True, False):
+        toy.trainer(f"run{compile}", net=(model := toy.model(0)), callbacks=[Halve()], compile=compile, epochs=1).fit()
+        states.append(model.state_dict())
+    toy.assert_same_state(*states)
 
 
 def test_a_repeatable_run_never_falls_back_to_eager_passes(graphs, monkeypatch):
@@ -88,7 +126,7 @@ def test_a_repeatable_run_never_falls_back_to_eager_passes(graphs, monkeypatch):
             return super().forward(x) * (1 + 1 / self.passes)
 
     monkeypatch.setattr(compiling, "_MOST_REPEATABLE_GRAPHS", 3)
-    with pytest.raises(HvdtrainError, match="has been compiled 3 times"):
+    with pytest.raises(HvdtrainError, match=r"has been compiled \d+ times"):
         toy.trainer("run", net=Counting(*toy.model()), compile=True, exact=True).fit()
 
 

@@ -105,7 +105,7 @@ def test_only_between_hosts_are_gradients_summed_during_a_compiled_backward_pass
 
 @pytest.mark.extended
 def test_each_run_is_traced_once_whatever_the_odd_batches_and_statistics_do(compiled_job):
-    assert compiled_job["graphs"] == 2
+    assert compiled_job["graphs"] == 1 + (1 + 2)  # between hosts, the graph and then its two pieces
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 
 import pytest
 import torch
@@ -239,27 +240,43 @@ def test_a_rising_plateau_scheduler_is_refused_where_nothing_rises():
         trainer(flat(), regression(), parts).fit()
 
 
-def test_a_loss_that_the_model_begins_to_compute_in_mid_run_is_weighed_by_its_divisor():
+@pytest.mark.parametrize("part", ["step", "loss"])
+def test_a_loss_that_the_model_begins_to_compute_in_mid_run_is_weighed_by_its_divisor(part):
     class Late(nn.Linear):
         has_loss = False
 
-        def forward(self, x, targets):
-            scores = super().forward(x.mean((2, 3)))
+        def forward(self, x):
+            scores, targets = super().forward(x.mean((2, 3))), x.mean((1, 2, 3)).round().long()
             return scores, F.cross_entropy(scores, targets, ignore_index=0) if self.has_loss else 0
 
-    def step(model, batch):
-        scores, own_loss = model(*batch)
-        return F.cross_entropy(scores, batch[1]) + own_loss
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs[0], targets) + outputs[1]
 
     class Begin(Callback):
         def on_step(self, trainer):
-            trainer.model.has_loss = True
-            if trainer.step == 2:  # the step that showed the new term; from here on both runs must agree
-                nn.init.eye_(trainer.model.weight), nn.init.zeros_(trainer.model.bias)
+            trainer.model.has_loss = trainer.step >= 2
 
     def trained(batch_size):
-        parts, model = {"step": step, "callbacks": [Begin()]}, Late(3, 3)
-        trainer(model, parts=parts, batch_size=batch_size, global_batch_size=24, output=f"run{batch_size}").fit()
+        torch.manual_seed(0)
+        parts = {"loss": loss} if part == "loss" else {"step": lambda net, batch: loss(net(batch[0]), batch[1])}
+        model, output = Late(3, 3), f"run{batch_size}"
+        trainer(
+            model, None, parts | {"callbacks": [Begin()]}, batch_size=batch_size, global_batch_size=24, output=output
+        ).fit()
         return model.state_dict()
 
-    toy.assert_same_state(trained(4), trained(24))
+    whole = trained(24)
+    for batch_size in (4, 20):
+        toy.assert_same_state(trained(batch_size), whole)
+
+
+def test_a_step_may_copy_its_model_and_read_its_signature():
+    copies = []
+
+    def step(model, batch):
+        loss = F.cross_entropy(model(batch[0].mean((2, 3))), batch[1])
+        copies.append((copy.deepcopy(model), list(inspect.signature(model.forward).parameters)))
+        return loss
+
+    trainer(nn.Linear(3, 3), parts={"step": step}).fit()
+    assert copies and all(vars(x).keys() == vars(nn.Linear(3, 3)).keys() and names == ["input"] for x, names in copies)

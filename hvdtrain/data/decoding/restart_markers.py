@@ -58,7 +58,7 @@ def window(data: bytes, frame: int, size: tuple[int, int], wanted: Box) -> Windo
     octets = np.frombuffer(scan, np.uint8)
     (marks,), codes = (octets[:-1] == 0xFF).nonzero(), octets[1:]
     markers = marks[codes[marks] != 0]
-    if len(markers) != columns * rows or len(markers) > _MOST_CELLS:
+    if len(markers) != columns * rows or codes[markers[:-1]].tobytes() != _MARKERS[: len(markers) - 1].tobytes():
         return None
     left, right = max(0, wanted.left // cells.width), min(columns, -(-(wanted.left + wanted.width) // cells.width))
     left = max(0, min(left, right - 2))  # libjpeg would not interpolate the colours of a very narrow image

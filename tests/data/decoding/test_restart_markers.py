@@ -48,10 +48,11 @@ def test_a_crop_has_the_whole_files_pixels(mode, subsampling, shrink):
         np.testing.assert_array_equal(jpeg.crop(box, shrink_here), whole[top:bottom, left:right])
 
 
-def test_a_file_that_has_lost_a_marker_is_not_cut():
+def test_a_file_that_has_lost_or_changed_a_marker_is_not_cut():
     whole = pictures.encoded(pictures.photo(64, 64), restart_marker_blocks=1)
     assert window(Jpeg.parse(whole), Box(0, 0, 9, 9))
-    assert not window(Jpeg.parse(whole.replace(b"\xff\xd3", b"", 1)), Box(0, 0, 9, 9))
+    for damage in (b"", b"\xff\xd5"):
+        assert not window(Jpeg.parse(whole.replace(b"\xff\xd3", damage, 1)), Box(0, 0, 9, 9))
 
 
 def test_a_packs_images_are_ordinary_jpeg_files_that_can_be_cut():
