@@ -46,6 +46,6 @@ def in_pieces(whole: fx.GraphModule) -> Callable[..., Any] | None:
         return None
     with _use_lazy_graph_module(False):  # torch.compile cannot trace a module that has no code yet
         split = split_module(whole, torch.nn.Module(), pieces.__getitem__, keep_original_order=True)
-    for piece in split.children():
-        piece.compile()
+    for name, piece in list(split.named_children()):
+        setattr(split, name, torch.compile(piece))
     return split
