@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hvdtrain.cluster.base import Cluster
+from hvdtrain.errors import InputError
 from hvdtrain.exact.buffers import ExactBuffers
 from hvdtrain.models.buffers import norms, statistics
 
@@ -163,6 +164,11 @@ class RunningStatistics:
             for place in plain:
                 self._layers[place].momentum = None
         pattern = self._calls.end()
+        if plain and pattern[1, plain].max() > 1:
+            raise InputError(
+                "--compile cannot keep the statistics of a BatchNorm with momentum=None that is called twice in a "
+                "pass. Give it a momentum, or leave out --compile."
+            )
         self._passes.append((share_of_step, pattern))
         for place in plain:
             both = slice(2 * place, 2 * place + 2)

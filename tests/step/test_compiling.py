@@ -117,6 +117,13 @@ def test_a_hook_that_is_added_in_mid_run_is_called(graphs):
     toy.assert_same_state(*states)
 
 
+def test_a_cumulative_batchnorm_that_is_called_twice_is_refused(graphs):
+    model = toy.model()
+    model.insert(5, model[4])
+    with pytest.raises(HvdtrainError, match="momentum=None that is called twice"):
+        toy.trainer("run", net=model, compile=True).fit()
+
+
 def test_a_repeatable_run_never_falls_back_to_eager_passes(graphs, monkeypatch):
     class Counting(nn.Sequential):
         passes = 0
