@@ -67,6 +67,7 @@ class Compiled:
         most_graphs = (_MOST_REPEATABLE_GRAPHS if settings.is_repeatable else _MOST_GRAPHS) + 2 * len(parts)
         self._options = {
             "skip_nnmodule_hook_guards": False,  # or a hook that is added in mid-run would never be called
+            "specialize_float": True,  # the compiler fails on a BatchNorm's momentum that is left open
             "recompile_limit": most_graphs,
             "fail_on_recompile_limit_hit": settings.is_repeatable,
         }

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.passes.split_module import split_module
 
 from hvdtrain.cluster.buckets import cut
@@ -44,8 +43,7 @@ def in_pieces(whole: fx.GraphModule) -> Callable[..., Any] | None:
     pieces = piece_of_nodes(whole.graph)
     if not any(pieces.values()):
         return None
-    with _use_lazy_graph_module(False):  # torch.compile cannot trace a module that has no code yet
-        split = split_module(whole, torch.nn.Module(), pieces.__getitem__, keep_original_order=True)
-    for name, piece in list(split.named_children()):
-        setattr(split, name, torch.compile(piece))
+    split = split_module(whole, torch.nn.Module(), pieces.__getitem__, keep_original_order=True)
+    for piece in split.children():
+        piece.compile()
     return split
