@@ -67,7 +67,6 @@ class Compiled:
         most_graphs = (_MOST_REPEATABLE_GRAPHS if settings.is_repeatable else _MOST_GRAPHS) + 2 * len(parts)
         self._options = {
             "skip_nnmodule_hook_guards": False,  # or a hook that is added in mid-run would never be called
-            "specialize_float": True,  # the compiler fails on a BatchNorm's momentum that is left open
             "recompile_limit": most_graphs,
             "fail_on_recompile_limit_hit": settings.is_repeatable,
         }
@@ -153,9 +152,7 @@ def _backend(graph: fx.GraphModule, inputs: list[Any], *, settings: CompileSetti
 
 
 def _compile(function: Any, settings: CompileSettings) -> Any:
-    # With None, a dimension that is seen to vary in the user's data is left open in the next graph.
-    dynamic = False if settings.has_own_images or settings.is_repeatable else None
-    return torch.compile(function, backend=partial(_backend, settings=settings), dynamic=dynamic)
+    return torch.compile(function, backend=partial(_backend, settings=settings), dynamic=False)
 
 
 def _keep_code_between_jobs() -> None:
