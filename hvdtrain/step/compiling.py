@@ -33,7 +33,7 @@ _MOST_GRAPHS, _MOST_REPEATABLE_GRAPHS = 16, 64
 class CompileSettings(NamedTuple):
     is_repeatable: bool  # the compiled code may depend neither on timings, nor on the hosts or the earlier shapes
     has_several_hosts: bool
-    has_own_images: bool  # their shapes are known, and their targets are never ones that a loss ignores
+    has_own_images: bool  # their targets are never ones that a loss ignores
     last_side: int | None  # of crops that grow
 
 
@@ -71,7 +71,7 @@ class Compiled:
             "fail_on_recompile_limit_hit": settings.is_repeatable,
         }
         torch._dynamo.reset_code(self._function.__code__)  # the graphs of an earlier run would count too
-        self._compiled = _compile(self._function, settings)
+        self._compiled = torch.compile(self._function, backend=partial(_backend, settings=settings), dynamic=False)
         self._calls: dict[nn.Module, Callable[..., Any]] = {part: partial(self._call_block, part) for part in parts}
         if not self._includes_loss:
             self._calls[model] = self._call_model
@@ -149,10 +149,6 @@ def _backend(graph: fx.GraphModule, inputs: list[Any], *, settings: CompileSetti
             return compiled(*arguments)
 
     return run
-
-
-def _compile(function: Any, settings: CompileSettings) -> Any:
-    return torch.compile(function, backend=partial(_backend, settings=settings), dynamic=False)
 
 
 def _keep_code_between_jobs() -> None:

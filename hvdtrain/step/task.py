@@ -87,10 +87,12 @@ class Task:
         watching = means or contextlib.nullcontext()
         # Only a loss of the user's can make use of one that the model has computed.
         of_model = means if self.has_own_step or self._has_own_loss else None
-        watching_model = self.watch.watching(model, of_model) if of_model and training else of_model
+        watching_model: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if of_model:
+            watching_model = self.watch.watching(model, of_model) if training else of_model
         if self._step is not None:
             whole = batch.inputs.whole if isinstance(batch.inputs, Collated) else (batch.inputs, batch.targets)
-            with watching_model or watching:
+            with watching_model:
                 returned = self._step(model, whole)
             loss, outputs = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
         elif batch.targets is None:
@@ -105,7 +107,7 @@ class Task:
                 loss = self._training_loss(outputs, batch.targets)
             loss = self.distillation.loss(loss, logits(for_teacher, self.classes), images)
         else:
-            with watching_model or contextlib.nullcontext():
+            with watching_model:
                 outputs = self.outputs(model, batch)
             with watching:
                 loss = (self._training_loss if training else self._validation_loss)(outputs, batch.targets)
