@@ -13,6 +13,7 @@ from hvdtrain.cluster.stalls.watchdog import watching
 from hvdtrain.cluster.team import Votes
 from hvdtrain.config import TrainConfig
 from hvdtrain.data.loading.steps import LoadedMicroBatch
+from hvdtrain.data.own.transform import UserTransform
 from hvdtrain.data.split import Collate
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.inference import evaluate
@@ -98,6 +99,8 @@ class Trainer:
         train_data: Any = None,
         val_data: Any = None,
         test_data: Any = None,
+        transform: UserTransform | None = None,
+        val_transform: UserTransform | None = None,
         collate: Collate | None = None,
         loss: Loss | None = None,
         step: StepFunction | None = None,
@@ -113,6 +116,8 @@ class Trainer:
             train_data=train_data,
             val_data=val_data,
             test_data=test_data,
+            transform=transform,
+            val_transform=val_transform,
             collate=collate,
             loss=loss,
             step=step,

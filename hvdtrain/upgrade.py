@@ -10,7 +10,8 @@ from typing import Any
 NEEDED_PREPROCESSING = ("image_size", "resize_size", "mean", "std")
 
 # What runs did before each of these settings existed, which is what they must go on doing when they are resumed.
-_EARLIER_SETTINGS = {"shuffle": "global", "small_images": False, "fit_schedule": False, "shrink_turned_jpegs": False}
+_EARLIER_INPUT = {"shrink_turned_jpegs": False, "channels": 3, "resize_mode": "crop"}
+_EARLIER_SETTINGS = {"shuffle": "global", "small_images": False, "fit_schedule": False} | _EARLIER_INPUT
 
 
 def upgrade(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def upgrade(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgrade_config(written: Mapping[str, Any]) -> dict[str, Any]:
     """Completes the config.yaml that an earlier release's run wrote, so that `--config` still repeats that run."""
-    return dict(written) | {"shrink_turned_jpegs": written.get("shrink_turned_jpegs", False)}
+    return dict(written) if "shrink_turned_jpegs" in written else _EARLIER_INPUT | dict(written)
 
 
 def _had_users_data_set(saved: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from hvdtrain.cli.parsing import DATA_SETTINGS, Parser
 from hvdtrain.config import TrainConfig
 from hvdtrain.system.resources import quick_imports
 
-_SETTINGS = ("data", *DATA_SETTINGS, "image_size", "device", "precision", "threads")
+_SETTINGS = ("data", *DATA_SETTINGS, "image_size", "channels", "bands", "device", "precision", "threads")
 
 
 def parse(words: Sequence[str]) -> tuple[TrainConfig, Path]:

@@ -4,18 +4,18 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdtrain.cli.parsing import DATA_SETTINGS, Parser
+from hvdtrain.cli.parsing import DATA_SETTINGS, Parser, settings_of
 from hvdtrain.config.inputs import input_paths
 from hvdtrain.config.schema import given, layered
 from hvdtrain.errors import InputError
 from hvdtrain.system.address import require_local
 from hvdtrain.system.terminal import say
 
-_SETTINGS = ("test_dir", *DATA_SETTINGS, "image_size", "min_crop_area")
+_SETTINGS = ("test_dir", *DATA_SETTINGS, "recipe", "image_size")
 
 
 def main(words: Sequence[str]) -> int:
-    parser = Parser("check-data", "Exits with 1 if an image is unreadable.")
+    parser = Parser("check-data", "It takes the other flags of a run too. Exits with 1 if an image is unreadable.")
     parser.usage = "%(prog)s PATH [options]"
     either = parser.add_mutually_exclusive_group()
     either.add_argument("folder", nargs="?", metavar="PATH", help="anything that training's --data takes")
@@ -24,7 +24,8 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--sheet", type=Path, default=sheet, metavar="FILE", help=f"augmented samples ({sheet})")
     text = "write each image's file, label, split and group to a CSV file, which --data takes back"
     parser.add_argument("--manifest", type=Path, metavar="FILE", help=text)
-    config, options = parser.parse_settings(words, _SETTINGS)
+    of_the_run = [name for name in settings_of("train") if name not in ("data", *_SETTINGS)]
+    config, options = parser.parse_settings(words, _SETTINGS, unlisted=of_the_run)
     from PIL import Image
 
     from hvdtrain.cli.data_tools import opened

@@ -19,15 +19,16 @@ _WORTH_A_PROCESS = 1000  # images
 
 
 @contextlib.contextmanager
-def opened(config: TrainConfig, storage: Storage) -> Iterator[tuple[Data[ImageSplit], int]]:
+def opened(
+    config: TrainConfig, storage: Storage, *, may_overlap: bool = False
+) -> Iterator[tuple[Data[ImageSplit], int]]:
     """Yields the data as training would open it, and the number of processes that should read it."""
     require_alone()
     with watching(Cluster(), config.stall_timeout):
-        yield _open_and_describe(config, storage)
+        yield _described(config, open_without_model(config, storage, may_overlap=may_overlap))
 
 
-def _open_and_describe(config: TrainConfig, storage: Storage) -> tuple[Data[ImageSplit], int]:
-    data = open_without_model(config, storage)
+def _described(config: TrainConfig, data: Data[ImageSplit]) -> tuple[Data[ImageSplit], int]:
     say(f"Found {data.description}{passed_over(data)}")
     for notice in data.notices:
         note(notice)

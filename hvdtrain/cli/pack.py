@@ -8,7 +8,7 @@ from hvdtrain.config.schema import given, layered, part
 from hvdtrain.errors import InputError
 from hvdtrain.system.address import require_local
 
-_SETTINGS = (*DATA_SETTINGS, "max_unreadable", "skip_unreadable")
+_SETTINGS = (*DATA_SETTINGS, "stored_bands", "bands", "max_unreadable", "skip_unreadable")
 
 
 def main(words: Sequence[str]) -> int:
@@ -31,11 +31,13 @@ def main(words: Sequence[str]) -> int:
     require_local(options["destination"], "The pack's folder")
     if options["destination"].resolve().is_relative_to(Path(options["source"]).resolve()):
         raise InputError(f"{options['destination']} is inside {options['source']}. Pack into a folder beside it.")
-    config = layered([given(config), {"data": options["source"], "image_size": 1, "small_images": False}])
+    config = layered(
+        [given(config), {"data": options["source"], "image_size": 1, "small_images": False, "resize_mode": "crop"}]
+    )
     storage = Storage(config.cache_size)
-    if detect(part(config, DataSettings), storage).pixels.array_side:
+    if detect(part(config, DataSettings), storage).pixels.array_shape:
         raise InputError(f"{config.data} is small and is read into memory, so a pack would gain nothing.")
     size, quality = options["size"], None if options["raw"] else options["quality"]
-    with opened(config, storage) as (data, processes):
+    with opened(config, storage, may_overlap=True) as (data, processes):
         pack(data, options["destination"], size, quality, processes=processes, max_unreadable=config.max_unreadable)
     return 0

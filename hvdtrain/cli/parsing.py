@@ -20,6 +20,7 @@ from hvdtrain.system.terminal import note
 MODEL_SETTINGS = (
     *("weights", "ema", "arch", "model_kwargs", "pretrained", "classes", "num_classes", "multi_label"),
     *("exif_rotate", "image_size", "resize_size", "squash", "interpolation", "mean", "std", "pixel_range"),
+    *("resize_mode", "channels", "bands", "stored_bands"),
 )
 DATA_SETTINGS = (
     *("train_dir", "val_dir", "train_labels", "val_labels", "classes", "class_folders", "label_column", "val_split"),
@@ -59,11 +60,13 @@ class Parser(argparse.ArgumentParser):
             raise InputError(f"{self.prog} does not take {word}.{hint or f' See {self.prog} --help.'}")
         return vars(values)
 
-    def parse_settings(self, words: Sequence[str], names: Sequence[str]) -> tuple[TrainConfig, dict[str, Any]]:
+    def parse_settings(
+        self, words: Sequence[str], names: Sequence[str], unlisted: Sequence[str] = ()
+    ) -> tuple[TrainConfig, dict[str, Any]]:
         """Parses a command line with the named settings as flags, and returns the config and the command's other
         options.
 
-        Flags override the values of a --config file.
+        Flags override the values of a --config file. The `unlisted` settings are taken too, but not shown in the help.
         """
         self.add_argument("--config", "-c", metavar="FILE", help="settings in YAML, such as a run's config.yaml")
         words, groups = old_flags.with_dashes(words), dict[str, Any]()
@@ -79,6 +82,8 @@ class Parser(argparse.ArgumentParser):
             groups[title] = groups.get(title) or self.add_argument_group(title)
             own_text = None if is_training else _HELP_OUTSIDE_TRAINING.get(name)
             _add_setting(groups[title], name, argparse.SUPPRESS if is_brief and not about(name).common else own_text)
+        for name in unlisted:
+            _add_setting(self, name, argparse.SUPPRESS)
         old_flags.add(self, names)
         theirs: dict[str, Any] = {}
         if is_training:
@@ -123,7 +128,7 @@ def _add_setting(group: Any, name: str, text: str | None) -> None:
         options = {"action": argparse.BooleanOptionalAction}
     elif choices := [kind for kind in kinds if typing.get_origin(kind) is Literal]:
         options = {"metavar": "|".join(typing.get_args(choices[0]))}
-    elif any(tuple in map(typing.get_origin, (kind, *typing.get_args(kind))) for kind in kinds):
+    elif any(... in typing.get_args(part) for kind in kinds for part in (kind, *typing.get_args(kind))):
         options |= {"nargs": "*", "action": "extend" if name.endswith(("_kwargs", "exclude")) else "store"}
     elif facts.if_bare:
         options |= {"nargs": "?", "const": facts.if_bare}

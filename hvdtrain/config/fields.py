@@ -70,10 +70,34 @@ def _split(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
-def _for_each_channel(values: tuple[float, ...]) -> tuple[float, ...]:
-    if len(values) not in (1, 3):
-        raise ValueError("should be one number, or three")
-    return values * (3 // len(values))
+def _for_channels(values: tuple[float, ...]) -> tuple[float, ...]:
+    if not 0 < len(values) <= limits.BANDS:
+        raise ValueError("should be one number, or one for each channel")
+    return values
+
+
+def _size(value: Any) -> Any:
+    given = re.split(r"\s*[xX\u00d7]\s*", value.strip()) if isinstance(value, str) else value
+    given = list(given) if isinstance(given, list | tuple) else [given]
+    if len(given) not in (1, 2):
+        raise ValueError("should be one number, or height x width as in 128x512")
+    try:
+        height, width = (_SIDE.validate_python(side) for side in (given[0], given[-1]))
+    except ValidationError as error:
+        raise ValueError(error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, ")) from None
+    return height if height == width else (height, width)
+
+
+def _band(number: int) -> int:
+    if not 0 < number <= limits.BANDS:
+        raise ValueError(f"bands count from 1, up to {limits.BANDS:,}")
+    return number
+
+
+def _stored_bands(text: str) -> str:
+    if not re.fullmatch(r"([1-9]\d{0,3}x)?(bool|u?int(8|16|32|64)|float(16|32|64))", text.lower()):
+        raise ValueError("should be a number of bands and their type, such as 13xuint16, or the type alone")
+    return text.lower()
 
 
 def _rising_pair(values: tuple[float, ...]) -> tuple[float, ...]:
@@ -188,6 +212,12 @@ PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_text)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_bool)]
 Side = Annotated[Count, _at_most(limits.IMAGE_SIDE)]
+_SIDE: TypeAdapter[int] = TypeAdapter(Side)
+Size = Annotated[int | tuple[int, int], BeforeValidator(_size)]
+ChannelCount = Annotated[Count, _at_most(limits.BANDS)]
+Band = Annotated[int, BeforeValidator(_not_a_bool), AfterValidator(_band)]
+Bands = Annotated[tuple[Band, ...], BeforeValidator(_as_list), Field(max_length=limits.BANDS)]
+StoredBands = Annotated[str, AfterValidator(_stored_bands)]
 Classes = Annotated[Count, _at_most(limits.CLASSES)]
 Repeats = Annotated[Count, _at_most(limits.REPEATS)]
 Loaders = Annotated[Whole, _at_most(limits.LOADERS)]
@@ -196,8 +226,10 @@ Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_a_bool)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_bool)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_bool)]
 Amounts = Annotated[tuple[Amount, ...], BeforeValidator(_as_list)]
-Channels = Annotated[Amounts, AfterValidator(_for_each_channel)]
-Deviations = Annotated[tuple[Positive, ...], BeforeValidator(_as_list), AfterValidator(_for_each_channel)]
+Means = Annotated[
+    tuple[Annotated[float, BeforeValidator(_not_a_bool)], ...], BeforeValidator(_as_list), AfterValidator(_for_channels)
+]
+Deviations = Annotated[tuple[Positive, ...], BeforeValidator(_as_list), AfterValidator(_for_channels)]
 Stretch = Annotated[tuple[Share, ...], BeforeValidator(_as_list), AfterValidator(_rising_pair)]
 PixelRange = Annotated[tuple[float, ...], BeforeValidator(_as_list), AfterValidator(_black_and_white)]
 Selection = Annotated[str, AfterValidator(_column_and_value)]

@@ -16,6 +16,7 @@ from hvdtrain.config.schema import (
     layered,
 )
 from hvdtrain.data.augmentation.policies import replaces_color_jitter
+from hvdtrain.data.decoding.sizes import short_side, shown
 from hvdtrain.errors import InputError
 from hvdtrain.schedule import GOYAL_EPOCHS, LR_PER_256
 from hvdtrain.system.notices import Notices
@@ -43,7 +44,7 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
     """
     has_ema_decay = "ema_decay" in given(config)
     fits_schedule = given(config).keys().isdisjoint(OVERRULED_BY["fit_schedule"])
-    config = layered([defaults, given(config)])
+    config = _with_resize_mode(layered([defaults, given(config)]), given(config))
     if config.exact:
         for name, reason in _NOT_EXACT.items():
             if not is_default(config, name):
@@ -53,7 +54,7 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
         "warmup_epochs": min(5, config.epochs / 10),
         "lr_per_256": None if own_lr else LR_PER_256.get(config.optimizer),
         "shuffle": "global" if config.sampling == "balanced" else None,
-        "resize_size": config.image_size and round(config.image_size / 0.875),
+        "resize_size": config.image_size and round(short_side(config.image_size) / 0.875),
     }
     stated = {
         "milestones_of": config.milestones_of
@@ -68,16 +69,32 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
         raise InputError("--sampling balanced draws from all shards at once. Leave out --shuffle shards.")
     if config.multi_label and config.teacher:
         raise InputError("--teacher gives each image one class, so it rules out --multi-label. Leave one of them out.")
+    if config.grad_checkpointing and config.sync_bn:
+        raise InputError("--grad-checkpointing would repeat the collectives of --sync-bn. Leave one of them out.")
     if config.ema_nominal_decay and not has_ema_decay:
         config = config.model_copy(update={"ema_decay": _ema_decay(config)})
-    if config.image_size and config.resize_size and config.resize_size < config.image_size:
+    if config.image_size and config.resize_size and config.resize_size < short_side(config.image_size):
         raise InputError(
-            f"--resize-size {config.resize_size} is smaller than the {config.image_size} px that are cropped "
+            f"--resize-size {config.resize_size} is smaller than the {shown(config.image_size)} px that are cropped "
             "from it. Raise it, or lower --image-size."
         )
     if config.nesterov and not (config.momentum and config.optimizer in ("sgd", "lars")):
         config = layered([config.model_dump(), {"nesterov": False}])
     return config
+
+
+def _with_resize_mode(config: TrainConfig, asked: Mapping[str, Any]) -> TrainConfig:
+    """Turns the crops off for images that are kept whole, and refuses the settings of a validation crop beside that."""
+    if config.resize_mode in (None, "crop") or not config.image_size:
+        return layered([given(config), {"resize_mode": config.resize_mode or "crop"}])
+    whole = {"resize_size": short_side(config.image_size), "squash": False}
+    for name, value in whole.items():
+        if asked.get(name, value) != value:
+            raise InputError(
+                f"{flag(name)} concerns validation's crop, and with --resize-mode {config.resize_mode} there is none. "
+                "Leave it out, or give --resize-mode crop."
+            )
+    return layered([given(config), whole, {"min_crop_area": asked.get("min_crop_area", 1.0)}])
 
 
 def _ema_decay(config: TrainConfig) -> float:
@@ -131,6 +148,9 @@ def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: object, notic
     It raises an InputError if a setting that defines the run would change.
     """
     before, asked = TrainConfig(**saved), given(config)
+    for name in asked.keys() & {"mean", "std"}:
+        if len({*asked[name], *getattr(before, name)}) == 1:  # one number stands for all channels
+            del asked[name]
     carried = {name: value for name, value in saved.items() if about(name).resume != "free"}
     if asked.keys() & _SOURCES:
         carried = {name: value for name, value in carried.items() if name not in _SOURCES}
@@ -169,7 +189,7 @@ def _shown(name: str, config: TrainConfig) -> str:
     for spelling in spellings:
         value = getattr(config, spelling)
         if value is not None:
-            return f"{flag(spelling)} {show(value)}"
+            return f"{flag(spelling)} {shown(value) if name == 'image_size' else show(value)}"
     return "its optimizer's own learning rates" if name in LR_SETTINGS else f"no {flag(name)}"
 
 

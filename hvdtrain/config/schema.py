@@ -22,7 +22,7 @@ _data, _model, _batch, _schedule, _optimizer, _hardware, _python = (
 _augmentation = partial(setting, "augmentation")
 _loss = partial(setting, "loss", replaced_by=("loss", "step", "loop"))
 _of_built_in = partial(_optimizer, replaced_by=("optimizer",))
-_of_loaders = partial(_augmentation, replaced_by=("train_data",))
+_of_loaders = partial(_augmentation, replaced_by=("train_data", "transform"))
 _preprocessing = partial(setting, "preprocessing", in_eval=True)
 _location = partial(_data, None, resume="kept", per_host=True, is_input=True)
 _output = partial(setting, "output", resume="kept")
@@ -85,19 +85,28 @@ class TrainConfig(BaseModel):
     loader_workers: kinds.Loaders | None = _data(None, "loading processes for each worker (from the free cores)",
         resume="free", per_host=True, in_eval=True, common=True, old_flags=("--num-loader-threads",))
 
-    image_size: kinds.Side | None = _preprocessing(None, "the side of the model's input (224, or that of small images)",
-        "PX", common=True)
+    image_size: kinds.Size | None = _preprocessing(None, "the model's input: a side, or height x width as in 128x512 "
+        "(224, or that of small images)", "PX", common=True)
+    resize_mode: Literal["crop", "pad", "squash"] | None = _preprocessing(None, "crop the images, or keep them whole "
+        "in training and validation (crop, but squash if most are very oblong)")
     resize_size: kinds.Side | None = _preprocessing(None, "the short side before validation's crop "
         "(image size / 0.875)", "PX")
     squash: bool = _preprocessing(False, "validation resizes both sides to --resize-size, not only the short one")
     interpolation: Literal["bilinear", "bicubic"] = _preprocessing("bilinear", "how images are resized")
-    mean: kinds.Channels = _preprocessing((0.485, 0.456, 0.406), "subtracted from each channel", "X")
+    channels: kinds.ChannelCount | None = _preprocessing(None, "1 for grey, 3 for RGB, or the images' number of bands "
+        "(3, or all bands where RGB would lose some)")
+    bands: kinds.Bands = _preprocessing((), "the bands or pages to use, in this order, counted from 1")
+    stored_bands: kinds.StoredBands | None = _preprocessing(None, "the number and type of the bands that each image "
+        "must store, such as 13xuint16 (from a sample)", "NxTYPE")
+    mean: kinds.Means = _preprocessing((0.485, 0.456, 0.406), "subtracted from each channel; for other channels than "
+        "RGB, from a sample", "X")
     std: kinds.Deviations = _preprocessing((0.229, 0.224, 0.225), "each channel is then divided by this", "X")
     pixel_range: kinds.PixelRange | None = _preprocessing(None, "black and white in images of more than 8 bits, such "
         "as 0 4095 (from a sample)", "X", on_change="images of more than 8 bits will look different")
 
-    min_crop_area: Share = _augmentation(0.08, "the least share of an image in a random crop", "X")
-    train_size: kinds.Side | None = _of_loaders(None, "the side of a training crop (image size)", "PX")
+    min_crop_area: Share = _augmentation(0.08, "the least share of an image in a random crop; images that are kept "
+        "whole are cropped only if this is given", "X")
+    train_size: kinds.Side | None = _of_loaders(None, "the short side of a training crop (image size)", "PX")
     start_size: kinds.Side | None = _of_loaders(None, "progressive resizing: the side of the first epochs' crops", "PX")
     grow_between: kinds.Stretch = _augmentation((0.7, 0.8), "when crops grow from --start-size, as shares of the run",
         "X")
@@ -247,7 +256,9 @@ class TrainConfig(BaseModel):
     compile: bool = _hardware(False, "torch.compile the model and the loss", resume="kept", common=True,
         replaced_by=("loop",))
     gpu_decode: bool = _hardware(False, "decode training JPEGs on the device", resume="kept",
-        replaced_by=("train_data",))
+        replaced_by=("train_data", "transform"))
+    grad_checkpointing: bool = _hardware(False, "save memory by computing each block's activations again",
+        resume="kept", replaced_by=("loop",))
     fp16_allreduce: bool = _hardware(False, "send gradients as fp16", resume="kept")
     gradient_predivide_factor: Positive = _hardware(1.0, "divide gradients by this for their sum, against overflow",
         "X", resume="kept")

@@ -48,9 +48,9 @@ def with_splits_apart(manifest: Manifest, settings: DataSettings, known: Known, 
     if manifest.test and (problem := _overlap(manifest.train, manifest.test, "test")):
         manifest = manifest.without_test(InputError(problem), settings)
     if manifest.train and manifest.val and (problem := _overlap(manifest.train, manifest.val, "validation")):
-        if training and not known.is_resumed:
+        if training and not (known.is_resumed or known.may_overlap):
             raise InputError(problem)
-        manifest = manifest.with_notice(problem)
+        manifest = manifest.with_notice(problem, overlap=problem)
     return manifest
 
 

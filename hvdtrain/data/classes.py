@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from hvdtrain.data.augmentation.preprocessing import Channels
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.tables import class_file
 from hvdtrain.errors import InputError, did_you_mean
@@ -23,7 +24,10 @@ class Known(NamedTuple):
     outputs: int | None = None  # of the head, where no names come with it
     pixel_range: tuple[float, ...] | None = None
     predates_pixel_range: bool = False
+    channels_of_weights: Channels | None = None
+    stated: frozenset[str] = frozenset()  # the settings that the user has given
     is_resumed: bool = False
+    may_overlap: bool = False  # training and validation may share images, since they are only being packed
     held_out: str = ""  # the record of the images that were validated on and not trained on
     predates_groups: bool = False  # a run without such a record has drawn its hold-out from this data, by image
     is_the_runs_data: bool = False  # the flags point at the data that the weights were trained on

@@ -1,9 +1,9 @@
-"""A split of labelled images. The loaders make uint8 batches of it, which are normalised on the device."""
+"""A split of labelled images. The loaders crop them into batches, which are normalised on the device."""
 
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,9 @@ from torch import Tensor
 
 from hvdtrain.data.augmentation.distortion import Distortion
 from hvdtrain.data.augmentation.transforms import Transform
-from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable
+from hvdtrain.data.decoding.decode import Decoding, Picture, Pixels, as_image, is_picture
+from hvdtrain.data.decoding.files import Unreadable
+from hvdtrain.data.decoding.sizes import Size, sides
 from hvdtrain.data.formats.source import Reader, Source
 from hvdtrain.data.split import Batch, Loadable, Split
 from hvdtrain.data.targets.base import Targets
@@ -39,7 +41,7 @@ class ImageSplit(Split):
     skips: bool = True  # whether an unreadable image is left out, instead of being an error
     decoding: Decoding = Decoding()  # noqa: RUF009 (a tuple)
     rows: NDArray[np.int32] | None = None  # the source's images that belong to this split, if not all do
-    sides: Sequence[int] = ()  # the crop's size in each epoch, if it grows
+    sizes: Sequence[Size] = ()  # the crop's size in each epoch, if it grows
     distortion: Distortion | None = None
 
     def __len__(self) -> int:
@@ -101,8 +103,17 @@ class ImageSplit(Split):
         return self.encoding.notices(self.targets, classes, training=self.is_training)
 
     def thumbnail(self, index: int, side: int) -> Image.Image:
-        (image := self.read(index)[0].image()).thumbnail((side, side))
+        (image := self.shown(self.read(index)[0].pixels())).thumbnail((side, side))
         return image
+
+    def shown(self, pixels: Pixels) -> Image.Image:
+        """Returns pixels as a person can look at them. Bands are normalised, and averaged into up to three colours."""
+        if is_picture(pixels):
+            return as_image(pixels)
+        mean, deviation = np.array(self.statistics)
+        normalised = (pixels / (255 if pixels.dtype == np.uint8 else 1) - mean) / deviation
+        groups = np.array_split(normalised, 3 if len(mean) > 2 else 1, axis=2)
+        return as_image((128 + 51 * np.dstack([group.mean(2) for group in groups])).clip(0, 255).astype(np.uint8))
 
     def skip(self, index: int, reason: Unreadable) -> str:
         """Returns a line that names an unreadable image and the reason, or raises if this split may not skip images."""
@@ -115,30 +126,46 @@ class ImageSplit(Split):
 
     def transform_for(self, request: BatchRequest) -> Any:
         transform: Any = self.transform
-        return dataclasses.replace(transform, size=self.sides[request.epoch]) if self.sides else transform
+        return dataclasses.replace(transform, size=self.sizes[request.epoch]) if self.sizes else transform
 
     def load(self, request: BatchRequest) -> Batch:
         count, transform = len(request.indices), self.transform_for(request)
         seeds = np.zeros(count, np.uint64) if request.seeds is None else request.seeds
-        pixels = np.empty((count, transform.size, transform.size, 3), np.uint8)
+        shape = (count, *sides(transform.size), len(self.statistics[0]))
+        pixels = np.empty(shape, np.uint8 if self.decoding.is_8_bit else np.float32)
+        all_draws = randomness.uniforms(seeds, transform.draws).tolist()
+
+        def prepare(picture: Picture, place: int, done: int) -> None:
+            transform(picture, all_draws[place], pixels[done])
+            if self.distortion:
+                self.distortion(pixels[done], int(seeds[place]))
+
+        return self.batch_of(pixels, *self.read_each(request, prepare))
+
+    def read_each(
+        self, request: BatchRequest, prepare: Callable[[Picture, int, int], None]
+    ) -> tuple[list[int], dict[int, str]]:
+        """Calls `prepare` with each readable image, its place in the request, and the number of those before it.
+
+        Returns their targets, and by their places what is wrong with the other images.
+        """
         targets: list[int] = []
         skipped: dict[int, str] = {}
-        all_draws = randomness.uniforms(seeds, transform.draws).tolist()
-        images = zip(self.readers(request), request.indices.tolist(), seeds.tolist(), all_draws, strict=True)
-        for read, index, seed, draws in images:
+        for place, (read, index) in enumerate(zip(self.readers(request), request.indices.tolist(), strict=True)):
             try:
                 picture, target = read()
-                transform(picture, draws, pixels[len(targets)])
-                if self.distortion:
-                    self.distortion(pixels[len(targets)], seed)
+                prepare(picture, place, len(targets))
                 targets.append(target)
             except Unreadable as reason:
-                skipped[len(targets) + len(skipped)] = self.skip(index, reason)
+                skipped[place] = self.skip(index, reason)
+        return targets, skipped
+
+    def batch_of(self, pixels: Pixels, targets: list[int], skipped: dict[int, str]) -> Batch:
+        """Makes a batch of the first images in `pixels`, one for each target."""
         size = len(targets)
-        if self.is_training and size == 1 < count:  # BatchNorm needs two images, and a copy changes no mean
-            pixels[1] = pixels[0]
-            targets *= 2
-        inputs = torch.from_numpy(pixels[: len(targets)])
+        inputs = torch.from_numpy(pixels[:size])
+        if self.is_training and size == 1 and skipped:  # BatchNorm needs two images, and a copy changes no mean
+            inputs, targets = inputs.repeat(2, 1, 1, 1), targets * 2
         return Batch(inputs, self.batch_targets(targets), size, tuple(skipped.values()), tuple(skipped))
 
     def fingerprint(self) -> str:
@@ -149,10 +176,12 @@ class ImageSplit(Split):
         return f"{len(self)} images, {digest.hexdigest()[:12]}"
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
-        """Copies a uint8 batch to the device and normalises it there. The result is channels_last."""
+        """Copies a batch to the device and normalises it there. The result is channels_last."""
         batch = super().to_device(batch, device)
         mean, deviation = _statistics_of_row(self.statistics, batch.inputs.shape[2], device)
-        return batch._replace(inputs=batch.inputs.float().div_(255).sub_(mean).div_(deviation).permute(0, 3, 1, 2))
+        inputs = batch.inputs
+        centred = inputs.float().div_(255).sub_(mean) if inputs.dtype == torch.uint8 else inputs - mean
+        return batch._replace(inputs=centred.div_(deviation).permute(0, 3, 1, 2))
 
 
 @functools.cache

@@ -51,6 +51,7 @@ class Manifest:
     classes: Sequence[str] = ()  # in order, if the data fixes that
     notices: Sequence[str] = ()
     held_out: str = ""  # the record of the validation images, if they lie among the training images
+    overlap: str = ""  # the message, if training and validation share images or groups
     is_drawn: bool = False  # the validation images were drawn just now, since neither the data nor a run named any
 
     @property

@@ -10,7 +10,8 @@ import numpy as np
 from hvdtrain.cluster.team import Team
 from hvdtrain.data import checks, hold_out, pixel_checks, preparing
 from hvdtrain.data import classes as class_map
-from hvdtrain.data.augmentation.transforms import Augmentation, Preprocessing
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
+from hvdtrain.data.augmentation.transforms import Augmentation
 from hvdtrain.data.classes import ClassMap, Known
 from hvdtrain.data.discovery.layout import DataSettings, Layout
 from hvdtrain.data.formats import shard_index
@@ -111,7 +112,8 @@ def open_data(
         notices=list(dict.fromkeys(said)),
         stored_as=manifest.pixels.stored_as,
         passed_over=passed_over(sources),
-        pixel_range=preprocessing.pixel_range or manifest.pixels.pixel_range,
+        preprocessing=preprocessing._replace(pixel_range=preprocessing.pixel_range or manifest.pixels.pixel_range),
+        overlap=manifest.overlap,
         is_numbered=all(map(is_number, first.label_names)),
         held_out=manifest.held_out if training else known.held_out,
     )

@@ -1,20 +1,20 @@
-"""Looks at a sample of the images before a run: for their pixel range, further bands, and missing decoders."""
+"""Looks at a sample of the images before a run: for their channels, their pixel range, and missing decoders."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from hvdtrain.data.augmentation.transforms import Preprocessing
+from hvdtrain.data import channels
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.classes import Known
-from hvdtrain.data.decoding import decode, pixel_range
+from hvdtrain.data.decoding import decode, files, pixel_range
 from hvdtrain.data.decoding.pixel_range import Extent, Range
 from hvdtrain.data.formats.source import Source
-from hvdtrain.data.manifest import Manifest
+from hvdtrain.data.manifest import Manifest, Part
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
 from hvdtrain.system.notices import Notices
 
 _MAY_BE_DEEP = (".png", ".tif", ".tiff", ".pgm", ".ppm", ".pnm", ".jp2")
-_TIFF, _FEW = (".tif", ".tiff"), 4
 _HEIF = (".heic", ".heif", ".hif")
 _LOOKED_AT, _MOST_READ, _MOST_BYTES = 512, 64, 256 << 20  # of each source
 _WHOLE_RANGES = [(0.0, 65535.0), (0.0, 1.0)]  # as 16 bits and floats are read without a --pixel-range
@@ -23,14 +23,34 @@ _WHOLE_RANGES = [(0.0, 65535.0), (0.0, 1.0)]  # as 16 bits and floats are read w
 def settled(
     manifest: Manifest, preprocessing: Preprocessing, known: Known, notices: Notices, *, training: bool
 ) -> Preprocessing:
-    """Checks the images of a manifest, and returns the preprocessing with the pixel range that suits them."""
+    """Checks the images of a manifest, and returns the preprocessing with the channels and scales that suit them."""
+    train = manifest.train if training else None
+    first = train or manifest.val or Part(manifest.sources[0])
+    _require_decoders(manifest.sources)
+    preprocessing = channels.with_channels(preprocessing, first, known, training=training)
+    if training and not known.is_resumed and not _keeps_range_of_weights(preprocessing, known):
+        preprocessing = preprocessing._replace(pixel_range=None)
+    channels.require_fitting_bands(manifest.sources, preprocessing)
+    if not preprocessing.has_bands:
+        preprocessing = _with_range_of_pictures(manifest, preprocessing, known, notices, training=training)
+    return channels.with_statistics(preprocessing, train, known, notices)
+
+
+def _keeps_range_of_weights(preprocessing: Preprocessing, known: Known) -> bool:
+    """Returns False if the pixel range has come with weights for images that are stored differently."""
+    return (
+        not known.pixel_range or preprocessing.stored_bands == (known.channels_of_weights or preprocessing).stored_bands
+    )
+
+
+def _with_range_of_pictures(
+    manifest: Manifest, preprocessing: Preprocessing, known: Known, notices: Notices, *, training: bool
+) -> Preprocessing:
     sources, pixels = manifest.sources, manifest.pixels
-    _require_plain_pictures(sources)
     if not pixels.keeps_originals:
-        return with_pixel_range(preprocessing, sources, known, notices)
+        return _with_pixel_range(preprocessing, sources, known, notices)
     # A pack's training images were brought to 8 bits with one range, which must hold for its original files too.
     if not preprocessing.pixel_range and not known.predates_pixel_range:
-        _require_decoders(sources)
         return preprocessing._replace(pixel_range=pixels.pixel_range)
     fitting = [pixels.pixel_range] if pixels.pixel_range else _WHOLE_RANGES
     if training and preprocessing.pixel_range not in fitting and _has_deep_images(sources):
@@ -39,14 +59,13 @@ def settled(
             f"The training images of {manifest.description} were read with --pixel-range {black:g} {white:g}, and "
             "this run has another. Give that range, or pack again with the run's."
         )
-    return with_pixel_range(preprocessing, sources, known, notices)
+    return _with_pixel_range(preprocessing, sources, known, notices)
 
 
-def with_pixel_range(
+def _with_pixel_range(
     preprocessing: Preprocessing, sources: Sequence[Source], known: Known, notices: Notices
 ) -> Preprocessing:
     """Returns the preprocessing with the range of the images of more than 8 bits. A resumed run keeps its own."""
-    _require_decoders(sources)
     if known.is_resumed:
         return preprocessing
     found, remarks = _pixel_range(sources, preprocessing.pixel_range, known)
@@ -64,7 +83,7 @@ def _extents(source: Source) -> Iterator[Extent]:
     read = 0
     for _, content in zip(range(_MOST_READ), source.files(_sample(source), _MAY_BE_DEEP), strict=False):
         read += len(content)
-        with contextlib.suppress(decode.Unreadable):
+        with contextlib.suppress(files.Unreadable):
             if stored := decode.deep_values(content):
                 read += stored.colour.nbytes
                 yield Extent.of(stored.colour)
@@ -79,31 +98,8 @@ def _has_deep_images(sources: Sequence[Source]) -> bool:
 def _require_decoders(sources: Sequence[Source]) -> None:
     """Refuses HEIC images without their decoder now, and not in the loaders once training has begun."""
     for source in sources:
-        if decode.is_heif(next(source.files(_sample(source), _HEIF), b"")):
-            decode.register_heif()
-
-
-def _require_plain_pictures(sources: Sequence[Source]) -> None:
-    """Refuses a data set of TIFF files with further bands or pages. A few among others count as unreadable."""
-    for source in sources:
-        sample = _sample(source)[:_FEW]
-        problems = list(filter(None, (_further_bands(source, row) for row in sample)))
-        if 2 * len(problems) >= len(sample):
-            raise InputError(
-                f"{problems[0]}. hvdtrain trains on one grey or RGB picture from each file. "
-                "Save the bands or the page that you want as a file of their own."
-            )
-
-
-def _further_bands(source: Source, row: int) -> str | None:
-    for content in source.files([row], _TIFF):
-        try:
-            decode.open_picture(content, rotate=False)
-        except decode.MoreThanRgb as reason:
-            return f"{source.name(row)} cannot be used: {reason}"
-        except decode.Unreadable:
-            continue
-    return None
+        if files.is_heif(next(source.files(_sample(source), _HEIF), b"")):
+            files.register_heif()
 
 
 def _pixel_range(sources: Sequence[Source], given: Range | None, known: Known) -> tuple[Range | None, list[str]]:

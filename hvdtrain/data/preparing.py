@@ -5,15 +5,9 @@ import dataclasses
 import torch
 
 from hvdtrain.data.augmentation.distortion import Distortion
-from hvdtrain.data.augmentation.transforms import (
-    Augmentation,
-    CentreCrop,
-    Preprocessing,
-    RandomCropAndFlip,
-    RandomShift,
-    Transform,
-)
-from hvdtrain.data.decoding.decode import Decoding
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
+from hvdtrain.data.augmentation.transforms import Augmentation, RandomCropAndFlip, RandomShift, Transform
+from hvdtrain.data.decoding.sizes import scaled, short_side
 from hvdtrain.data.discovery.layout import DataSettings, Pixels
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.images import ImageSplit
@@ -25,41 +19,43 @@ from hvdtrain.errors import InputError
 
 
 def for_scoring(source: Source, targets: Targets, preprocessing: Preprocessing, *, skips: bool) -> ImageSplit:
-    """Returns a split whose images are resized and cropped at the centre. If it `skips`, it leaves bad ones out."""
+    """Returns a split whose images are prepared as for validation. If it `skips`, it leaves bad ones out."""
     return ImageSplit(
         source=source,
         encoding=targets,
-        transform=CentreCrop(
-            preprocessing.image_size, preprocessing.resize_size, preprocessing.interpolation, preprocessing.squash
-        ),
+        transform=preprocessing.validation_transform(),
         statistics=(preprocessing.mean, preprocessing.std),
         is_training=False,
         skips=skips,
-        decoding=Decoding(preprocessing.exif_rotate, preprocessing.pixel_range),
+        decoding=preprocessing.decoding,
     )
 
 
 def for_training(split: ImageSplit, pixels: Pixels, preprocessing: Preprocessing, asked: Augmentation) -> ImageSplit:
     """Returns the same split with random crops, or for small images with random shifts, and further augmentation."""
-    size = asked.train_size or preprocessing.image_size
-    is_small = bool(pixels.array_side or asked.small_images)
+    size = scaled(preprocessing.image_size, asked.train_size)
+    keeps_shape = preprocessing.keeps_whole
+    fill = preprocessing.mean_pixel if preprocessing.resize_mode == "pad" else None
+    is_small = bool(pixels.array_shape or asked.small_images)
     hflip = asked.hflip
     if hflip is None:
         hflip = 0.0 if is_small and not pixels.may_be_flipped else 0.5
     transform: Transform
     if is_small:
-        shift = max(1, size // (8 if pixels.may_be_flipped else 28))
-        transform = RandomShift(size, shift, hflip, asked.vflip, preprocessing.squash)
+        shift = max(1, short_side(size) // (8 if pixels.may_be_flipped else 28))
+        border = preprocessing.mean_pixel if preprocessing.has_bands else None
+        transform = RandomShift(size, shift, hflip, asked.vflip, keeps_shape or preprocessing.squash, fill, border)
     else:
         interpolation = asked.train_interpolation or preprocessing.interpolation
-        transform = RandomCropAndFlip(size, asked.min_crop_area, interpolation, hflip, asked.vflip)
+        transform = RandomCropAndFlip(size, asked.min_crop_area, interpolation, hflip, asked.vflip, keeps_shape, fill)
+    growing = range(asked.epochs if asked.start_size else 0)
     return dataclasses.replace(
         split,
         transform=transform,
         is_training=True,
         skips=True,
         decoding=split.decoding._replace(shrinks_turned=asked.shrink_turned_jpegs),
-        sides=[asked.crop_side(epoch, size) for epoch in range(asked.epochs)] if asked.start_size else (),
+        sizes=[scaled(size, asked.crop_side(epoch, short_side(size))) for epoch in growing],
         distortion=Distortion(asked, preprocessing) if Distortion.is_needed(asked) else None,
     )
 
@@ -78,7 +74,7 @@ def pack_notices(
             "of the original files. Pack again, or give the originals as --val-dir."
         )
     if asked and not (asked.small_images or settings.train_dir):
-        side = asked.train_size or preprocessing.image_size
+        side = asked.train_size or short_side(preprocessing.image_size)
         if side > packed_side:
             notices.append(
                 f"The pack's {packed_side} px training images will be enlarged. Pack with --size {round(side / 0.875)}."
@@ -93,6 +89,8 @@ def decoded_on_device(data: Data[ImageSplit], device: torch.device) -> Data:
     if not isinstance(data.train.transform, RandomCropAndFlip):
         notice = "--gpu-decode has no effect: the images are small, so the loaders decode and shift them."
         return dataclasses.replace(data, notices=[*data.notices, notice])
+    if data.train.decoding.grey or data.train.decoding.bands or data.train.transform.fill:
+        raise InputError("--gpu-decode gives RGB crops, so it rules out other channels and padding. Leave it out.")
     if data.train.distortion:
         raise InputError(
             "--auto-augment, --color-jitter and erasing to the mean work in the loaders, so they rule out --gpu-decode."

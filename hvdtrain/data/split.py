@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.errors import InputError
 from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.storage.cache import Cache, Piece
@@ -114,7 +115,8 @@ class Data(Generic[SplitT]):
     stored_as: StoredAs = "other"
     test: SplitT | None = None
     passed_over: Mapping[str, int] = field(default_factory=dict)  # files that are no images, by their extension
-    pixel_range: tuple[float, ...] | None = None  # that its images of more than 8 bits are read with
+    preprocessing: Preprocessing | None = None  # of hvdtrain's own images, with all that the data has settled
+    overlap: str = ""  # why it must not be trained on, if its splits share images or groups
     is_numbered: bool = False  # whether its labels are numbers, which are then indices into the model's head
     held_out: str = ""  # a record of the validation images, if they were picked from among the training images
 

@@ -8,14 +8,16 @@ import numpy as np
 import torch
 
 from hvdtrain.data import pixel_checks, preparing
-from hvdtrain.data.augmentation.transforms import Preprocessing
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.classes import Known
 from hvdtrain.data.discovery import places
+from hvdtrain.data.discovery.layout import Pixels
 from hvdtrain.data.discovery.request import NoLabels
 from hvdtrain.data.formats import archives, index_cache
-from hvdtrain.data.formats.listing import Listing, is_image
+from hvdtrain.data.formats.listing import Listing, is_image_or_array
 from hvdtrain.data.formats.shard_index import ShardScan
 from hvdtrain.data.formats.source import Source
+from hvdtrain.data.manifest import Manifest, Part
 from hvdtrain.data.opening import passed_over
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.data.targets.one_label import OneLabel
@@ -36,7 +38,7 @@ def shard_scans(tree: Tree) -> list[ShardScan]:
 
 
 def _source(tree: Tree, storage: Storage) -> Source:
-    if tree.is_file() and is_image(tree.name):
+    if tree.is_file() and is_image_or_array(tree.name):
         index = index_cache.cached(("one image", tree), lambda: Listing(tree.parent, [tree.name], [""]))
         return archives.source_of(tree.parent, index, storage)
     with contextlib.suppress(NoLabels):
@@ -53,9 +55,11 @@ class Unlabelled(Split):
     @heartbeat.doing("working", "listing the images")
     def __init__(self, tree: Tree, storage: Storage, preprocessing: Preprocessing, known: Known) -> None:
         source, notices = _source(tree, storage), Notices()
+        manifest = Manifest(str(tree), Pixels(), val=Part(source))
         self.notices: list[str] = []
         notices.show_with(self.notices.append)
-        preprocessing = pixel_checks.with_pixel_range(preprocessing, [source], known, notices)
+        preprocessing = pixel_checks.settled(manifest, preprocessing, known, notices, training=False)
+        self.preprocessing = preprocessing
         self.passed_over = passed_over([source])
         self._root = os.path.join(str(source.root), "")
         self._images = preparing.for_scoring(source, OneLabel(np.zeros(1, np.int64)), preprocessing, skips=True)

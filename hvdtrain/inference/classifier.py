@@ -15,8 +15,11 @@ from torch import Tensor, nn
 
 from hvdtrain import checkpoint
 from hvdtrain.config.schema import layered, part
-from hvdtrain.data.augmentation.transforms import CentreCrop, Preprocessing
-from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable, open_picture, picture_of
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
+from hvdtrain.data.decoding.arrays import with_bands_last
+from hvdtrain.data.decoding.decode import Decoding, Picture, open_picture, picture_of, picture_of_array
+from hvdtrain.data.decoding.files import Unreadable
+from hvdtrain.data.decoding.sizes import Size, short_side, shown, sides
 from hvdtrain.data.formats.source import require_modest
 from hvdtrain.data.targets.base import Targets
 from hvdtrain.data.targets.forms import target_form
@@ -30,7 +33,7 @@ from hvdtrain.run import defaults
 from hvdtrain.storage.stores import locate
 from hvdtrain.system.address import inside, is_address, public
 
-ImageLike = str | os.PathLike[str] | Image.Image
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 _BATCH = 32
 
 
@@ -45,7 +48,7 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Transform:
-    """Turns a path or a PIL image into the model's input as validation does: a float tensor of 3 x side x side."""
+    """Turns a path, a PIL image or an array into the model's input as validation does: channels x height x width."""
 
     _of_model: Preprocessing
     _unknown: tuple[str, ...] = ()  # settings that neither the file nor the caller has stated
@@ -53,25 +56,32 @@ class Transform:
     def __call__(self, image: ImageLike) -> Tensor:
         if self._unknown:
             raise InputError(
-                "This model was trained on a data set with transforms of its own, so its preprocessing is unknown. "
+                "This model was trained with transforms of its own, so its preprocessing is unknown. "
                 f"Pass {', '.join(f'{name}=' for name in self._unknown)} to load(), "
                 "or call the classifier's .model on what your own transform returns."
             )
-        size, resize, squash, interpolation, mean, std, *decoding = self._of_model
-        pixels = np.empty((size, size, 3), np.uint8)
+        of_model = self._of_model
         try:
-            CentreCrop(size, resize, interpolation, squash)(_picture(image, Decoding(*decoding)), (), pixels)  # type: ignore[arg-type]
+            picture = _picture(image, of_model.decoding)
+            is_8_bit = picture.pixels().dtype == np.uint8 if of_model.has_bands else True
+            pixels = np.empty(
+                (*sides(of_model.image_size), of_model.channel_count), np.uint8 if is_8_bit else np.float32
+            )
+            of_model.validation_transform()(picture, (), pixels)
         except (Unreadable, OSError) as reason:
-            why = getattr(reason, "strerror", None) or reason
-            raise InputError(f"The image {image} cannot be read: {why}. Give an image file, or a PIL image.") from None
-        return ((torch.from_numpy(pixels) / 255 - torch.tensor(mean)) / torch.tensor(std)).permute(2, 0, 1)
+            why, name = getattr(reason, "strerror", None) or reason, "array" if isinstance(image, np.ndarray) else image
+            raise InputError(f"The image {name} cannot be read: {why}. Give an image file, or a PIL image.") from None
+        values = torch.from_numpy(pixels) / (255 if is_8_bit else 1)
+        return ((values - torch.tensor(of_model.mean)) / torch.tensor(of_model.std)).permute(2, 0, 1)
 
 
 def _picture(image: ImageLike, decoding: Decoding) -> Picture:
     if isinstance(image, Image.Image):
         return picture_of(image, decoding)
+    if isinstance(image, np.ndarray) and image.dtype.kind in "biuf":
+        return picture_of_array(with_bands_last(image), decoding)
     if not isinstance(image, str | os.PathLike):
-        raise InputError(f"An image should be a path or a PIL image, not a {type(image).__name__}.")
+        raise InputError(f"An image should be a path, a PIL image or an array, not a {type(image).__name__}.")
     if not (path := Path(image).expanduser()).is_file():
         raise Unreadable("it is not a file" if path.exists() else "it does not exist")
     require_modest(path.stat().st_size)
@@ -89,7 +99,10 @@ class Classifier:
 
     def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
         """Returns a prediction for each image, in order. It computes on whichever device the model is on."""
-        waiting = iter([images] if isinstance(images, str | os.PathLike | Image.Image) else images)
+        is_array_of_numbers = isinstance(images, np.ndarray) and images.dtype.kind in "biuf" and images.ndim < 4
+        is_one = is_array_of_numbers or isinstance(images, str | os.PathLike | Image.Image)
+        listed: Any = [images] if is_one else images
+        waiting = iter(listed)
         some_weight, found = next(self.model.parameters()), []
         with torch.no_grad(), evaluating(self.model):
             while batch := list(map(self.transform, itertools.islice(waiting, _BATCH))):
@@ -124,7 +137,8 @@ def load(
     model: nn.Module | None = None,
     ema: bool | None = None,
     device: str | torch.device = "cpu",
-    image_size: int | None = None,
+    image_size: Size | None = None,
+    resize_mode: str | None = None,
     resize_size: int | None = None,
     squash: bool | None = None,
     interpolation: str | None = None,
@@ -134,9 +148,9 @@ def load(
     """Opens a run's folder, a checkpoint or a safetensors export.
 
     A `module:function` model is imported only if `arch` names it. A model that was handed to `Trainer` is given here
-    as `model`, and receives the weights. The last six arguments replace the file's preprocessing.
+    as `model`, and receives the weights. The last seven arguments replace the file's preprocessing.
     """
-    sizes = {"image_size": image_size, "resize_size": resize_size, "squash": squash}
+    sizes = {"image_size": image_size, "resize_size": resize_size, "squash": squash, "resize_mode": resize_mode}
     preprocessing: dict[str, Any] = sizes | {"interpolation": interpolation, "mean": mean, "std": std}
     file = _file_of(public(os.path.expanduser(path)))
     tensors, origin = weights.read(file, ema, flag="The file")
@@ -147,8 +161,10 @@ def load(
         )
     config = layered([defaults.stated_by_weights(origin), preprocessing])
     unknown = tuple(name for name in origin.unknown_preprocessing if preprocessing.get(name) is None)
-    if not unknown and (config.resize_size or 0) < (config.image_size or 0):
-        raise InputError(f"image_size is {config.image_size}, so pass a resize_size of at least that.")
+    of_model = part(config, Preprocessing)
+    of_model = of_model if unknown else of_model.per_channel()
+    if not unknown and not of_model.keeps_whole and of_model.resize_size < short_side(of_model.image_size):
+        raise InputError(f"image_size is {shown(of_model.image_size)}, so pass a resize_size of at least that.")
     if model is None:
         if not arch and factory.is_factory(config.arch):
             raise InputError(
@@ -159,9 +175,12 @@ def load(
             raise InputError(f"{file} holds the weights of your own {config.arch}. Build one, and pass it as model=.")
         assert config.image_size
         model = catalogue.build(
-            arch or config.arch, len(origin.classes), config.image_size, 0, model_kwargs=config.model_kwargs
+            arch or config.arch,
+            len(origin.classes),
+            config.image_size,
+            0,
+            channels=of_model.channel_count,
+            model_kwargs=config.model_kwargs,
         )
     weights.load_into(model.train(), tensors, file, classes=len(origin.classes), training=False)
-    return Classifier(
-        model.to(device).eval(), origin.classes, Transform(part(config, Preprocessing), unknown), target_form(config)
-    )
+    return Classifier(model.to(device).eval(), origin.classes, Transform(of_model, unknown), target_form(config))

@@ -18,9 +18,12 @@ from torch import Tensor, nn
 
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.team import Team
-from hvdtrain.config import TrainConfig
 from hvdtrain.config.inputs import input_paths
-from hvdtrain.data.augmentation.transforms import Preprocessing
+from hvdtrain.config.schema import TrainConfig, part
+from hvdtrain.data import channels
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
+from hvdtrain.data.classes import Known
+from hvdtrain.data.decoding.sizes import sides
 from hvdtrain.data.split import Data
 from hvdtrain.errors import HvdtrainError, InputError, extra
 from hvdtrain.inference import evaluate, folders
@@ -44,11 +47,10 @@ def export(config: TrainConfig, output: Path) -> None:
             extra(module, "onnx", "ONNX")
     destination = (ExportedFile if write else ExportedFolder)(output)
     destination.require_free(input_paths(config))
-    overrides = Overrides(open_data=lambda _, classes, __: Data(None, None, classes, "", is_numbered=True))
+    overrides = Overrides(open_data=_without_images)
     notices = Notices()
     components = evaluate.assemble_for_scoring(config, overrides, Team(Cluster()), notices)
-    model, side = components.model.eval(), components.config.image_size
-    assert side
+    model, preprocessing = components.model.eval(), part(components.config, Preprocessing)
     # An export of old weights leaves the key out too, so that it is read as they are.
     is_range_unknown = components.origin.predates_pixel_range and not components.config.pixel_range
     unknown = {"pixel_range"} if is_range_unknown else set()
@@ -58,12 +60,13 @@ def export(config: TrainConfig, output: Path) -> None:
         **components.config.model_dump(include={"model_kwargs", "multi_label", "hold_out"}, exclude_defaults=True),
         **({"held_out": components.origin.held_out} if components.origin.held_out and write is _safetensors else {}),
         "classes": components.data.classes,
-        "preprocessing": components.config.model_dump(include=set(Preprocessing._fields) - unknown),
+        "preprocessing": {name: value for name, value in preprocessing._asdict().items() if name not in unknown},
     }
-    images = torch.randn(5, 3, side, side, generator=torch.Generator().manual_seed(0))
+    shape = (preprocessing.channel_count, *sides(preprocessing.image_size))
+    images = torch.randn(5, *shape, generator=torch.Generator().manual_seed(0))
     scoring = Logits(model, len(components.data.classes)).eval()
     if not write:
-        folders.require_library(components.config.arch)
+        folders.require_library(components.config.arch, preprocessing)
     beside = os.path.dirname(os.path.realpath(output))
     with files.writing(output), tempfile.TemporaryDirectory(dir=beside, prefix=".export-") as folder:
         trial = Path(folder, output.name)
@@ -87,6 +90,11 @@ def export(config: TrainConfig, output: Path) -> None:
     say(f"Wrote {output}. Its outputs are within {difference:.1e} of the original's.")
     if not write:
         say(f"Load it with {folders.usage(components.config.arch, output)}")
+
+
+def _without_images(asked: Preprocessing, classes: list[str], known: Known) -> Data:
+    preprocessing = channels.with_statistics(channels.counted(asked), None, known)
+    return Data(None, None, classes, "", preprocessing=preprocessing, is_numbered=True)
 
 
 def _difference(actual: Tensor, expected: Tensor) -> float:

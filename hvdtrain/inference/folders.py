@@ -10,6 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from hvdtrain.config import TrainConfig
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
+from hvdtrain.data.decoding.sizes import scaled, short_side, sides
 from hvdtrain.data.targets.forms import target_form
 from hvdtrain.errors import InputError, extra
 from hvdtrain.models import catalogue
@@ -21,7 +23,15 @@ Forward = Callable[[Tensor], Tensor]
 _IN_BOTH = ("resnet", "resnext50_32x4d", "resnext101_", "wide_resnet")
 
 
-def require_library(arch: str) -> None:
+def require_library(arch: str, preprocessing: Preprocessing) -> None:
+    """Refuses a model that neither library has, or a preprocessing that its library cannot describe."""
+    is_oblong_crop = preprocessing.resize_mode == "crop" and not isinstance(preprocessing.image_size, int)
+    is_beyond_transformers = is_oblong_crop or preprocessing.resize_mode == "pad" or preprocessing.channel_count != 3
+    if preprocessing.has_bands or (arch.startswith(HUB) and is_beyond_transformers):
+        raise InputError(
+            f"{'transformers' if arch.startswith(HUB) else 'timm'} cannot describe this model's channels or resizing, "
+            "so it cannot be exported as a folder. Let --output end in .safetensors, .pt2 or .onnx."
+        )
     if is_factory(arch) or not arch.startswith((TIMM, HUB, *_IN_BOTH)):
         raise InputError(
             f"Neither timm nor transformers has {arch}, so it cannot be exported as a folder. "
@@ -42,15 +52,16 @@ def write(scoring: Logits, config: TrainConfig, classes: list[str], folder: Path
 
 
 def _for_timm(scoring: Logits, config: TrainConfig, classes: list[str], folder: Path) -> Forward:
-    timm, side = extra("timm", "timm", "Exporting a folder"), config.image_size
-    assert side and config.resize_size
+    timm, size, channels = extra("timm", "timm", "Exporting a folder"), config.image_size, len(config.mean)
+    assert size and config.resize_size
+    crop_mode = {"pad": "border", "squash": "squash"}.get(str(config.resize_mode), "center")
     own = {
-        "input_size": (3, side, side),
+        "input_size": (channels, *sides(size)),
         "interpolation": config.interpolation,
         "mean": config.mean,
         "std": config.std,
-        "crop_pct": side / (config.resize_size + 1e-6),  # timm rounds the size down
-        "crop_mode": "squash" if config.squash else "center",
+        "crop_pct": short_side(size) / (config.resize_size + 1e-6),  # timm rounds the size down
+        "crop_mode": "squash" if config.squash else crop_mode,
         "num_classes": len(classes),
     }
     known = catalogue.timm_settings(TIMM + config.arch.removeprefix(TIMM))
@@ -59,7 +70,7 @@ def _for_timm(scoring: Logits, config: TrainConfig, classes: list[str], folder: 
         "architecture": config.arch.removeprefix(TIMM).partition(".")[0],
         "num_classes": len(classes),
         "label_names": classes,
-        "model_args": catalogue.arguments(config.arch, side, config.model_kwargs),
+        "model_args": catalogue.arguments(TIMM + config.arch.removeprefix(TIMM), size, config.model_kwargs, channels),
         "pretrained_cfg": own,
     }
     (folder / "config.json").write_text(json.dumps(about, indent=2) + "\n")
@@ -74,11 +85,13 @@ def _for_transformers(scoring: Logits, config: TrainConfig, classes: list[str], 
     about.id2label, about.label2id = dict(enumerate(classes)), {name: index for index, name in enumerate(classes)}
     about.problem_type = target_form(config).problem_type
     model.save_pretrained(folder)  # type: ignore[operator]
-    short, side = config.resize_size, config.image_size
+    assert config.image_size
+    (height, width), (rows, columns) = sides(config.image_size), sides(scaled(config.image_size, config.resize_size))
+    squashes = config.squash or config.resize_mode == "squash"
     # BiT's processor can do all that ours does: resize either way, crop, and normalise.
     transformers.BitImageProcessor(
-        size={"height": short, "width": short} if config.squash else {"shortest_edge": short},
-        crop_size={"height": side, "width": side},
+        size={"height": rows, "width": columns} if squashes else {"shortest_edge": rows},
+        crop_size={"height": height, "width": width},
         resample=Image.Resampling[config.interpolation.upper()],
         image_mean=list(config.mean),
         image_std=list(config.std),

@@ -21,7 +21,7 @@ from hvdtrain.cluster.team import Team
 from hvdtrain.config import TrainConfig
 from hvdtrain.config.inputs import input_paths
 from hvdtrain.data import unlabelled
-from hvdtrain.data.augmentation.transforms import Preprocessing
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.classes import Known
 from hvdtrain.data.formats import shard_index
 from hvdtrain.data.split import Batch, Data
@@ -66,7 +66,14 @@ def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> N
     def opened(of_model: Preprocessing, classes: list[str], known: Known) -> Data:
         split = Unlabelled(storage.existing(images, "The path"), storage, of_model, known)
         return Data(
-            None, split, classes, images, notices=split.notices, passed_over=split.passed_over, is_numbered=True
+            None,
+            split,
+            classes,
+            images,
+            notices=split.notices,
+            passed_over=split.passed_over,
+            preprocessing=split.preprocessing,
+            is_numbered=True,
         )
 
     notices = Notices()

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from hvdtrain.data.decoding.sizes import Size, short_side, shown, sides
 from hvdtrain.errors import InputError, did_you_mean, extra, is_out_of_memory, one_line
-from hvdtrain.models import factory, hub, small_cnn, stochastic_depth
+from hvdtrain.models import factory, first_layer, hub, small_cnn, stochastic_depth
 from hvdtrain.models.factory import HUB, TIMM
 from hvdtrain.models.modes import evaluating
 from hvdtrain.plan import randomness
@@ -58,29 +59,32 @@ def timm_settings(arch: str, flag: str = "--arch") -> Any:
 def build(
     arch: str,
     num_classes: int,
-    image_size: int,
+    image_size: Size,
     seed: int,
-    other_sizes: Iterable[int] = (),
+    other_sizes: Iterable[Size] = (),
     *,
+    channels: int = 3,
     model_kwargs: tuple[str, ...] = (),
     drop_path: float | None = None,
 ) -> nn.Module:
     require_known(arch)
-    if arch == "small_cnn" and image_size > small_cnn.LARGEST_IMAGE:
+    if arch == "small_cnn" and short_side(image_size) > small_cnn.LARGEST_IMAGE:
         raise InputError(
-            f"small_cnn takes images up to {small_cnn.LARGEST_IMAGE} px, not {image_size}. "
+            f"small_cnn takes images up to {small_cnn.LARGEST_IMAGE} px, not {shown(image_size)}. "
             "Lower --image-size, or choose another --arch, such as resnet18."
         )
-    own = arguments(arch, image_size, model_kwargs)
+    own = arguments(arch, image_size, model_kwargs, channels)
     if arch.startswith((TIMM, HUB)) and drop_path is not None:
         own["drop_path_rate"], drop_path = drop_path, None
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(randomness.derive("weights", seed))
         if factory.is_factory(arch):
             model = factory.build(arch, num_classes, own)
+            if channels != 3:
+                first_layer.resize(model, channels, arch)
         else:
             try:
-                model = _from_library(arch, num_classes, image_size, {image_size, *other_sizes}, own)
+                model = _from_library(arch, num_classes, image_size, {image_size, *other_sizes}, own, channels)
             except InputError:
                 raise
             except Exception as error:
@@ -95,7 +99,7 @@ def build(
     return model
 
 
-def arguments(arch: str, image_size: int, model_kwargs: tuple[str, ...]) -> dict[str, Any]:
+def arguments(arch: str, image_size: Size, model_kwargs: tuple[str, ...], channels: int = 3) -> dict[str, Any]:
     """Returns the keyword arguments for a model's constructor, apart from the number of classes.
 
     They may come from a checkpoint, so arguments that would load a file are refused.
@@ -106,14 +110,20 @@ def arguments(arch: str, image_size: int, model_kwargs: tuple[str, ...]) -> dict
         raise InputError(f"--model-kwargs cannot set {reserved[0]}. Use --num-classes, --pretrained or --weights.")
     if arch.startswith(TIMM):
         known = timm_settings(arch)
-        if known.fixed_input_size and image_size != known.input_size[-1]:
-            return {"img_size": image_size} | own
+        if known.fixed_input_size and sides(image_size) != tuple(known.input_size[1:]):
+            own = {"img_size": image_size} | own
+        if channels != known.input_size[0]:
+            own = {"in_chans": channels} | own
+    elif arch.startswith(HUB) and channels != 3:
+        own = {"num_channels": channels} | own
     return own
 
 
-def _from_library(arch: str, num_classes: int, image_size: int, sizes: set[int], own: dict[str, Any]) -> nn.Module:
+def _from_library(
+    arch: str, num_classes: int, image_size: Size, sizes: set[Size], own: dict[str, Any], channels: int
+) -> nn.Module:
     if arch == "small_cnn":
-        return small_cnn.small_cnn(num_classes, **own)
+        return small_cnn.small_cnn(num_classes, channels, **own)
     import torchvision
 
     options: dict[str, Any] = {"num_classes": num_classes}
@@ -131,19 +141,21 @@ def _from_library(arch: str, num_classes: int, image_size: int, sizes: set[int],
     elif arch.startswith("vit_"):
         options["image_size"] = image_size
     elif arch.startswith("maxvit"):
-        options["input_size"] = (image_size, image_size)
-    size = min(sizes)
+        options["input_size"] = sides(image_size)
+    size = min(sizes, key=short_side)
     try:
-        if arch == "inception_v3" and size < usual:
+        if arch == "inception_v3" and short_side(size) < usual:
             raise ValueError("its auxiliary head needs larger images")
         model = make(arch.removeprefix(TIMM), **options | own)
+        if channels != 3 and not arch.startswith((TIMM, HUB)):
+            first_layer.resize(model, channels, arch)
         if sizes != {usual}:
-            for size in sorted(sizes):
+            for size in sorted(sizes, key=short_side):
                 with torch.no_grad(), evaluating(model):
-                    model(torch.zeros(1, 3, size, size))
+                    model(torch.zeros(1, own.get("in_chans", channels), *sides(size)))
     except (AssertionError, RuntimeError, ValueError, TypeError) as error:
-        if sizes == {usual} or (isinstance(error, TypeError) and own.keys() - {"img_size"}):
+        if sizes == {usual} or (isinstance(error, TypeError) and own.keys() - {"img_size", "in_chans"}):
             raise
         remedy = f"--image-size {usual}" if size == image_size else "--train-size and --start-size at the image size"
-        raise InputError(f"{arch} cannot take {size} px images ({error}). Try {remedy}.") from None
+        raise InputError(f"{arch} cannot take {shown(size)} px images ({error}). Try {remedy}.") from None
     return model

@@ -8,9 +8,9 @@ LARGEST_IMAGE = 64
 _WIDTHS = (16, 32, 64, 128)
 
 
-def small_cnn(num_classes: int) -> nn.Module:
+def small_cnn(num_classes: int, channels: int = 3) -> nn.Module:
     layers: list[nn.Module] = []
-    for block, (before, width) in enumerate(zip((3, *_WIDTHS), _WIDTHS, strict=False), 1):
+    for block, (before, width) in enumerate(zip((channels, *_WIDTHS), _WIDTHS, strict=False), 1):
         layers.append(nn.Conv2d(before, width, 3, padding=1, bias=False))
         if block < len(_WIDTHS):  # pooling first leaves BatchNorm a quarter of the work
             layers.append(nn.MaxPool2d(2, ceil_mode=True))

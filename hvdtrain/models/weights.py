@@ -18,9 +18,9 @@ import torch
 from torch import Tensor, nn
 
 from hvdtrain import checkpoint, upgrade
-from hvdtrain.data.augmentation.transforms import Preprocessing
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.errors import InputError
-from hvdtrain.models import heads
+from hvdtrain.models import first_layer, heads
 from hvdtrain.plan.steps import Progress
 from hvdtrain.storage.file import download
 from hvdtrain.system import heartbeat, limits
@@ -204,15 +204,19 @@ def load_into(
     training: bool,
     afresh: Collection[str] = (),
     rows: Mapping[int, int] | None = None,
+    channels: int | None = None,
     flag: str = "--arch",
 ) -> str | None:
     """Loads weights into a model, and refuses those that do not fit. Returns a notice if the head needs one.
 
     In training, the tensors named in `afresh` and a head of another size keep their initial values. `rows` maps a class
-    of the model to its row in the weights' head; the other classes keep their initial rows.
+    of the model to its row in the weights' head; the other classes keep their initial rows. With `channels`, a first
+    layer for another number is adapted to so many.
     """
     wanted = model.state_dict()
     tensors = _unwrapped(tensors, wanted)
+    if channels:
+        tensors |= first_layer.adapted(tensors, wanted, channels)
     lacking = [n for n in wanted if n not in tensors and not (n.startswith(_AUXILIARY_HEADS) or "num_batches" in n)]
     is_headless = training and bool(lacking) and set(lacking) == set(heads.tensor_names(model, classes))
     if is_headless:
@@ -227,7 +231,7 @@ def load_into(
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise InputError(
                 f"{path} does not fit the model: it {problem} {names[0]}{more}. "
-                f"Give the {flag} and --image-size that it was trained with."
+                f"Give the {flag}, --image-size and --channels that it was trained with."
             )
     if rows is not None:
         head = head or [name for name in heads.tensor_names(model, classes) if name in tensors]

@@ -14,7 +14,9 @@ from hvdtrain.cluster.team import Team
 from hvdtrain.config import resolve
 from hvdtrain.config.schema import TrainConfig, about, given, part, without_effect
 from hvdtrain.data import opening, preparing, shuffling
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.classes import Known, order
+from hvdtrain.data.decoding.sizes import scaled
 from hvdtrain.data.discovery.layout import DataSettings
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.loading.prefetch import Prefetcher
@@ -115,6 +117,7 @@ def assemble(
     # The data, and a model with an output for each of its classes.
     known = _known_of_data(request, config, origin)
     data, model = _open_data_and_model(request, config, known, tensors, hardware.device)
+    config = _with_preprocessing(config, data)
     config = defaults.for_model(config, given(request.given), model)
     config, data = _settle_loading(request, config, data, hardware.device)
     fingerprints = consistency.agreed_data(data.fingerprints, team)
@@ -140,7 +143,7 @@ def assemble(
     team.check()
 
     # The loss, and the validation.
-    unknown_preprocessing = _unknown_preprocessing(request)
+    unknown_preprocessing = _unknown_preprocessing(request, data)
     class_weights = _class_weights(request, config, data, hardware.device)
     if training:
         task = _training_task(request, config, model, data, hardware, class_weights, unknown_preprocessing)
@@ -178,7 +181,7 @@ def _read_weights(request: _Request) -> tuple[dict[str, Tensor], Origin]:
             tensors, origin = weights.read(config.weights, config.ema)
             if overrides.model is None and "arch" not in given(config):
                 factory.refuse_unasked(origin.settings.get("arch"), f"--weights {config.weights}")
-            if not (request.training or overrides.has_own_data):
+            if not (request.training or overrides.has_own_data or overrides.val_transform is not None):
                 origins.require_preprocessing(origin, given(config), f"--weights {config.weights}")
         elif is_reader and overrides.model is None:
             origin = origins.of_hub_model(config, training=request.training)
@@ -242,6 +245,8 @@ def _known_of_data(request: _Request, config: TrainConfig, origin: Origin) -> Kn
     return Known(
         classes=(resumed or origin).classes if resumed or not (training and config.new_head) else None,
         pixel_range=None if "pixel_range" in asked else config.pixel_range,
+        channels_of_weights=origins.channels_of_weights(origin, config),
+        stated=frozenset(asked),
         predates_pixel_range=origin.predates_pixel_range and not training,
         outputs=None if training or not config.weights else heads.size(request.overrides.model),
         is_resumed=bool(resumed),
@@ -265,9 +270,10 @@ def _open_data_and_model(
 
     def opened() -> tuple[Data, nn.Module]:
         data = open_data(config, overrides, known, request.storage, training=training)
-        build = partial(_build_model, config, overrides, data)
+        settled = _with_preprocessing(config, data)
+        build = partial(_build_model, settled, overrides, data)
         if overrides.model is None and (not overrides.has_data or overrides.open_data):
-            fitting.require_room(config, data, build, device, request.planned.local_size)
+            fitting.require_room(settled, data, build, device, request.planned.local_size)
         return data, build()
 
     if not overrides.has_data:
@@ -284,6 +290,11 @@ def _open_data_and_model(
     return team.each(opened)
 
 
+def _with_preprocessing(config: TrainConfig, data: Data) -> TrainConfig:
+    """Adds what the images have settled: their channels, their pixel range, their mean and their deviation."""
+    return config.model_copy(update=data.preprocessing._asdict()) if data.preprocessing else config
+
+
 def _build_model(config: TrainConfig, overrides: Overrides, data: Data) -> nn.Module:
     if overrides.model is not None:
         return overrides.model
@@ -293,13 +304,14 @@ def _build_model(config: TrainConfig, overrides: Overrides, data: Data) -> nn.Mo
             "Give it that list, set num_classes, or pass model=."
         )
     assert config.image_size
-    other_sizes = filter(None, (config.train_size, config.start_size))
+    other_sizes = [scaled(config.image_size, side) for side in (config.train_size, config.start_size) if side]
     return catalogue.build(
         config.arch,
         len(data.classes),
         config.image_size,
         config.seed,
         other_sizes,
+        channels=part(config, Preprocessing).channel_count,
         model_kwargs=config.model_kwargs,
         drop_path=config.drop_path,
     )
@@ -308,16 +320,15 @@ def _build_model(config: TrainConfig, overrides: Overrides, data: Data) -> nn.Mo
 def _settle_loading(
     request: _Request, config: TrainConfig, data: Data, device: torch.device
 ) -> tuple[TrainConfig, Data]:
-    """Decides how the opened data is read: its pixel range, its shuffling, where it is decoded, and its streams."""
+    """Decides how the opened data is read: its shuffling, where it is decoded, and its streams."""
     team, overrides = request.team, request.overrides
-    config = config.model_copy(update={"pixel_range": data.pixel_range or config.pixel_range})
     if request.training and isinstance(data.train, ImageSplit):
         host_share = request.planned.local_size / request.planned.size
         settings = part(config, shuffling.ShuffleSettings)
         shuffle, of_shuffle = team.each(partial(shuffling.settle, data.train, settings, host_share))
         config = config.model_copy(update={"shuffle": shuffle})
         request.notices.extend(of_shuffle)
-    if request.training and config.gpu_decode and not overrides.has_data:
+    if request.training and config.gpu_decode and not overrides.has_data and overrides.transform is None:
         data = team.each(partial(preparing.decoded_on_device, data, device))
     if overrides.has_data:
         streams.examine([data.train, data.val, data.test], part(config, streams.StreamSettings), team)
@@ -377,8 +388,10 @@ def _load_weights(
     source = f"--weights {config.weights}" if config.weights else f"The pretrained {config.arch}"
     afresh = surgery.head_tensors(model, len(classes)) if training and config.new_head else set()
     rows, of_matching = heads.matched(None if afresh else origin.classes, classes, source, training=training)
+    channels = part(config, Preprocessing).channel_count
+    adapted = channels if training or channels == 1 else None  # without training, only grey gives the same outputs
     of_head = weights.load_into(
-        model, tensors, source, classes=len(classes), training=training, afresh=afresh, rows=rows
+        model, tensors, source, classes=len(classes), training=training, afresh=afresh, rows=rows, channels=adapted
     )
     if not afresh:  # with --new-head, the user knows what becomes of the head
         remark = of_head or of_matching
@@ -393,10 +406,13 @@ def _load_weights(
         notices.add("The averaged weights scored better, and are used. --no-ema takes the others.")
 
 
-def _unknown_preprocessing(request: _Request) -> tuple[str, ...]:
+def _unknown_preprocessing(request: _Request, data: Data) -> tuple[str, ...]:
     if request.resumed:
         return request.resumed.unknown_preprocessing
-    return origins.unknown_preprocessing(given(request.given)) if request.overrides.has_own_data else ()
+    overrides = request.overrides
+    is_validated_by_us = data.val is not None or data.test is not None
+    is_own = overrides.val_transform is not None or (overrides.transform is not None and not is_validated_by_us)
+    return origins.unknown_preprocessing(given(request.given)) if overrides.has_own_data or is_own else ()
 
 
 def _class_weights(request: _Request, config: TrainConfig, data: Data, device: torch.device) -> ClassWeights | None:
@@ -424,7 +440,10 @@ def _training_task(
 ) -> Task:
     """Builds the loss with all that only training adds to it: class weights, mixup and CutMix, and a teacher."""
     team, overrides, classes = request.team, request.overrides, len(data.classes)
-    augmentations = team.each(lambda: mixing.augmentations(part(config, mixing.MixSettings), classes))
+    settings = part(config, mixing.MixSettings)
+    if overrides.transform is not None:
+        settings = settings._replace(random_erase=0)
+    augmentations = team.each(lambda: mixing.augmentations(settings, classes))
     distillation = None
     if config.teacher and overrides.step is None:
         distillation = teacher.distillation(config, data.classes, unknown_preprocessing, hardware, team)

@@ -3,20 +3,23 @@
 import dataclasses
 from typing import Any
 
+from torch import nn
+
 from hvdtrain.config.resolve import resolve
 from hvdtrain.config.schema import TrainConfig, given, part
 from hvdtrain.data import opening
-from hvdtrain.data.augmentation.transforms import Augmentation, Preprocessing
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
+from hvdtrain.data.augmentation.transforms import Augmentation
 from hvdtrain.data.classes import Known, for_head
 from hvdtrain.data.discovery.layout import DataSettings
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.layouts.detect import detect
-from hvdtrain.data.own import checks, streams
+from hvdtrain.data.own import checks, streams, transform
 from hvdtrain.data.split import Data
 from hvdtrain.data.tables import class_file
 from hvdtrain.errors import InputError
-from hvdtrain.models import heads
-from hvdtrain.run.defaults import suggested_by_data
+from hvdtrain.models import heads, weights
+from hvdtrain.run import defaults, origins
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.storage.access import Storage
 
@@ -38,12 +41,23 @@ def open_images(
     )
 
 
-def open_without_model(config: TrainConfig, storage: Storage) -> Data[ImageSplit]:
-    """Opens the data as training would, for a command that has no model."""
+def open_without_model(config: TrainConfig, storage: Storage, *, may_overlap: bool = False) -> Data[ImageSplit]:
+    """Opens the data as training would, for a command that builds no model."""
     layout = detect(part(config, DataSettings), storage)
-    known = Known(is_single_label="multi_label" in given(config))
-    config = resolve(config, {"image_size": 224} | suggested_by_data(config, layout, training=True), 1, own_lr=False)
-    return open_images(config, training=layout.train is not None, known=known, storage=storage)
+    origin = weights.read(config.weights)[1] if config.weights else weights.Origin()
+    if given(config).keys() & {"recipe", "arch", "pretrained", "weights"}:
+        suggested = defaults.for_open_settings(config, Overrides(), origin, storage)
+    else:  # which spares importing torchvision
+        suggested = defaults.for_open_settings(config, Overrides(model=nn.Identity()), origin, storage)
+    resolved = resolve(config, suggested, 1, own_lr=True)
+    known = Known(
+        channels_of_weights=origins.channels_of_weights(origin, resolved),
+        pixel_range=None if config.pixel_range else resolved.pixel_range,
+        stated=frozenset(given(config)),
+        is_single_label="multi_label" in given(config),
+        may_overlap=may_overlap,
+    )
+    return open_images(resolved, training=layout.train is not None, known=known, storage=storage)
 
 
 def open_data(config: TrainConfig, overrides: Overrides, known: Known, storage: Storage, *, training: bool) -> Data:
@@ -57,6 +71,9 @@ def open_data(config: TrainConfig, overrides: Overrides, known: Known, storage: 
         data = _users_data(config, overrides, training, known)
     else:
         data = open_images(config, training=training, known=known, storage=storage)
+        if overrides.has_own_transforms:
+            has_own_model = overrides.model is not None
+            data = transform.applied(data, overrides.transform, overrides.val_transform, has_own_model=has_own_model)
     return dataclasses.replace(data, classes=for_head(data.classes, config.num_classes))
 
 

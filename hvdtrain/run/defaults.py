@@ -1,6 +1,7 @@
 """The defaults that come from the data, the model, the recipe and the weights. What the user gave wins over all."""
 
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,13 @@ from torch import nn
 
 from hvdtrain import recipes
 from hvdtrain.config.schema import LR_SETTINGS, TrainConfig, given, layered, part
-from hvdtrain.data import small_images
+from hvdtrain.data import shapes
+from hvdtrain.data.augmentation.preprocessing import Channels
 from hvdtrain.data.classes import are_imagenet_ids
+from hvdtrain.data.decoding.sizes import short_side
 from hvdtrain.data.discovery.layout import DataSettings, Layout
 from hvdtrain.data.layouts.detect import detect
+from hvdtrain.data.shapes import Shapes
 from hvdtrain.errors import InputError
 from hvdtrain.models import catalogue, families, pretrained, weights
 from hvdtrain.models.factory import HUB
@@ -22,6 +26,7 @@ from hvdtrain.storage.access import Storage
 from hvdtrain.system.address import is_address
 
 _FOLLOW_IMAGE_SIZE = ("resize_size", "train_size", "start_size")
+_OF_CROPS = ("resize_mode", "resize_size", "squash", "min_crop_area")
 _OF_READING = (
     "train_labels",
     "val_labels",
@@ -45,10 +50,15 @@ def for_open_settings(
     if overrides.has_data and not (where.is_demo and config.test_dir is None):
         raise InputError("Data was given both in the config and as train_data or val_data. Give it once.")
     of_recipe, asked_size = recipes.load(config.recipe), {"image_size": config.image_size}
-    of_data = {} if overrides.has_data else suggested_by_data(config, detect(where, storage), training=training)
+    of_data, sampled = dict[str, Any](), Shapes([])
+    if not overrides.has_data:
+        of_data, sampled = suggested_by_data(config, detect(where, storage), training=training)
     of_weights = stated_by_weights(origin, config)
     if training:  # how other photos were turned says nothing about these
         of_weights.pop("exif_rotate", None)
+    of_weights = {
+        name: value for name, value in of_weights.items() if name not in _left_open(config, overrides, training)
+    }
     if overrides.model is not None or given(config).get("arch") not in (None, of_weights.get("arch")):
         # Whatever the model is called, weights that fit it have learnt their own preprocessing.
         of_weights = {name: value for name, value in of_weights.items() if name not in ("arch", "model_kwargs")}
@@ -67,9 +77,18 @@ def for_open_settings(
         levels = [*([of_data, of_model] if is_pretrained else [of_model, of_data]), of_recipe, of_weights]
     settings = _stacked([*levels, asked_size]) | of_reading
     if training and of_data.get("small_images"):  # they are trained on whole, so they are validated whole
-        settings["resize_size"] = settings["image_size"]
+        settings["resize_size"] = short_side(settings["image_size"])
         settings["squash"] = of_data.get("squash", False) or settings.get("squash", False)
+    elif _may_keep_whole(config) and sampled.are_hidden_by_crops(settings["image_size"]):
+        settings["resize_mode"] = "pad" if settings.get("resize_mode") == "pad" else "squash"
     return settings
+
+
+def _left_open(config: TrainConfig, overrides: Overrides, training: bool) -> tuple[str, ...]:
+    """Names the settings of the weights' channels that must give way to new training images, or to the user's."""
+    if training and not overrides.has_data:
+        return Channels._fields
+    return ("channels",) if config.bands else ()
 
 
 def _how_it_was_read(config: TrainConfig, run: Mapping[str, Any]) -> dict[str, Any]:
@@ -94,21 +113,27 @@ def _is_same_place(one: str | None, other: str | None) -> bool:
     return Path(one).resolve() == Path(other).resolve()
 
 
-def suggested_by_data(config: TrainConfig, layout: Layout, *, training: bool) -> dict[str, Any]:
-    """Returns the settings that suit the data. Small images get the same ones, however they are stored."""
-    shape = small_images.Shape(layout.pixels.array_side) if layout.pixels.array_side else None
-    if not shape and training and _may_have_small_files(config):
-        shape = small_images.usual_shape(layout, at_any_size=bool(config.small_images))
-    if not shape:
-        return layout.settings | {"small_images": False}
-    settings = layout.settings | small_images.defaults(config.image_size or shape.side) | {"small_images": True}
-    if not shape.is_square:  # a crop would hide the sides
+def suggested_by_data(config: TrainConfig, layout: Layout, *, training: bool) -> tuple[dict[str, Any], Shapes]:
+    """Returns the settings that suit the data, and a sample of its shapes if the defaults depend on that.
+
+    Small images get the same settings, however they are stored.
+    """
+    may_be_small = training and _may_have_small_files(config)
+    sampled = Shapes([])
+    if layout.pixels.array_shape or may_be_small or (training and _may_keep_whole(config)):
+        sampled = shapes.sample(layout, rotate=config.exif_rotate, in_full=bool(config.small_images))
+    is_small = may_be_small and sampled.sampled and (config.small_images or sampled.are_small)
+    if not (is_small or layout.pixels.array_shape):
+        return layout.settings | {"small_images": False}, sampled
+    settings = layout.settings | shapes.defaults_for_small_images(config.image_size or sampled.own_size)
+    settings["small_images"] = True
+    if not sampled.are_square and training:  # a crop would hide the sides
         settings["squash"] = True
     if config.pretrained:  # small_cnn has no published weights
         settings.pop("arch", None)
     if given(config).keys() & {"milestones", "decay_rate"}:  # which a cosine would ignore
         del settings["schedule"]
-    return settings
+    return settings, sampled
 
 
 def _may_have_small_files(config: TrainConfig) -> bool:
@@ -116,6 +141,11 @@ def _may_have_small_files(config: TrainConfig) -> bool:
         return config.small_images
     # --min-crop-area asks for crops. Every config.yaml from before --small-images has it, and so keeps its meaning.
     return "min_crop_area" not in given(config) and not part(config, DataSettings).is_demo
+
+
+def _may_keep_whole(config: TrainConfig) -> bool:
+    """Returns False if the user has said anything about cropping."""
+    return given(config).keys().isdisjoint(_OF_CROPS) and not part(config, DataSettings).is_demo
 
 
 def stated_by_weights(origin: weights.Origin, config: TrainConfig | None = None) -> dict[str, Any]:
@@ -165,6 +195,7 @@ def _stacked(levels: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for level in levels:
         if (new := level.get("image_size")) and (old := merged.get("image_size")):
-            merged |= {name: max(1, round(merged[name] * new / old)) for name in _FOLLOW_IMAGE_SIZE if name in merged}
+            ratio = Fraction(short_side(new), short_side(old))
+            merged |= {name: max(1, round(merged[name] * ratio)) for name in _FOLLOW_IMAGE_SIZE if name in merged}
         merged = given(layered([merged, level]))
     return merged

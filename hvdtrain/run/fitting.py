@@ -4,12 +4,15 @@ Each estimate is a lower bound, from the model on the `meta` device, and is made
 """
 
 import contextlib
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
-from hvdtrain.config import TrainConfig
+from hvdtrain.config.schema import TrainConfig, part
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
+from hvdtrain.data.decoding.sizes import scaled, shown, sides
 from hvdtrain.data.split import Data
 from hvdtrain.models import factory
 from hvdtrain.system import limits
@@ -24,7 +27,7 @@ def _on_meta(build: Callable[[], nn.Module]) -> nn.Module | None:
     return None  # what is wrong shows when it is built for real
 
 
-def _activation_bytes(model: nn.Module, side: int, *, training: bool) -> int:
+def _activation_bytes(model: nn.Module, shape: tuple[int, ...], *, training: bool) -> int:
     """Estimates one image's activations: all that the backward pass needs, or in evaluation the largest one."""
     sizes: dict[object, int] = {}
     weights = {parameter.untyped_storage() for parameter in model.parameters()}
@@ -36,7 +39,7 @@ def _activation_bytes(model: nn.Module, side: int, *, training: bool) -> int:
         return tensor
 
     with contextlib.suppress(Exception), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, note):
-        model.train()(torch.empty(2, 3, side, side, device="meta"))
+        model.train()(torch.empty(2, *shape, device="meta"))
     return (sum if training else max)([0, *sizes.values()]) // 2
 
 
@@ -52,17 +55,22 @@ def require_room(
         limits.require_memory(weights * (2 if data.train else 1), what, "Lower --num-classes.", on_device)
     for split in filter(None, (data.train, data.val)):
         training = split is data.train
-        side = config.train_size if training and config.train_size else config.image_size
+        assert config.image_size
+        image = scaled(config.image_size, config.train_size if training else None)
+        shape = (part(config, Preprocessing).channel_count, *sides(image))
         flag, size = _batch(config, training=training)
-        assert side
         images = min(size, len(split))
-        if images * side**2 * _BYTES_FOR_A_PIXEL <= on_device or (training and config.adaptive_batch):
+        if images * math.prod(shape[1:]) * (_BYTES_FOR_A_PIXEL + 4 * shape[0]) <= on_device or (
+            training and config.adaptive_batch
+        ):
             continue
-        needed = 12 * side**2  # the image itself
-        is_known = not (factory.is_factory(config.arch) or (training and config.freeze_backbone))
+        needed = 4 * math.prod(shape)  # the image itself
+        is_known = not (
+            factory.is_factory(config.arch) or (training and (config.freeze_backbone or config.grad_checkpointing))
+        )
         if is_known and (model := _on_meta(build)):
-            needed = max(needed, _activation_bytes(model, side, training=training) // _saving(config, device))
-        what = f"A batch of {images:,} images of {side:,} px in {config.arch}"
+            needed = max(needed, _activation_bytes(model, shape, training=training) // _saving(config, device))
+        what = f"A batch of {images:,} images of {shown(image)} px in {config.arch}"
         limits.require_memory(images * needed, what, f"Lower {flag} or --image-size.", on_device)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from hvdtrain.config.schema import TrainConfig, flag, given
+from hvdtrain.data.augmentation.preprocessing import Channels
 from hvdtrain.data.classes import are_imagenet_ids
 from hvdtrain.errors import InputError
 from hvdtrain.models import hub
@@ -30,6 +31,15 @@ def matched_to_classes(origin: Origin, classes: Sequence[str]) -> Origin:
     """Drops a hub model's names for ImageNet's classes if the data has WordNet ids, so that they match by position."""
     is_by_position = origin.is_from_hub and are_imagenet_ids(classes) and len(classes) == len(origin.classes or ())
     return dataclasses.replace(origin, classes=None) if is_by_position and origin.classes != classes else origin
+
+
+def channels_of_weights(origin: Origin, config: TrainConfig) -> Channels | None:
+    """Returns the channels that the starting weights have learnt, which are RGB unless they say otherwise."""
+    if not (config.weights or config.pretrained):
+        return None
+    own = origin.settings
+    bands = tuple(own.get("bands") or ())
+    return Channels(own.get("channels") or len(bands) or 3, bands, own.get("stored_bands"))
 
 
 def _asks_for_another_split(origin: Origin, asked: Mapping[str, Any]) -> bool:
@@ -71,7 +81,7 @@ def unknown_preprocessing(stated: Collection[str]) -> tuple[str, ...]:
 def require_preprocessing(origin: Origin, stated: Collection[str], file: object) -> None:
     if lacking := [name for name in origin.unknown_preprocessing if name not in stated]:
         raise InputError(
-            f"{file} was trained on a data set with transforms of its own, so its preprocessing is unknown. "
+            f"{file} was trained with transforms of its own, so its preprocessing is unknown. "
             f"State it with {', '.join(map(flag, lacking))}, and with --squash and --interpolation where they apply. "
-            "If those cannot describe it, use Trainer.validate() or predict() with your own data set."
+            "If those cannot describe it, use Trainer.validate() or predict() with your own transforms."
         )

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from hvdtrain.config.schema import part
+from hvdtrain.data.decoding.sizes import sides
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.loading.gpu_decode import DecodedOnDevice
 from hvdtrain.errors import InputError
@@ -65,7 +66,7 @@ def _compiled(components: Components) -> Compiled:
         is_repeatable=config.exact or config.deterministic,
         has_several_hosts=len(set(components.hardware.hosts)) > 1,
         has_own_images=images is not None,
-        last_side=images.sides[-1] if images and images.sides else None,
+        last_size=sides(images.sizes[-1]) if images and images.sizes else None,
     )
     return Compiled(components.model, components.task, settings)
 

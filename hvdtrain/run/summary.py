@@ -5,14 +5,17 @@ import shlex
 from collections import Counter
 
 from hvdtrain.cluster.base import Cluster
-from hvdtrain.config import TrainConfig
+from hvdtrain.config.schema import TrainConfig, part
 from hvdtrain.data.augmentation.policies import replaces_color_jitter
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.augmentation.transforms import RandomCropAndFlip, RandomShift, Transform
+from hvdtrain.data.decoding.sizes import scaled, short_side, shown
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.loading.gpu_decode import DecodedOnDevice
 from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.own.dataset import UserSplit
 from hvdtrain.data.own.streams import Stream
+from hvdtrain.data.own.transform import TransformedImages
 from hvdtrain.data.split import Data, Split
 from hvdtrain.plan.steps import Plan, Progress, even_batch_size
 from hvdtrain.reporting.console import scores
@@ -60,26 +63,46 @@ def _input(components: Components) -> list[str]:
     config, train = components.config, components.data.train
     if isinstance(train or components.data.val, UserSplit | Stream):
         return []
-    size = f"{config.image_size} px"
-    if config.squash or config.resize_size != config.image_size:
-        size += f" from {'a square' if config.squash else 'a short side'} of {config.resize_size}"
-    orientation = "photos upright" if config.exif_rotate else "photos as stored, whatever their EXIF tags say"
-    lines = [f"input    {size}; {orientation}"]
-    if isinstance(train, ImageSplit | DecodedOnDevice):
-        lines.append(f"augment  {', '.join(_augmentations(config, train.transform))}")
+    lines = ["input    your val_transform"]
+    if not isinstance(components.data.val, TransformedImages):
+        orientation = "photos upright" if config.exif_rotate else "photos as stored, whatever their EXIF tags say"
+        lines = [f"input    {_size_and_channels(part(config, Preprocessing))}; {orientation}"]
+    if isinstance(train, TransformedImages):
+        lines.append(f"augment  {', '.join(['your transform', *_mixing(config)])}")
+    elif isinstance(train, ImageSplit | DecodedOnDevice):
+        lines.append(f"augment  {', '.join([*_augmentations(config, train.transform), *_mixing(config)])}")
     return lines
+
+
+def _size_and_channels(asked: Preprocessing) -> str:
+    text = f"{shown(asked.image_size)} px"
+    if asked.resize_mode != "crop":
+        text += f", whole images {'padded' if asked.resize_mode == 'pad' else 'squashed'} to that"
+    elif asked.squash or asked.resize_size != short_side(asked.image_size):
+        before = scaled(asked.image_size, asked.resize_size)
+        kind = ("a square of " if asked.squash else "a short side of ") if isinstance(before, int) else ""
+        text += f" from {kind}{shown(before)}"
+    if asked.bands:
+        text += f"; bands {' '.join(map(str, asked.bands))} of {asked.stored_bands}"
+    elif asked.has_bands:
+        text += f"; all bands, {asked.stored_bands}"
+    elif asked.channel_count == 1:
+        text += "; grey"
+    return text
 
 
 def _augmentations(config: TrainConfig, transform: Transform) -> list[str]:
     assert isinstance(transform, RandomShift | RandomCropAndFlip)
     if isinstance(transform, RandomShift):
         steps, hflip = [f"shifts of up to {transform.reach} px"], transform.flips
+    elif transform.keeps_shape and transform.min_area == 1:
+        steps, hflip = ["no crops"], transform.hflip
     else:
         steps, hflip = [f"crops of {100 * transform.min_area:g}% to 100% of the area"], transform.hflip
     if config.start_size:
-        steps[0] += f" at {config.start_size} px and later {transform.size}"
+        steps[0] += f" at {shown(scaled(transform.size, config.start_size))} px and later {shown(transform.size)}"
     elif transform.size != config.image_size:
-        steps[0] += f" at {transform.size} px"
+        steps[0] += f" at {shown(transform.size)} px"
     has_jitter = config.color_jitter and not replaces_color_jitter(config.auto_augment)
     further = {
         "no flips": not (hflip or transform.vflip),
@@ -88,11 +111,17 @@ def _augmentations(config: TrainConfig, transform: Transform) -> list[str]:
         f"auto-augment {config.auto_augment}": config.auto_augment != "none",
         f"colour jitter {config.color_jitter:g}": has_jitter,
         f"erasing {config.random_erase:g}": config.random_erase,
+    }
+    return steps + [name for name, is_used in further.items() if is_used]
+
+
+def _mixing(config: TrainConfig) -> list[str]:
+    steps = {
         f"mixup {config.mixup_alpha:g}": config.mixup_alpha and config.mixup_prob,
         f"CutMix {config.cutmix_alpha:g}": config.cutmix_alpha and config.mixup_prob,
         f"{config.repeats} repeats": config.repeats > 1,
     }
-    return steps + [name for name, is_used in further.items() if is_used]
+    return [name for name, is_used in steps.items() if is_used]
 
 
 def passed_over(data: Data) -> str:

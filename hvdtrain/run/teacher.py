@@ -7,6 +7,8 @@ from torch import Tensor
 
 from hvdtrain.cluster.team import Team
 from hvdtrain.config.schema import TrainConfig, layered, part
+from hvdtrain.data.augmentation.preprocessing import Channels, Preprocessing
+from hvdtrain.data.decoding.sizes import scaled
 from hvdtrain.errors import InputError
 from hvdtrain.models import catalogue, factory, heads, hub, pretrained, weights
 from hvdtrain.models.digest import model_digest
@@ -23,8 +25,8 @@ def distillation(
     config: TrainConfig, classes: list[str], unknown: Collection[str], hardware: Hardware, team: Team
 ) -> Distillation:
     """Builds the teacher for these classes. `unknown` lists the student's preprocessing settings that are not known."""
-    arch, side = str(config.teacher), config.train_size or config.image_size
-    assert side
+    assert config.image_size
+    arch, size = str(config.teacher), scaled(config.image_size, config.train_size)
 
     def read() -> tuple[dict[str, Tensor], weights.Origin]:
         catalogue.require_known(arch, "--teacher")
@@ -34,13 +36,17 @@ def distillation(
             raise InputError(f"The teacher {arch} has no published weights. Give --teacher-weights FILE.")
         is_named = arch.startswith(factory.HUB) and not all(map(is_number, classes))
         origin = origins.matched_to_classes(hub.origin(arch), classes) if is_named else weights.Origin()
-        return pretrained.download(arch, catalogue.arguments(arch, side, ()), "--teacher-weights"), origin
+        return pretrained.download(arch, catalogue.arguments(arch, size, ()), "--teacher-weights"), origin
 
     def build() -> Distillation:
         source = f"--teacher-weights {config.teacher_weights}" if config.teacher_weights else f"The teacher {arch}"
         own = layered([pretrained.preprocessing(arch, pretrained=not config.teacher_weights), origin.settings])
-        sizes = [config.start_size] if config.start_size else []
-        model = catalogue.build(arch, len(classes), side, 0, sizes, model_kwargs=own.model_kwargs)
+        sizes = [scaled(size, config.start_size)] if config.start_size else []
+        channels = part(own, Preprocessing).input_channels
+        _require_same_channels(part(config, Preprocessing).input_channels, channels, source)
+        model = catalogue.build(
+            arch, len(classes), size, 0, sizes, channels=channels.channels, model_kwargs=own.model_kwargs
+        )
         if missing := [name for name in classes if origin.classes and name not in origin.classes]:
             raise InputError(f"{source} has no output for {some(missing)}. Train the teacher on these classes.")
         if not origin.classes and (outputs := weights.head_size(model, tensors, len(classes))) != len(classes):
@@ -74,5 +80,12 @@ def distillation(
     return team.each(build)
 
 
+def _require_same_channels(ours: Channels, theirs: Channels, source: str) -> None:
+    """Refuses a teacher for other channels. One for RGB can take grey, which its normalisation repeats."""
+    if ours != theirs and (ours, theirs) != (Channels(1), Channels(3)):
+        raise InputError(f"{source} has learnt other channels than this run's. Train the teacher on the same --bands.")
+
+
 def _statistics(config: TrainConfig, device: torch.device) -> Tensor:
-    return torch.tensor([config.mean, config.std], device=device)[..., None, None]
+    preprocessing = part(config, Preprocessing).per_channel()
+    return torch.tensor([preprocessing.mean, preprocessing.std], device=device)[..., None, None]

@@ -20,6 +20,7 @@ from hvdtrain.cluster.team import Team, Votes
 from hvdtrain.config import TrainConfig
 from hvdtrain.data.loading.steps import LoadedMicroBatch
 from hvdtrain.data.own import checks
+from hvdtrain.data.own.transform import TransformedImages
 from hvdtrain.data.split import Split, most_unreadable
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.evaluation.loop import Interrupted
@@ -394,6 +395,8 @@ class Training:
             "optimizer": optimizer if self._has_own_optimizer else None,
             "class weights": class_weights if components.class_weights else None,
             "teacher": components.task.distillation.digest if components.task.distillation else None,
+            "transform": "your own" if isinstance(components.data.train, TransformedImages) else None,
+            "val_transform": "your own" if isinstance(components.data.val, TransformedImages) else None,
             "scheduler": lr.scheduler and type(lr.scheduler).__name__,
         }
 

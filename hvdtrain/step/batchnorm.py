@@ -22,6 +22,7 @@ from hvdtrain.cluster.base import Cluster
 from hvdtrain.errors import InputError
 from hvdtrain.exact.buffers import ExactBuffers
 from hvdtrain.models.buffers import norms, statistics
+from hvdtrain.step.grad_checkpointing import is_recomputing
 
 Forward = Callable[..., Any]
 # Two rows with a column for each layer: the product of (1 - momentum) over a pass's calls, and the number of calls.
@@ -46,7 +47,7 @@ class _Calls:
         return wrapped
 
     def _call(self, place: int, layer: Any, forward: Forward, *arguments: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling() or not (layer.training and layer.track_running_stats):
+        if torch.compiler.is_compiling() or is_recomputing() or not (layer.training and layer.track_running_stats):
             return forward(*arguments, **options)
         self._seen.append((place, layer.momentum))
         if layer.momentum is not None or not isinstance(layer, _BatchNorm):

@@ -34,7 +34,7 @@ class CompileSettings(NamedTuple):
     is_repeatable: bool  # the compiled code may depend neither on timings, nor on the hosts or the earlier shapes
     has_several_hosts: bool
     has_own_images: bool  # their targets are never ones that a loss ignores
-    last_side: int | None  # of crops that grow
+    last_size: tuple[int, int] | None  # of crops that grow
 
 
 def _call(module: nn.Module, /, *arguments: Any, **options: Any) -> Any:
@@ -60,7 +60,7 @@ class Compiled:
         _keep_code_between_jobs()
         self._model, self._task = model, task
         self._includes_loss = settings.has_own_images and task.is_built_in
-        self._last_side = None if settings.is_repeatable else settings.last_side
+        self._last_size = None if settings.is_repeatable else settings.last_size
         self._is_growing = False
         self._function = _forward_and_loss if self._includes_loss else _call
         parts = [] if self._includes_loss else [block for block in blocks(model) if block is not model]
@@ -96,7 +96,7 @@ class Compiled:
 
     def loss(self, batch: Batch, means: Means) -> tuple[Tensor, Any]:
         """Does what `Task.loss` does in training. `means` need not watch a built-in loss of our own images."""
-        if self._last_side:
+        if self._last_size:
             self._share_graph_while_growing(batch.inputs)
         if self._includes_loss:
             return self._compiled(self._task, self._model, batch.inputs, batch.targets)
@@ -128,7 +128,7 @@ class Compiled:
 
     def _share_graph_while_growing(self, images: Tensor) -> None:
         """All sizes on the way share one graph. The last size, at which most time is spent, gets a faster one."""
-        was_growing, self._is_growing = self._is_growing, images.shape[-1] != self._last_side
+        was_growing, self._is_growing = self._is_growing, images.shape[2:] != self._last_size
         if self._is_growing:
             torch._dynamo.maybe_mark_dynamic(images, [2, 3])
         elif was_growing:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from hvdtrain.data.augmentation.transforms import Preprocessing
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.classes import Known
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
@@ -19,6 +19,8 @@ SchedulerFactory = Callable[[torch.optim.Optimizer], Any]
 StepFunction = Callable[[Any, Any], Any]
 
 _FACTORIES = {
+    "transform": "v2.Compose([...])",
+    "val_transform": "v2.Compose([...])",
     "optimizer": "lambda parameters: torch.optim.AdamW(parameters)",
     "scheduler": "lambda optimizer: MultiStepLR(optimizer, [10, 20])",
 }
@@ -33,6 +35,8 @@ class Overrides:
     train_data: Any = None
     val_data: Any = None
     test_data: Any = None
+    transform: Callable[..., Any] | None = None
+    val_transform: Callable[..., Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     loss: Loss | None = None
     step: StepFunction | None = None
@@ -44,8 +48,10 @@ class Overrides:
 
     def __post_init__(self) -> None:
         for name, example in _FACTORIES.items():
-            if not callable(getattr(self, name) or print):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise InputError(f"{name}= takes a function, such as {example}.")
+        if self.has_own_data and self.has_own_transforms:
+            raise InputError("transform= and val_transform= are for the config's data. Give them to your data set.")
         if self.loss is not None and self.step is not None:
             raise InputError("step= computes the loss itself, so loss= would not be used. Pass one of them.")
         for name, metric in self.metrics.items():
@@ -60,6 +66,10 @@ class Overrides:
     def has_own_data(self) -> bool:
         """Whether the user has passed in a data set from Python."""
         return any(data is not None for data in (self.train_data, self.val_data, self.test_data))
+
+    @property
+    def has_own_transforms(self) -> bool:
+        return self.transform is not None or self.val_transform is not None
 
     @property
     def has_data(self) -> bool:

@@ -16,6 +16,7 @@ from hvdtrain.models import buffers, lean_batchnorm, small_maps
 from hvdtrain.models.modes import Modes, replacing_forwards
 from hvdtrain.models.weights import load_state
 from hvdtrain.plan.steps import Step
+from hvdtrain.step import grad_checkpointing
 from hvdtrain.step.batchnorm import Statistics
 from hvdtrain.step.compiling import Compiled
 from hvdtrain.step.divisors import StepDivisors
@@ -36,6 +37,7 @@ class StepSettings(NamedTuple):
     sync_bn: bool
     scheduler_interval: str
     fp16_allreduce: bool
+    grad_checkpointing: bool
 
 
 class TrainStep:
@@ -70,6 +72,7 @@ class TrainStep:
         self._forwards = self.statistics.counting({} if settings.sync_bn else lean_batchnorm.forwards(model))
         if hardware.device.type == "cpu" and hardware.channels_last:
             self._forwards |= small_maps.forwards(model)
+        self._checkpointed = grad_checkpointing.forwards(model) if settings.grad_checkpointing else {}
         self.is_open, self._lacks_memory, self._needs_merge = True, False, False
 
     def measured(self, micro_batches: Iterable[LoadedMicroBatch]) -> Iterable[LoadedMicroBatch]:
@@ -135,7 +138,8 @@ class TrainStep:
             mixed = self._task.mix(batch)
             means = self._divisors.watch(mixed)
             # The backward pass is inside too, because activation checkpointing repeats the forward pass there.
-            with compiled.active() if compiled else replacing_forwards(self._forwards):
+            faster = compiled.active() if compiled else replacing_forwards(self._forwards)
+            with faster, replacing_forwards(self._checkpointed):
                 with self._hardware.computing(training=True, is_usual=is_usual), self._synchronising():
                     loss, outputs = compiled.loss(mixed, means) if compiled else self._eager_loss(mixed, means)
                 if self._task.watch.take_missed_loss():

@@ -19,7 +19,7 @@ import hvdtrain
 from hvdtrain import InputError
 from hvdtrain.cli import main
 from hvdtrain.config.schema import part
-from hvdtrain.data.augmentation.transforms import Preprocessing
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.inference.classifier import Transform
 from hvdtrain.models import hub
 from tests.support import jobs, needs, pictures, toy

@@ -6,7 +6,7 @@ import transformers
 
 from hvdtrain import InputError, TrainConfig
 from hvdtrain.config.schema import part
-from hvdtrain.data.augmentation.transforms import Preprocessing
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.inference.classifier import Transform
 from hvdtrain.models import hub
 from tests.support import pictures

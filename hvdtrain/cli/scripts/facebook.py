@@ -4,15 +4,16 @@ from typing import Any
 
 from hvdtrain.cli.scripts import timm
 from hvdtrain.cli.scripts.script import Arguments, Rule, Script, Settings, device
+from hvdtrain.data.decoding.sizes import short_side
 
 
 def _sizes(given: Arguments) -> Settings:
     size = given.get("image_size") or given["input_size"]
-    if "crop_pct" in given and size >= 384:  # ConvNeXt's script does not crop images of this size
-        return {"image_size": size, "resize_size": size, "squash": True}
+    if "crop_pct" in given and short_side(size) >= 384:  # ConvNeXt's script does not crop images of this size
+        return {"image_size": size, "resize_size": short_side(size), "squash": True}
     return {
         "image_size": size,
-        "resize_size": int(size / (given.get("crop_pct") or given.get("eval_crop_ratio", 0.875))),
+        "resize_size": int(short_side(size) / (given.get("crop_pct") or given.get("eval_crop_ratio", 0.875))),
     }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from hvdtrain.cli.scripts.script import Arguments, Script, Settings, device, refusal
 from hvdtrain.data.augmentation.policies import replaces_color_jitter
+from hvdtrain.data.decoding.sizes import short_side, size_of
 from hvdtrain.errors import InputError
 
 _OF_THE_MODEL = {
@@ -80,16 +81,15 @@ def _lr(given: Arguments) -> Settings:
 def _sizes(given: Arguments) -> Settings:
     from hvdtrain.models.catalogue import timm_settings
 
-    size = given["img_size"]
-    if shape := given["input_size"]:
-        if shape != [3, shape[1], shape[1]]:
-            raise refusal("input_size", " ".join(map(str, shape)), "3 channels and a square")
-        size = shape[1]
+    size, channels = given["img_size"], given["in_chans"]
+    if given["input_size"]:
+        of_shape, height, width = given["input_size"]
+        size, channels = size_of(height, width), channels or of_shape
     size = given.get("image_size") or size
     if not given["crop_pct"]:
-        return {"image_size": size}
+        return {"image_size": size, "channels": channels}
     size = size or timm_settings(f"timm:{given['model']}", "--model").input_size[-1]
-    return {"image_size": size, "resize_size": math.floor(size / given["crop_pct"])}
+    return {"image_size": size, "channels": channels, "resize_size": math.floor(short_side(size) / given["crop_pct"])}
 
 
 def _crop_area(given: Arguments) -> Settings:
@@ -144,6 +144,7 @@ TIMM = Script(
         "train_interpolation": ("train_interpolation", "random"), "drop_path": ("drop_path", None),
         "sync_bn": ("sync_bn", False), "seed": ("seed", 42), "log_interval": ("log_every", 50),
         "val_interval": ("validate_every", 1), "workers": ("loader_workers", None),
+        "grad_checkpointing": ("grad_checkpointing", False),
     },
     combined={
         "data": None, "data_dir": None, "train_split": "train", "val_split": "validation", "model": "resnet50",
@@ -155,14 +156,14 @@ TIMM = Script(
         "decay_epochs": 90, "decay_rate": 0.1, "scale": [0.08, 1.0], "color_jitter": 0.4, "aa": None, "aug_repeats": 0,
         "bce_loss": False, "reprob": 0.0, "remode": "pixel", "recount": 1, "model_ema": False,
         "model_ema_decay": 0.9998, "recovery_interval": 0, "output": "", "experiment": "", "eval_metric": "top1",
-        "log_wandb": False, "wandb_project": None,
+        "log_wandb": False, "wandb_project": None, "in_chans": None,
     },
     rules=(
         (("data", "data_dir", "train_split", "val_split"), _data),
         (("model",), lambda given: {"arch": f"timm:{given['model']}"}),
         (("initial_checkpoint", "pretrained_path"),
             lambda given: {"weights": given["initial_checkpoint"] or given["pretrained_path"]}),
-        (("img_size", "input_size", "crop_pct"), _sizes),
+        (("img_size", "input_size", "in_chans", "crop_pct"), _sizes),
         (("model_kwargs", *_OF_THE_MODEL), model_arguments),
         (("channels_last",), lambda given: {"channels_last": given["channels_last"] or None}),
         (("torchcompile",), lambda given: {"compile": bool(given["torchcompile"])}),
@@ -186,7 +187,7 @@ TIMM = Script(
     unsupported={
         "dataset": "", "train_num_samples": None, "val_num_samples": None, "dataset_download": False,
         "input_img_mode": None, "input_key": None, "dataset_trust_remote_code": False, "resume": "",
-        "no_resume_opt": False, "in_chans": 3, "grad_checkpointing": False, "head_init_scale": None,
+        "no_resume_opt": False, "head_init_scale": None,
         "head_init_bias": None, "model_dtype": None, "device_modules": None, "clip_mode": "norm",
         "layer_decay_min_scale": 0, "layer_decay_no_opt_scale": None, "lr_noise": None, "lr_cycle_mul": 1.0,
         "lr_cycle_limit": 1, "lr_k_decay": 1.0, "epoch_repeats": 0.0, "start_epoch": None, "cooldown_epochs": 0,

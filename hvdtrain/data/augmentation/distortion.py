@@ -9,9 +9,11 @@ import torch
 from PIL import Image
 
 from hvdtrain.data.augmentation import policies, warping
-from hvdtrain.data.augmentation.transforms import Augmentation, Preprocessing
-from hvdtrain.data.decoding.decode import Pixels
-from hvdtrain.errors import extra
+from hvdtrain.data.augmentation.preprocessing import Preprocessing
+from hvdtrain.data.augmentation.transforms import Augmentation, Fill
+from hvdtrain.data.decoding.decode import Pixels, as_image, as_pixels
+from hvdtrain.data.decoding.sizes import short_side
+from hvdtrain.errors import InputError, extra
 
 
 class Distortion:
@@ -20,13 +22,15 @@ class Distortion:
     def __init__(self, settings: Augmentation, preprocessing: Preprocessing) -> None:
         from torchvision.transforms import v2
 
+        _require_colours(settings, preprocessing)
         policy = settings.auto_augment
         mode = settings.train_interpolation or preprocessing.interpolation
-        mean = tuple(min(255, round(255 * value)) for value in preprocessing.mean)
+        mean = preprocessing.mean_pixel
         self._is_timms = policies.is_timms(policy)
         self._steps: list[Callable[[Image.Image], Image.Image]] = []
         if self._is_timms:
-            self._steps.append(_timm_transform(policy, settings.train_size or preprocessing.image_size, mean, mode))
+            side = settings.train_size or short_side(preprocessing.image_size)
+            self._steps.append(_timm_transform(policy, side, mean, mode))
         elif policy != "none":
             options = {"magnitude": settings.rand_magnitude} if policy == "rand" else {}
             kinds = {"trivial": v2.TrivialAugmentWide, "rand": v2.RandAugment, "augmix": v2.AugMix}
@@ -48,13 +52,26 @@ class Distortion:
             random.seed(seed)
             np.random.seed(seed % 2**32)
         if self._steps:
-            image = original = Image.fromarray(pixels)
+            image = original = as_image(pixels)
             for step in self._steps:
                 image = step(image)
             if image is not original:
-                pixels[:] = np.asarray(image)
+                pixels[:] = as_pixels(image)
         if self._erase:
             self._erase(torch.from_numpy(pixels).permute(2, 0, 1))
+
+
+def _require_colours(settings: Augmentation, preprocessing: Preprocessing) -> None:
+    """Refuses the augmentations that change colours, unless the channels are 8-bit grey or RGB."""
+    if preprocessing.is_8_bit and preprocessing.channel_count in (1, 3):
+        return
+    used = {"--auto-augment": settings.auto_augment != "none", "--color-jitter": settings.color_jitter}
+    for flag, off in (("--auto-augment", "none"), ("--color-jitter", 0)):
+        if used[flag]:
+            raise InputError(
+                f"{flag} changes the colours of 8-bit pictures, and has no meaning for the bands "
+                f"{preprocessing.stored_bands}. Give {flag} {off}; flips, erasing, mixup and CutMix work on any bands."
+            )
 
 
 def _erases(settings: Augmentation) -> bool:
@@ -62,7 +79,7 @@ def _erases(settings: Augmentation) -> bool:
     return bool(settings.random_erase) and settings.erase_mode == "mean"
 
 
-def _timm_transform(policy: str, side: int, mean: tuple[int, ...], mode: str) -> Any:
+def _timm_transform(policy: str, side: int, mean: Fill, mode: str) -> Any:
     timm = extra("timm.data.auto_augment", "timm", f"--auto-augment {policy}")
     hparams: dict[str, Any] = {"translate_const": int(side * 0.45), "img_mean": mean}
     if mode != "random":

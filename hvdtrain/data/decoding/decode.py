@@ -1,39 +1,26 @@
-"""Decodes an image file to RGB pixels. The decoder is chosen by the file's content, not by its extension."""
+"""Decodes an image file to RGB, grey or its bands. The decoder is chosen by the file's content, not its extension."""
 
 import contextlib
-import functools
-import io
 import re
-import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hvdtrain.data.decoding import bands, high_bit_depth, orientation
+from hvdtrain.data.decoding import arrays, bands, high_bit_depth, orientation, tiff
+from hvdtrain.data.decoding.bands import Bands, Stored
+from hvdtrain.data.decoding.files import OtherBands, Unreadable, as_unreadable, opened, require_within_limit
 from hvdtrain.data.decoding.jpeg import Jpeg
 from hvdtrain.data.decoding.orientation import AS_STORED, TURNS, Box, Turn
 from hvdtrain.data.decoding.pixel_range import Range, as_bytes
-from hvdtrain.errors import InputError, extra
+from hvdtrain.data.decoding.sizes import Size, sides
 
-Pixels = NDArray[np.uint8]  # height x width x RGB
+Pixels = NDArray[Any]  # height x width x channels: uint8, or for bands of more than 8 bits float32
 
-MOST_PIXELS = 120_000_000
-# Pillow's other formats are left out, because some of their readers start external programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
-_HEIF = re.compile(rb"(?s).{4}ftyp(hei[cxms]|hev[cxms]|m[is]f1(?!.{0,40}avi[fs]))")
 # PPM has no tags, so a raw pack states an orientation in a comment.
 _RAW = re.compile(rb"P6\n(?:# orientation (?P<orientation>[1-8])\n)?(?P<width>[1-9]\d*) (?P<height>[1-9]\d*)\n255\n")
-
-
-class Unreadable(Exception):
-    """An image file cannot be decoded or used. The message gives the reason, without the file's name."""
-
-
-class MoreThanRgb(Unreadable):
-    """The image file is intact, but some of its bands or pages would be dropped, or mistaken for transparency."""
+_PNG_WITH_ALPHA = re.compile(rb"(?s)\x89PNG.{21}[\x04\x06]")
 
 
 class Decoding(NamedTuple):
@@ -42,10 +29,18 @@ class Decoding(NamedTuple):
     rotate: bool = False
     pixel_range: Range | None = None
     shrinks_turned: bool = True  # a JPEG that must be rotated may be decoded at a reduced size, as others are
+    grey: bool = False
+    bands: Bands | None = None
+
+    @property
+    def is_8_bit(self) -> bool:
+        if not self.bands:
+            return True
+        return not self.pixel_range and self.bands.format is not None and self.bands.format.dtype == "uint8"
 
 
 class Picture:
-    """A decoded RGB image, from which crops can be cut. A subclass puts off decoding a JPEG until the crop is known."""
+    """A decoded image, from which crops can be cut. A subclass puts off decoding a JPEG until the crop is known."""
 
     file: bytes | None = None  # the bytes that it was read from
     jpeg: Jpeg | None = None  # set if the file is a plain JPEG, which the GPU can decode too
@@ -55,51 +50,73 @@ class Picture:
         self._pixels = pixels
         self.size = pixels.shape[1], pixels.shape[0]
 
-    def image(self) -> Image.Image:
-        return Image.fromarray(self._pixels)
+    def pixels(self) -> Pixels:
+        return self._pixels
 
-    def crop(self, box: Box, needed: int) -> Pixels:
+    def image(self) -> Image.Image:
+        """Returns a grey or RGB picture as Pillow holds it."""
+        return as_image(self._pixels)
+
+    def planes(self) -> list[Image.Image]:
+        """Returns Pillow images that together hold the channels: one for grey or RGB, and otherwise one for each."""
+        if is_picture(self._pixels):
+            return [self.image()]
+        return [Image.fromarray(plane) for plane in np.moveaxis(self._pixels, 2, 0)]
+
+    def crop(self, box: Box, needed: Size) -> Pixels:
         """Returns the pixels inside a box. A JPEG may come back downscaled, but never to sides below `needed`."""
         return _cut(self._pixels, box)
+
+
+def is_picture(pixels: Pixels) -> bool:
+    return pixels.dtype == np.uint8 and pixels.shape[2] in (1, 3)
+
+
+def as_image(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def as_pixels(image: Image.Image) -> Pixels:
+    return np.atleast_3d(np.asarray(image))
 
 
 class _JpegPicture(Picture):
     jpeg: Jpeg
 
-    def __init__(self, jpeg: Jpeg, turn: Turn) -> None:
-        self.jpeg, self.turn = jpeg, turn
+    def __init__(self, jpeg: Jpeg, turn: Turn, grey: bool) -> None:
+        self.jpeg, self.turn, self._grey = jpeg, turn, grey
         self.size = turn.size(jpeg.width, jpeg.height)
-        _require_within_limit(self.size)
+        require_within_limit(self.size)
+
+    def pixels(self) -> Pixels:
+        return as_pixels(self.image())
 
     def image(self) -> Image.Image:
-        return _with_pillow(self.jpeg.data, Decoding(rotate=any(self.turn)))
+        return _with_pillow(self.jpeg.data, Decoding(rotate=any(self.turn), grey=self._grey))
 
-    def crop(self, box: Box, needed: int) -> Pixels:
-        shrink = next(factor for factor in (8, 4, 2, 1) if min(box.width, box.height) >= needed * factor or factor == 1)
+    def planes(self) -> list[Image.Image]:
+        return [self.image()]
+
+    def crop(self, box: Box, needed: Size) -> Pixels:
+        rows, columns = sides(needed)
+        shrink = next(n for n in (8, 4, 2, 1) if (box.width >= columns * n and box.height >= rows * n) or n == 1)
         stored = self.turn.stored_box(box, self.jpeg.width, self.jpeg.height)
         try:
-            return self.turn.applied(self.jpeg.crop(stored, shrink))
+            return self.turn.applied(self.jpeg.crop(stored, shrink, grey=self._grey))
         except ValueError:  # Pillow decides what is readable, so that training and validation agree
-            return _cut(np.asarray(self.image()), box)
+            return _cut(self.pixels(), box)
 
 
 def _cut(pixels: Pixels, box: Box) -> Pixels:
     return pixels[box.top : box.top + box.height, box.left : box.left + box.width]
 
 
-def _require_within_limit(size: tuple[int, int]) -> None:
-    if size[0] * size[1] > MOST_PIXELS:
-        raise Unreadable(f"it has {size[0]} x {size[1]} pixels, and the limit is {MOST_PIXELS:,}")
-
-
-def open_picture(
-    data: bytes, *, rotate: bool, pixel_range: Range | None = None, shrinks_turned: bool = True
-) -> Picture:
-    """Opens the bytes of an image file as a `Picture`, or raises `Unreadable`.
+def open_picture(data: bytes, *, rotate: bool, **options: Any) -> Picture:
+    """Opens the bytes of an image file as a `Picture`, or raises `Unreadable`. The keywords are those of `Decoding`.
 
     With `rotate` the EXIF orientation is applied. Without it the tag is ignored, as torchvision ignores it.
     """
-    picture = _picture(data, Decoding(rotate, pixel_range, shrinks_turned))
+    picture = _picture(data, Decoding(rotate, **options))
     picture.file = data
     return picture
 
@@ -108,31 +125,60 @@ def _picture(data: bytes, decoding: Decoding) -> Picture:
     def turn() -> Turn:
         return TURNS[orientation_of(data) if decoding.rotate else AS_STORED]
 
+    if decoding.bands:
+        return Picture(turn().applied(decoding.bands.pixels(bands.stored(data), decoding.pixel_range)))
     if (raw := _RAW.match(data)) and len(data) - raw.end() == int(raw["width"]) * int(raw["height"]) * 3:
-        _require_within_limit(size := (int(raw["width"]), int(raw["height"])))
-        return Picture(turn().applied(np.frombuffer(data, np.uint8, offset=raw.end()).reshape(size[1], size[0], 3)))
+        require_within_limit(size := (int(raw["width"]), int(raw["height"])))
+        pixels = np.frombuffer(data, np.uint8, offset=raw.end()).reshape(size[1], size[0], 3)
+        return picture_of_array(turn().applied(pixels), decoding)
     if jpeg := Jpeg.parse(data):
         of_jpeg = turn() if jpeg.has_metadata else Turn()
         if decoding.shrinks_turned or not any(of_jpeg):
-            return _JpegPicture(jpeg, of_jpeg)
-    require_plain_picture(data)
+            return _JpegPicture(jpeg, of_jpeg, decoding.grey)
+    if data.startswith(arrays.SIGNATURE):
+        return picture_of_array(arrays.read(data), decoding)
+    _require_plain_picture(data)
     if stored := _high_bit_depth_values(data):
-        if stored.alpha is not None and data.startswith(bands.SIGNATURES):
+        if stored.alpha is not None and data.startswith(tiff.SIGNATURES):
             _require_transparency(stored.alpha)
-        return Picture(turn().applied(_scaled(stored, decoding.pixel_range)))
-    return Picture(np.asarray(_with_pillow(data, decoding)))
+        return picture_of_array(turn().applied(_scaled(stored, decoding.pixel_range)), decoding)
+    return Picture(as_pixels(_with_pillow(data, decoding)))
 
 
-def require_plain_picture(data: bytes) -> None:
-    """Raises `MoreThanRgb` for a TIFF file whose header shows extra bands or pages."""
-    with _as_unreadable(data):
-        if dropped_content := bands.dropped_content(data):
-            raise MoreThanRgb(dropped_content)
+def picture_of_array(values: NDArray[Any], decoding: Decoding) -> Picture:
+    """Converts an array of height x width x bands to the channels that `decoding` asks for."""
+    if decoding.bands:
+        return Picture(decoding.bands.pixels(Stored(values), decoding.pixel_range))
+    if not is_picture(values):
+        raise OtherBands(f"its bands are {bands.Format.of(values)}, which is no grey or RGB picture")
+    if values.shape[2] == (1 if decoding.grey else 3):
+        return Picture(values)
+    return Picture(as_pixels(as_image(values).convert("L")) if decoding.grey else values.repeat(3, 2))
+
+
+def _require_plain_picture(data: bytes) -> None:
+    """Raises `OtherBands` for a TIFF file whose header shows extra bands or pages."""
+    with as_unreadable(data):
+        if dropped_content := tiff.dropped_content(data):
+            raise OtherBands(dropped_content)
 
 
 def _require_transparency(alpha: NDArray[Any]) -> None:
-    if bands.is_measurement(alpha):
-        raise MoreThanRgb("its last band is marked as transparency, but looks like a measurement such as infrared")
+    if tiff.is_measurement(alpha):
+        raise OtherBands("its last band is marked as transparency, but looks like a measurement such as infrared")
+
+
+def is_more_than_a_picture(data: bytes) -> bool:
+    """Returns whether decoding the file to RGB would lose a band, or an array's precision."""
+    with contextlib.suppress(Unreadable):
+        if _PNG_WITH_ALPHA.match(data):
+            return tiff.is_measurement(bands.stored(data).values[..., -1])
+        if data.startswith((arrays.SIGNATURE, *tiff.SIGNATURES)):
+            try:
+                _picture(data, Decoding())
+            except OtherBands:
+                return True
+    return False
 
 
 def raw_file(image: Image.Image, tag: int) -> bytes:
@@ -141,49 +187,51 @@ def raw_file(image: Image.Image, tag: int) -> bytes:
     return f"P6\n{comment}{image.width} {image.height}\n255\n".encode() + image.tobytes()
 
 
-def stored_size(data: bytes) -> tuple[int, int]:
-    """Returns an image's width and height from the file's header, without decoding it or applying its orientation."""
-    with _as_unreadable(data):
+def shape_of(data: bytes, *, rotate: bool) -> tuple[int, int]:
+    """Returns an image's height and width from the file's header, without decoding it."""
+    width, height = TURNS[orientation_of(data) if rotate else AS_STORED].size(*_stored_size(data))
+    return height, width
+
+
+def _stored_size(data: bytes) -> tuple[int, int]:
+    if data.startswith(arrays.SIGNATURE):
+        height, width, _ = arrays.read(data).shape
+        return width, height
+    with as_unreadable(data):
+        if data.startswith(tiff.SIGNATURES):
+            arrays.require_modest_shape(*(size := tiff.size(data)), 1)
+            return size
         if header := high_bit_depth.header(data):
             return header.size
-    with _opened(data) as image:
+    with opened(data) as image:
         return image.size
 
 
 def usual_extension(data: bytes) -> str:
     """Returns the file extension, without the dot, for the image format that the bytes are in."""
-    with _as_unreadable(data):
-        header = high_bit_depth.header(data)
-        if header and header.orientation is not None:  # a high-bit-depth TIFF, which Pillow often cannot open
-            return "tiff"
-    with _opened(data) as image:
+    if data.startswith(arrays.SIGNATURE):
+        return "npy"
+    if data.startswith(tiff.SIGNATURES):  # which Pillow often cannot open
+        return "tiff"
+    with opened(data) as image:
         kind = str(image.format)
     return {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}.get(kind, kind.lower())
 
 
-def is_heif(data: bytes) -> bool:
-    return bool(_HEIF.match(data))
-
-
-@functools.cache
-def register_heif() -> None:
-    extra("pillow_heif", "heic", "Reading HEIC images").register_heif_opener()
-
-
 def deep_values(data: bytes) -> high_bit_depth.Values | None:
     """Returns the stored values of an image of more than 8 bits, or None for an 8-bit image."""
-    require_plain_picture(data)
+    _require_plain_picture(data)
     if stored := _high_bit_depth_values(data):
         return stored
-    with _opened(data) as image:
+    with opened(data) as image:
         return _high_bit_depth_grey(image)
 
 
 def _high_bit_depth_values(data: bytes) -> high_bit_depth.Values | None:
     """Decodes the high-bit-depth files that Pillow would cut to 8 bits or fail on. Returns None for other files."""
-    with _as_unreadable(data):
+    with as_unreadable(data):
         if header := high_bit_depth.header(data):
-            _require_within_limit(header.size)
+            require_within_limit(header.size)
             return high_bit_depth.values(data, header)
     return None
 
@@ -207,48 +255,27 @@ def orientation_of(data: bytes) -> int:
     """Returns the file's EXIF orientation, from 1 to 8."""
     if raw := _RAW.match(data):
         return int(raw["orientation"] or AS_STORED)
-    with _as_unreadable(data):
-        if (header := high_bit_depth.header(data)) and header.orientation is not None:
-            return orientation.known(header.orientation)
-    with _opened(data) as image:
+    if data.startswith(arrays.SIGNATURE):
+        return AS_STORED
+    with as_unreadable(data):
+        header = high_bit_depth.header(data)
+        if (header and header.orientation is not None) or tiff.dropped_content(data):  # Pillow may not open these
+            return orientation.known(tiff.orientation(data))
+    with opened(data) as image:
         return orientation.of_image(image)
 
 
-@contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
-    Image.init()
-    if is_heif(data):
-        register_heif()
-    with _as_unreadable(data):
-        image = Image.open(io.BytesIO(data), formats=[name for name in _FORMATS if name in Image.OPEN])
-        _require_within_limit(image.size)
-        yield image
-
-
-@contextlib.contextmanager
-def _as_unreadable(data: bytes) -> Iterator[None]:
-    """Turns whatever a decoder raises for a bad file into `Unreadable`, and hides its warnings."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    except (Unreadable, MemoryError, ImportError, InputError):  # a missing library is not the image's fault
-        raise
-    except Image.UnidentifiedImageError:
-        raise Unreadable("it is not an image of a known format" if data else "it is empty") from None
-    except Image.DecompressionBombError:
-        raise Unreadable(f"it has more pixels than the limit of {MOST_PIXELS:,}") from None
-    except Exception as error:  # Pillow's readers raise many kinds
-        raise Unreadable(f"it is damaged: {error}") from None
-
-
 def _with_pillow(data: bytes, decoding: Decoding) -> Image.Image:
-    with _opened(data) as image:
+    with opened(data) as image:
         return _loaded(image, decoding)
 
 
 def picture_of(image: Image.Image, decoding: Decoding) -> Picture:
     """Converts a Pillow image from the user's code to a `Picture`, by the same rules as an image file."""
-    return Picture(np.asarray(_loaded(image, decoding)))
+    if not decoding.bands:
+        return Picture(as_pixels(_loaded(image, decoding)))
+    tag = orientation.of_image(image) if decoding.rotate and image.format != "TIFF" else AS_STORED
+    return picture_of_array(TURNS[tag].applied(bands.of_image(image).values), decoding)
 
 
 def _loaded(image: Image.Image, decoding: Decoding) -> Image.Image:
@@ -258,11 +285,13 @@ def _loaded(image: Image.Image, decoding: Decoding) -> Image.Image:
     image.load()
     if is_tiff and image.mode in ("RGBA", "LA"):
         _require_transparency(np.asarray(image.getchannel("A")))
-    image = _in_rgb(image, decoding.pixel_range)
+    if not (decoding.grey and image.mode == "L" and not image.has_transparency_data):
+        image = _in_rgb(image, decoding.pixel_range)
+        image = image.convert("L") if decoding.grey else image
     if tag == AS_STORED:
         return image
     turn = orientation.inverse(tag) if is_tiff else TURNS[tag]
-    return Image.fromarray(turn.applied(np.asarray(image)))
+    return as_image(turn.applied(as_pixels(image)))
 
 
 def _in_rgb(image: Image.Image, pixel_range: Range | None) -> Image.Image:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from hvdtrain.data.decoding import bands
+from hvdtrain.data.decoding import tiff
 from hvdtrain.errors import extra
 
 _PNG = b"\x89PNG\r\n\x1a\n"
@@ -44,7 +44,7 @@ def header(data: bytes) -> Header | None:
         )
     if ppm := _PPM.match(data):
         return Header((int(ppm[1]), int(ppm[2])), 3, has_alpha=False)
-    if not data.startswith(bands.SIGNATURES):
+    if not data.startswith(tiff.SIGNATURES):
         return None
     tags = Image.Exif()
     tags.load_from_fp(io.BytesIO(data))

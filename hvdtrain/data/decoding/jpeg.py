@@ -64,7 +64,7 @@ class Jpeg(NamedTuple):
             start = segment.stop
         return b"".join([*kept, self.data[start:]])
 
-    def crop(self, box: Box, shrink: int) -> NDArray[np.uint8]:
+    def crop(self, box: Box, shrink: int, *, grey: bool = False) -> NDArray[np.uint8]:
         """Decodes the pixels in a box, scaled down by `shrink`, which is 1, 2, 4 or 8.
 
         It raises ValueError for a damaged file.
@@ -73,7 +73,7 @@ class Jpeg(NamedTuple):
         needed = Box(box.left - margin, box.top - margin, box.width + 2 * margin, box.height + 2 * margin)
         data, part, is_whole = self._part_with(needed)
         least = {"min_width": -(-part.width // shrink), "min_height": -(-part.height // shrink)} if shrink > 1 else {}
-        pixels = simplejpeg.decode_jpeg(data, strict=is_whole, **least)
+        pixels = simplejpeg.decode_jpeg(data, "GRAY" if grey else "RGB", strict=is_whole, **least)
         left, right = (round(edge / shrink) - part.left // shrink for edge in (box.left, box.left + box.width))
         top, bottom = (round(edge / shrink) - part.top // shrink for edge in (box.top, box.top + box.height))
         return pixels[top:bottom, left:right]

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from hvdtrain.data.decoding.decode import Pixels
+from hvdtrain.data.decoding.decode import Pixels, is_picture
 from hvdtrain.data.decoding.opencv import opencv
 
 
@@ -15,9 +15,10 @@ def resize_into(pixels: Pixels, out: Pixels, mode: str, *, across: bool = False,
     OpenCV's bicubic kernel differs from Pillow's.
     """
     cv2 = opencv()
-    height, width, _ = pixels.shape
+    height, width, channels = pixels.shape
+    is_rgb = channels == 3 and pixels.dtype == np.uint8
     rows, columns, _ = out.shape
-    if mode == "bilinear" and height <= rows and width <= columns:
+    if is_picture(pixels) and mode == "bilinear" and height <= rows and width <= columns:
         (x_step, x), (y_step, y) = _sampling(width, columns, across), _sampling(height, rows, down)
         # Since OpenCV 5, warpAffine is as exact as its resize, and twice as fast.
         to_source, flags = np.array([[x_step, 0, x], [0, y_step, y]]), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
@@ -26,10 +27,10 @@ def resize_into(pixels: Pixels, out: Pixels, mode: str, *, across: bool = False,
     # torch insists on writable memory, and its fast kernel on contiguous rows.
     image = torch.from_numpy(np.array(pixels)).unsqueeze(0).permute(0, 3, 1, 2)
     resized = F.interpolate(image, (rows, columns), mode=mode, antialias=True).numpy()[0].transpose(1, 2, 0)
-    if across or down:
+    if is_rgb and (across or down):
         cv2.flip(resized, -1 if across and down else int(across), out)
     else:
-        out[:] = resized
+        out[:] = resized[:: -1 if down else 1, :: -1 if across else 1]
 
 
 def _sampling(source: int, result: int, is_flipped: bool) -> tuple[float, float]:

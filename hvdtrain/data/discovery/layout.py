@@ -47,7 +47,7 @@ class Pixels(NamedTuple):
     """How a data set's images are stored (as files, arrays or a pack), and their size and range where known."""
 
     stored_as: StoredAs = "files"
-    array_side: int | None = None  # the short side of images that are arrays in memory, and not files
+    array_shape: tuple[int, int] | None = None  # the height and width of images that are one array in memory
     may_be_flipped: bool = False  # its small images are known to be photos, unlike digits
     packed_side: int | None = None  # to which a pack's training images were resized
     keeps_originals: bool = False  # a pack's validation and test images are the original files

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvdtrain.data.decoding.decode import Unreadable, deep_values, open_picture
+from hvdtrain.data.decoding.decode import deep_values, open_picture
+from hvdtrain.data.decoding.files import Unreadable
 from hvdtrain.data.formats.listing import Listing
 from hvdtrain.data.formats.vocabulary import mentions_annotations, says_only_annotations
 from hvdtrain.storage.tree import Tree

@@ -147,7 +147,8 @@ def images_in(folder: Tree, names: Sequence[str], fields: Fields | None, request
         return archives.scan(folder, names, fields)
     listing = image_files.scan(folder)
     names = _archives_in(folder, request) if listing.passed_over else []
-    if not names or (listing.names and not archives.is_shard(folder / names[0])):
+    has_image_files = any(map(is_image, listing.names[:1]))
+    if not names or (has_image_files and not archives.is_shard(folder / names[0])):
         return listing
     if any(unpacking.is_needed_for(folder / name) for name in names):
         raise unpacking.refusal(folder, names)

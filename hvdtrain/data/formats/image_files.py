@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from hvdtrain.data.formats.changes import READERS
-from hvdtrain.data.formats.listing import EXTENSIONS, Listing, is_image
+from hvdtrain.data.formats.listing import ARRAYS, EXTENSIONS, Listing, are_arrays_the_images
 from hvdtrain.errors import InputError
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system.terminal import progress
@@ -23,11 +23,16 @@ class _Folder(NamedTuple):
 
 def scan(root: Tree) -> Listing:
     """Lists every image below the folder, without labels."""
+    listing = _scan(root, EXTENSIONS)
+    return _scan(root, (ARRAYS,)) if are_arrays_the_images(listing.passed_over[ARRAYS], len(listing.names)) else listing
+
+
+def _scan(root: Tree, extensions: tuple[str, ...]) -> Listing:
     listing = Listing(root)
-    top, above = _read(listing, ""), (_real_path(root),)
+    top, above = _read(listing, "", extensions), (_real_path(root),)
     _add(listing, [top])
     with ThreadPoolExecutor(READERS, "index") as pool, progress(f"Indexing {root}", len(top.folders)) as show:
-        walks = pool.map(lambda name: _walk(listing, f"{name}/", above), top.folders)
+        walks = pool.map(lambda name: _walk(listing, f"{name}/", above, extensions), top.folders)
         for done, (name, walked) in enumerate(zip(top.folders, walks, strict=True), 1):
             _add(listing, walked)
             if not any(folder.images for folder in walked):
@@ -51,26 +56,26 @@ def _real_path(folder: Tree) -> str:
     return os.path.realpath(folder.disk_path) if folder.disk_path else str(folder)
 
 
-def _walk(listing: Listing, prefix: str, above: tuple[str, ...]) -> list[_Folder]:
+def _walk(listing: Listing, prefix: str, above: tuple[str, ...], extensions: tuple[str, ...]) -> list[_Folder]:
     real = _real_path(listing.root / prefix)
     if any(f"{ancestor}/".startswith(f"{real.rstrip('/')}/") for ancestor in above):  # a link that leads back up
         return []
-    found = [_read(listing, prefix)]
+    found = [_read(listing, prefix, extensions)]
     for name in found[0].folders:
-        found += _walk(listing, f"{prefix}{name}/", (*above, real))
+        found += _walk(listing, f"{prefix}{name}/", (*above, real), extensions)
     return found
 
 
-def _read(listing: Listing, prefix: str) -> _Folder:
+def _read(listing: Listing, prefix: str, extensions: tuple[str, ...]) -> _Folder:
     folder = listing.root / prefix
     listing.watched.add(folder, len(listing.names))
     contents = folder.list()
-    images = [name for name in contents.files if name.lower().endswith(EXTENSIONS)]
+    images = [name for name in contents.files if name.lower().endswith(extensions)]
     others = Counter({"not regular": contents.irregular, "excluded": contents.excluded})
     if len(images) < len(contents.files):
-        others.update(extension(name) for name in contents.files if not is_image(name))
+        others.update(extension(name) for name in contents.files if not name.lower().endswith(extensions))
     for name in contents.broken_links:
-        if is_image(name):
+        if name.lower().endswith(extensions):
             images.append(name)  # it will be named as unreadable
         elif "." not in name:
             # Passing over it would silently drop a class, and shift the ones after it.

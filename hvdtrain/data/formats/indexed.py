@@ -13,7 +13,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable, is_turned, open_picture
+from hvdtrain.data.decoding.decode import Decoding, Picture, is_turned, open_picture
+from hvdtrain.data.decoding.files import Unreadable
 from hvdtrain.data.formats.groups import Groups
 from hvdtrain.data.formats.index import Entry, Index
 from hvdtrain.data.formats.listing import SplitName

@@ -13,6 +13,7 @@ EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif", ".hif", ".mpo"),
 )
+ARRAYS = ".npy"
 SYNSET = re.compile(r"n\d{8}\b")  # a WordNet id, by which ImageNet names its classes
 
 # What labels that are whole numbers mean beside a list of class names.
@@ -27,6 +28,19 @@ ImagesByFolder = dict[str, list[str]]  # the keys end in a slash, as "cat/2024/"
 
 def is_image(name: str) -> bool:
     return name.lower().endswith(EXTENSIONS)
+
+
+def is_array(name: str) -> bool:
+    return name.lower().endswith(ARRAYS)
+
+
+def is_image_or_array(name: str) -> bool:
+    return name.lower().endswith((*EXTENSIONS, ARRAYS))
+
+
+def are_arrays_the_images(arrays: int, images: int) -> bool:
+    """Arrays beside as many image files are embeddings or the like. They count if over nine in ten files are arrays."""
+    return arrays > 9 * images
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hvdtrain.data.decoding.decode import Unreadable
+from hvdtrain.data.decoding.files import Unreadable
 from hvdtrain.data.formats import parquet
 from hvdtrain.data.formats.changes import stamp
 from hvdtrain.data.formats.index import Entry, Index

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable
+from hvdtrain.data.decoding.decode import Decoding, Picture
+from hvdtrain.data.decoding.files import Unreadable
 from hvdtrain.data.formats.groups import Groups
 from hvdtrain.data.formats.listing import Numbers, SplitName
 from hvdtrain.storage.cache import Cache, Piece

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 from hvdtrain.data.formats import sample_labels, shard_index
-from hvdtrain.data.formats.listing import SYNSET, Listing, is_image
+from hvdtrain.data.formats.listing import SYNSET, Listing, are_arrays_the_images, is_array, is_image_or_array
 from hvdtrain.data.formats.sample_labels import Fields, SampleLabel
 from hvdtrain.data.formats.shard_index import ShardScan
 from hvdtrain.errors import InputError
@@ -82,7 +82,7 @@ def is_shard(file: Tree) -> bool:
     ):
         names = [member.name for member in itertools.islice(members(tar), _MEMBERS_THAT_SHOW_A_SHARD)]
         labelled = {_sample_key(name) for name in names if name.endswith(sample_labels.EXTENSIONS)}
-        return any(is_image(name) and _sample_key(name) in labelled for name in names)
+        return any(is_image_or_array(name) and _sample_key(name) in labelled for name in names)
     return False
 
 
@@ -144,7 +144,7 @@ def _images(
             if member.isdir() or not all(is_visible(part) or part == ".." for part in name.split("/")):
                 continue
             is_label_file = name.endswith(sample_labels.EXTENSIONS) and member.size <= sample_labels.MOST_BYTES
-            if is_image(name):
+            if is_image_or_array(name):
                 images.append((name, member))
             elif name.lower().endswith(".tar") and member.isfile():
                 file.seek(member.offset_data)
@@ -159,6 +159,10 @@ def _images(
         file.seek(tar.offset)
         if tar.offset >= end or file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it has no proper end")
+    arrays = sum(is_array(name) for name, _ in images)
+    uses_arrays = are_arrays_the_images(arrays, len(images) - arrays)
+    others.update(extension(name) for name, _ in images if is_array(name) != uses_arrays)
+    images = [(name, member) for name, member in images if is_array(name) == uses_arrays]
     keys = [_sample_key(name) for name, _ in images]
     labelled = [key for key in keys if key in samples and samples[key].label]
     if len(set(labelled)) < len(labelled):

@@ -59,7 +59,9 @@ def detect(settings: DataSettings, storage: Storage) -> Layout:
         val_is_a_test_set=layout.val_is_a_test_set and not settings.val_dir,
     )
     _require_flags_to_apply(layout, settings)
-    if settings.excluded_globs and (layout.pixels.array_side or layout.pixels.packed_side):
+    if settings.excluded_globs and (
+        layout.pixels.array_shape or layout.pixels.packed_side or layout.pixels.keeps_originals
+    ):
         notice = "--exclude leaves no image out of a pack or an array. To do that, edit a manifest."
         return dataclasses.replace(layout, notices=[*layout.notices, notice])
     return layout

@@ -30,7 +30,7 @@ def recognise(candidate: Candidate) -> Layout | None:
         return None
     root = candidate.tree
     with _opened(_file(root, "val", "images"), 3) as (_, shape):
-        pixels = Pixels(stored_as="other", array_side=min(shape[1:]))
+        pixels = Pixels(stored_as="other", array_shape=(shape[1], shape[2]))
     return Layout(f"IDX files in {root}", partial(read, root, "train"), partial(read, root, "val"), pixels=pixels)
 
 

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from hvdtrain.data.decoding.arrays import has_bands_first
 from hvdtrain.data.discovery.layout import Candidate, Layout, Pixels
 from hvdtrain.data.formats import label_lists
 from hvdtrain.data.formats.arrays import ArrayImages
@@ -44,7 +45,7 @@ def recognise(candidate: Candidate) -> Layout | None:
         val or test,
         test if val else None,
         notices=[f"These arrays of {file} are not used: {some(unused, 8)}."] if unused else [],
-        pixels=Pixels(stored_as="other", array_side=min(shapes[0][1:3])),
+        pixels=Pixels(stored_as="other", array_shape=shapes[0]),
     )
 
 
@@ -101,14 +102,13 @@ def _header(archive: zipfile.ZipFile, file: Tree, name: str) -> tuple[tuple[int,
     return shape, kind
 
 
-def _image_shape(archive: zipfile.ZipFile, file: Tree, name: str) -> tuple[int, ...]:
+def _image_shape(archive: zipfile.ZipFile, file: Tree, name: str) -> tuple[int, int]:
     shape, kind = _header(archive, file, name)
-    is_grey_or_rgb = len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3))
-    if kind != np.uint8 or not is_grey_or_rgb or not math.prod(shape):
+    if kind.kind not in "biuf" or len(shape) not in (3, 4) or not math.prod(shape):
         raise InputError(
-            f"{name} in {file} is {kind} of shape {shape}. Save it as uint8, of shape (N, H, W) or (N, H, W, 3)."
+            f"{name} in {file} is {kind} of shape {shape}. Save it as numbers, of shape (N, H, W) or (N, H, W, bands)."
         )
-    return shape
+    return (shape[2], shape[3]) if has_bands_first(shape[1:]) else (shape[1], shape[2])
 
 
 def _read(file: Tree, images_name: str, labels_name: str) -> ArrayImages:
@@ -121,6 +121,8 @@ def _read(file: Tree, images_name: str, labels_name: str) -> ArrayImages:
             "Give each image one label."
         )
     distinct, places = np.unique(labels.reshape(len(labels), -1), axis=0, return_inverse=True)
+    if has_bands_first(images.shape[1:]):
+        images = np.moveaxis(images, 1, 3)
     if images.shape[3:] == (1,):
         images = images[..., 0]
     source = ArrayImages(images, places.ravel(), _label_names(distinct, file, labels_name), f"{file}:{images_name}")

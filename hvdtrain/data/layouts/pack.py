@@ -1,6 +1,7 @@
 """A pack: WebDataset shards, an index for each split, and a description that is written last."""
 
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,8 @@ def _layout(candidate: Candidate, about: dict[str, Any]) -> Layout:
     if version not in range(1, FORMAT_VERSION + 1):
         raise InputError(f"{root} is a pack of format_version {version}, which is too new. Upgrade hvdtrain.")
     train, val, test = (partial(_open, candidate, split) if split in about["splits"] else None for split in SPLITS)
+    if train and about.get("overlap") and not candidate.settings.val_dir:
+        train = partial(_overlapping, train, f"The source of the pack {root} had this fault. {about['overlap']}")
     pixels = Pixels(
         stored_as="jpeg pack" if about["quality"] else "other",
         packed_side=about["size"],
@@ -52,6 +55,13 @@ def _layout(candidate: Candidate, about: dict[str, Any]) -> Layout:
     if not about.get("exif_rotate"):
         settings["exif_rotate"] = False
     return Layout(f"a pack in {root}", train, val, test, classes=about["classes"], pixels=pixels, settings=settings)
+
+
+def _overlapping(opener: Callable[[], Source], problem: str) -> Source:
+    """The images of a pack have new names, so only its description shows that its splits share some."""
+    source = opener()
+    source.unexplained = [problem]
+    return source
 
 
 def _open(candidate: Candidate, split: str) -> Source:

@@ -39,7 +39,7 @@ def recognise_name(text: str) -> Layout | Tree | None:
     if name == "imagenette":
         return local(download(name) / "imagenette2-320")
     is_cifar = name.startswith("cifar")
-    pixels = Pixels(stored_as="other", array_side=32 if is_cifar else 28, may_be_flipped=is_cifar)
+    pixels = Pixels(stored_as="other", array_shape=(32, 32) if is_cifar else (28, 28), may_be_flipped=is_cifar)
     return Layout(name, partial(arrays, name, train=True), partial(arrays, name, train=False), pixels=pixels)
 
 

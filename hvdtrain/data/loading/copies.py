@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.own import changes
-from hvdtrain.data.own.dataset import UserSplit
 from hvdtrain.data.own.samples import Sketches, are_alike
+from hvdtrain.data.own.seeded import SeededSplit
 from hvdtrain.errors import HvdtrainError
 
 _FIRST_PAUSE, _SHORT_LIFE = 5.0, 30.0  # seconds
@@ -19,7 +19,7 @@ class LoaderCopies:
     keeps changing.
     """
 
-    def __init__(self, splits: Sequence[UserSplit], *, may_change: bool) -> None:
+    def __init__(self, splits: Sequence[SeededSplit], *, may_change: bool) -> None:
         self._splits, self._owners, self._may_change = splits, [split.owners for split in splits], may_change
         self._quick_snapshot: object = None
         self._full_snapshot: object = None
@@ -44,7 +44,7 @@ class LoaderCopies:
             thorough and changes.full_snapshot(self._owners) != self._full_snapshot
         )
 
-    def first_mismatch(self, loader: Loader) -> UserSplit | None:
+    def first_mismatch(self, loader: Loader) -> SeededSplit | None:
         """Returns a data set that gives different samples in a loader process than in this one, or None.
 
         A loader imports modules afresh, so it lacks what the script has changed in a module or in one of its classes.

@@ -13,8 +13,10 @@ from PIL import Image
 from torch import Tensor
 
 from hvdtrain.data.augmentation.transforms import Crop, Transform
-from hvdtrain.data.decoding.decode import Pixels, Unreadable
+from hvdtrain.data.decoding.decode import Pixels
+from hvdtrain.data.decoding.files import Unreadable
 from hvdtrain.data.decoding.orientation import Turn
+from hvdtrain.data.decoding.sizes import sides
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.errors import extra, one_line
@@ -122,7 +124,7 @@ class DecodedOnDevice(Split):
                     # torchcodec would follow an EXIF tag even in a run that keeps the stored orientation.
                     images.files[place] = picture.jpeg.without_metadata(), picture.turn, crop.choose(picture, draws)
                 else:
-                    images.ready[place] = np.empty((crop.size, crop.size, 3), np.uint8)
+                    images.ready[place] = np.empty((*sides(crop.size), 3), np.uint8)
                     crop(picture, draws, images.ready[place])
         except Unreadable:
             return self.split.load(request)
@@ -148,14 +150,14 @@ class DecodedOnDevice(Split):
             )
 
     def _decode(self, images: _Undecoded, device: torch.device) -> Tensor:
-        side = self.split.transform_for(images.request).size
+        size = sides(self.split.transform_for(images.request).size)
         crops = {
             place: torch.from_numpy(x).permute(2, 0, 1)[None].to(device).float() for place, x in images.ready.items()
         }
         decoded = _decoded([data for data, _, _ in images.files.values()], device) if images.files else []
         for image, (place, (_, turn, (box, mode, across, down))) in zip(decoded, images.files.items(), strict=True):
             crop = _upright(image, turn)[None, :, box.top : box.top + box.height, box.left : box.left + box.width]
-            crop = F.interpolate(crop.float(), (side, side), mode=mode, antialias=True)
+            crop = F.interpolate(crop.float(), size, mode=mode, antialias=True)
             crops[place] = _flipped(crop, across=across, down=down) if across or down else crop
         pixels = torch.cat([crops[place] for place in range(len(crops))]).round_().clamp_(0, 255)
         return pixels.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)

@@ -13,7 +13,7 @@ import torch
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.data.loading.copies import LoaderCopies
 from hvdtrain.data.loading.loader import CannotSend, Loader
-from hvdtrain.data.own.dataset import UserSplit
+from hvdtrain.data.own.seeded import SeededSplit
 from hvdtrain.data.own.streams import Stream
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.plan.steps import BatchRequest, validation_batches, validation_requests
@@ -86,7 +86,7 @@ class Prefetcher:
         itself. `may_change` says that the user's code runs between steps, and so could change a data set.
         """
         self._splits = [split for split in splits if split and not isinstance(split, Stream)]
-        own = [split for split in self._splits if isinstance(split, UserSplit)]
+        own = [split for split in self._splits if isinstance(split, SeededSplit)]
         self._copies = LoaderCopies(own, may_change=may_change) if own else None
         try:
             self._start_loaders()
@@ -122,7 +122,7 @@ class Prefetcher:
             return False
         if copies.has_changed(thorough=thorough and bool(self.processes)) or (thorough and not self.processes):
             for split in self._splits:
-                if isinstance(split, UserSplit):
+                if isinstance(split, SeededSplit):
                     split.forget_generators()
             if self.processes:
                 self.close()
@@ -165,7 +165,7 @@ class Prefetcher:
             batch = split.to_device(batch, device)
             return batch._replace(inputs=self.hardware.lay_out(batch.inputs))
 
-        if isinstance(split, UserSplit) and not self.processes:
+        if isinstance(split, SeededSplit) and not self.processes:
             return map(prepare, loaded)  # a batch that is loaded ahead would miss a callback's change to the data set
         if device.type == "cuda" or split.needs_thread:
             return one_ahead(prepare, loaded, device, in_thread=split.needs_thread)

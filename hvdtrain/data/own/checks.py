@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from hvdtrain.cluster.team import Team
 from hvdtrain.data.own.dataset import UserSplit, wrapped
 from hvdtrain.data.own.samples import Sketches, are_alike
+from hvdtrain.data.own.seeded import SeededSplit
 from hvdtrain.data.split import Split
 from hvdtrain.errors import InputError
 
@@ -21,7 +22,7 @@ class _Reading(NamedTuple):
     second: Sketches  # the same samples, read again
 
     @classmethod
-    def of(cls, split: UserSplit) -> "_Reading":
+    def of(cls, split: SeededSplit) -> "_Reading":
         return cls(split.selection(), split.sketches(), split.sketches())
 
 
@@ -31,7 +32,7 @@ def require_same_samples(splits: Iterable[Split | None], team: Team, *, exact: b
     It returns a summary of a few targets, which checkpoints store so that a resume can check them.
     """
     sampled = {}
-    for split in (split for split in splits if isinstance(split, UserSplit)):
+    for split in (split for split in splits if isinstance(split, SeededSplit)):
         readings = team.gather(team.each(partial(_Reading.of, split)))
         if exact and any(reading.first != reading.second for reading in readings):
             team.fail_together(
@@ -50,7 +51,7 @@ def require_same_samples(splits: Iterable[Split | None], team: Team, *, exact: b
                     f"Worker {rank} has other samples in {split.title} than worker 0. Give every worker the same, "
                     "whole data set: hvdtrain does the sharding. A random_split needs a generator with a fixed seed."
                 )
-        if targets_repeat:
+        if targets_repeat and isinstance(split, UserSplit):
             sampled[split.title] = [number for sample in ours.first.targets for number in sample]
     return sampled
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from hvdtrain.data.split import Batch
+from hvdtrain.data.split import Batch, Collated
 from hvdtrain.plan import randomness
 
 # Tolerances as fractions of an array's norm. Between CPUs, floats can differ in their last bits, and pixels by one
@@ -29,8 +29,9 @@ class Sketches(NamedTuple):
     def of(cls, batches: Iterable[Batch]) -> "Sketches":
         found = cls([], [])
         for batch in batches:
-            found.inputs.append(_numbers(batch.inputs.arguments(), are_targets=False))
-            found.targets.append(_numbers(batch.inputs.targets(), are_targets=True))
+            own = batch.inputs if isinstance(batch.inputs, Collated) else Collated((batch.inputs, batch.targets))
+            found.inputs.append(_numbers(own.arguments(), are_targets=False))
+            found.targets.append(_numbers(own.targets(), are_targets=True))
         return found
 
 

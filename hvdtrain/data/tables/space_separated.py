@@ -7,11 +7,11 @@ splits at either end of the lines are cells, and the words between them are one,
 import re
 from collections.abc import Callable
 
-from hvdtrain.data.formats.listing import EXTENSIONS, is_image
+from hvdtrain.data.formats.listing import ARRAYS, EXTENSIONS, is_image_or_array
 from hvdtrain.data.formats.vocabulary import split_named
 
 NUMBER = re.compile(r"[-+]?(\d+|\d*[.,]\d+|\d+\.)([eE][-+]?\d+)?")
-_SPACE_AFTER_NAME = re.compile(rf"(?i)[^\t,;|]*?({'|'.join(map(re.escape, EXTENSIONS))}) +[^\s,;|]")
+_SPACE_AFTER_NAME = re.compile(rf"(?i)[^\t,;|]*?({'|'.join(map(re.escape, (*EXTENSIONS, ARRAYS)))}) +[^\s,;|]")
 _WORD = re.compile(r'"[^"]*"(?!\S)|\S+')
 _MOST_WORDS_IN_A_NAME = 24
 _MOST_LINES_ABOVE = 10  # a title and a header
@@ -26,7 +26,7 @@ def rows(lines: list[str], is_name: Callable[[str], bool]) -> list[list[str]]:
     """Returns the cells of each line."""
     split = [_words(line, is_name) for line in lines]
     filled = list(filter(None, split))
-    body = [words for words in filled if any(map(is_image, words))]
+    body = [words for words in filled if any(map(is_image_or_array, words))]
     body = body or filled[min(_MOST_LINES_ABOVE, len(filled) // 3) :]
     if len(set(map(len, body))) <= 1 or all(NUMBER.fullmatch(word) for words in body for word in words[1:]):
         return split
@@ -40,11 +40,11 @@ def rows(lines: list[str], is_name: Callable[[str], bool]) -> list[list[str]]:
 def _words(line: str, is_name: Callable[[str], bool]) -> list[str]:
     """Splits a line into words, but keeps a name with spaces together."""
     words = line.split()
-    if '"' not in line and (len(words) < 2 or is_image(words[0])):
+    if '"' not in line and (len(words) < 2 or is_image_or_array(words[0])):
         return words
     spans = [word.span() for word in _WORD.finditer(line)]
     words = [line[start:stop].strip('"') for start, stop in spans]
-    end = next((place for place, word in enumerate(words) if is_image(word)), None)
+    end = next((place for place, word in enumerate(words) if is_image_or_array(word)), None)
     if end is None:  # a name without its extension comes first
         runs = [(0, last) for last in reversed(range(1, min(len(words), _MOST_WORDS_IN_A_NAME)))]
     elif "/" in words[end] and is_name(words[end]):
@@ -63,10 +63,12 @@ def _columns_at_the_ends(body: list[list[str]]) -> tuple[int, int]:
     def is_column(place: int) -> bool:
         values = {words[place] for words in body}
         are_splits = len(values) > 1 and all(map(split_named, values))
-        return are_splits or all(map(is_image, values)) or all(map(NUMBER.fullmatch, values))
+        return are_splits or all(map(is_image_or_array, values)) or all(map(NUMBER.fullmatch, values))
 
     shortest = min(map(len, body))
-    before = 0 if all(is_image(words[-1]) and len(words) > 1 for words in body) else 1  # the name, if it is not last
+    before = (
+        0 if all(is_image_or_array(words[-1]) and len(words) > 1 for words in body) else 1
+    )  # the name, if it is not last
     after = 0
     while before < shortest and is_column(before):
         before += 1

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
-from hvdtrain.data.decoding.decode import Unreadable
+from hvdtrain.data.decoding.files import Unreadable
 from hvdtrain.data.formats.groups import NO_GROUP
 from hvdtrain.data.images import ImageSplit, ImageWork
 from hvdtrain.data.loading.loader import Loader
+from hvdtrain.data.shapes import OBLONG, is_oblong
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
@@ -28,7 +29,7 @@ _COLUMNS, _ROWS, _TILE, _CAPTION = 8, 6, 144, 16
 
 class _Seen(NamedTuple):
     digest: bytes = b""  # of the pixels, so that a renamed or re-tagged copy is found too
-    short_side: int = 0
+    shape: tuple[int, int] = (0, 0)
     is_turned: bool = False
     problem: str = ""
 
@@ -39,13 +40,12 @@ class _Inspector(ImageWork):
 
     def _inspect(self, index: int) -> _Seen:
         try:
-            image = self.split.read(index)[0].image()
+            pixels = self.split.read(index)[0].pixels()
             is_turned = self.split.source.is_turned(self.split.row(index))
         except Unreadable as reason:
             return _Seen(problem=f"{self.split.name(index)}: {reason}")
-        return _Seen(
-            hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:12], min(image.size), is_turned
-        )
+        digest = hashlib.sha256(repr(pixels.shape).encode() + pixels.tobytes()).digest()[:12]
+        return _Seen(digest, pixels.shape[:2], is_turned)
 
 
 @heartbeat.doing("working", "checking the data")
@@ -92,8 +92,10 @@ def _counts(name: str, split: ImageSplit, seen: list[_Seen], classes: list[str])
         f"{name}: {len(split):,} images in {len(present):,} classes, "
         f"from {counts[least]:,} ({classes[least]}) to {counts[most]:,} ({classes[most]}) a class"
     ]
-    if sides := [image.short_side for image in seen if not image.problem]:
+    if shapes := [image.shape for image in seen if not image.problem]:
+        sides = list(map(min, shapes))
         lines.append(f"  short side: {min(sides):,} to {max(sides):,} px, median {np.median(sides):,.0f}")
+        lines.append(_aspect_ratios(shapes))
     if groups := split.source.groups():
         own = groups.of_images if split.rows is None else groups.of_images[split.rows]
         lines.append(f"  groups: {len(np.unique(own[own != NO_GROUP])):,}, by {groups.column}")
@@ -105,6 +107,14 @@ def _counts(name: str, split: ImageSplit, seen: list[_Seen], classes: list[str])
         treatment = "applied" if split.decoding.rotate else "ignored without --exif-rotate"
         lines.append(f"  images with an EXIF rotation, which is {treatment}: {turned:,}")
     return lines
+
+
+def _aspect_ratios(shapes: list[tuple[int, int]]) -> str:
+    ratios = [width / height for height, width in shapes]
+    line = f"  width / height: {min(ratios):.2f} to {max(ratios):.2f}, median {np.median(ratios):.2f}"
+    if oblong := sum(map(is_oblong, shapes)):
+        line += f"; {oblong:,} are at least {OBLONG} times as long as wide"
+    return line
 
 
 def _duplicates(splits: dict[str, ImageSplit], seen: dict[str, list[_Seen]]) -> tuple[list[str], list[str]]:
@@ -139,7 +149,8 @@ def _draw_sheet(split: ImageSplit, classes: list[str], output: Output) -> None:
     sheet = Image.new("RGB", (_COLUMNS * (_TILE + 2), max(1, -(-len(tiles) // _COLUMNS)) * (_TILE + _CAPTION)), "white")
     for place, (pixels, label) in enumerate(tiles):
         tile = Image.new("RGB", (_TILE, _TILE + _CAPTION), "white")
-        tile.paste(Image.fromarray(pixels).resize((_TILE, _TILE)))
+        image = ImageOps.contain(split.shown(pixels), (_TILE, _TILE))
+        tile.paste(image, (0, _TILE - image.height))
         ImageDraw.Draw(tile).text((2, _TILE + 1), label.encode(errors="replace").decode(), "black")
         sheet.paste(tile, (1 + place % _COLUMNS * (_TILE + 2), place // _COLUMNS * (_TILE + _CAPTION)))
     try:

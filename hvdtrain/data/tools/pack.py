@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from hvdtrain.data import shuffling, small_images
-from hvdtrain.data.augmentation.transforms import with_short_side
+from hvdtrain.data import shapes, shuffling
+from hvdtrain.data.augmentation.transforms import covering
 from hvdtrain.data.decoding import decode
+from hvdtrain.data.decoding.files import Unreadable
 from hvdtrain.data.decoding.orientation import AS_STORED
 from hvdtrain.data.formats import index, label_lists
 from hvdtrain.data.formats.groups import NO_GROUP
@@ -62,18 +63,20 @@ class _Encoder(ImageWork):
         try:
             picture, target = read()
             assert picture.file  # data without files is not packed
-            content = self._content(picture.file, picture.image())
+            content = self._content(picture.file, picture)
             extension = decode.usual_extension(content)
-        except decode.Unreadable as reason:
+        except Unreadable as reason:
             return self.split.skip(index, reason)
         return _Sample(index, Path(self.split.name(index)).name, self.split.classes_of(target), content, extension)
 
-    def _content(self, file: bytes, image: Image.Image) -> bytes:
+    def _content(self, file: bytes, picture: decode.Picture) -> bytes:
         if self.size is None:
+            picture.pixels()  # which finds a damaged file
             return file
+        image = picture.image()
         if min(image.size) > self.size:
-            image = image.resize(with_short_side(image.size, self.size), Image.Resampling.BILINEAR)
-        elif self.quality is not None and max(image.size) <= small_images.LONGEST_SIDE:
+            image = image.resize(covering(image.size, self.size, self.size), Image.Resampling.BILINEAR)
+        elif self.quality is not None and max(image.size) <= shapes.LONGEST_SMALL_SIDE:
             return file  # JPEG would blur it, and save nothing
         orientation = decode.orientation_of(file)
         if self.quality is None or max(image.size) > 65_500:  # JPEG's limit
@@ -93,9 +96,13 @@ def _as_stored(split: ImageSplit) -> ImageSplit:
 
 @heartbeat.doing("working", "packing")
 def pack(
-    data: Data[ImageSplit], root: Path, size: int, quality: int | None, *, processes: int, max_unreadable: float
+    data: Data[ImageSplit], root: Path, size: int | None, quality: int | None, *, processes: int, max_unreadable: float
 ) -> None:
     splits = {name: split for name, split in (("train", data.train), ("val", data.val), ("test", data.test)) if split}
+    assert data.preprocessing
+    pixel_range = data.preprocessing.pixel_range
+    if data.preprocessing.has_bands:  # JPEG cannot hold them, so the training images stay the files that they were too
+        size = quality = pixel_range = None
     manifest = {
         "format_version": pack_format.FORMAT_VERSION,
         "classes": data.classes,
@@ -104,7 +111,9 @@ def pack(
         "originals": True,
         "exif_rotate": any(split.decoding.rotate for split in splits.values()),
         "splits": {name: split.fingerprint() for name, split in splits.items()},
-    } | ({"pixel_range": list(data.pixel_range)} if data.pixel_range else {})
+    } | ({"pixel_range": list(pixel_range)} if pixel_range else {})
+    if data.overlap:
+        manifest["overlap"] = data.overlap
     for split in splits.values():
         manifest |= split.encoding.settings
     work = root / pack_format.UNFINISHED
@@ -138,7 +147,7 @@ def pack(
     except OSError as error:
         raise InputError(f"Cannot write to {root}: {error.strerror}. Mend that, and run the command again.") from None
     megabytes = sum(path.stat().st_size for path in root.glob("*.tar")) / 1e6
-    say(f"Packed {megabytes:,.1f} MB. Train on it with --data {root}")
+    say(f"Packed {megabytes:,.1f} MB. {'Score' if data.overlap else 'Train'} on it with --data {root}")
 
 
 def _is_done(root: Path, manifest: dict[str, Any]) -> bool:

@@ -1,5 +1,7 @@
 """No band or page of a TIFF file is dropped, or taken for transparency, in silence."""
 
+import io
+import json
 from pathlib import Path
 
 import imagecodecs
@@ -8,8 +10,12 @@ import pytest
 from PIL import Image
 
 from hvdtrain.cli import main
-from hvdtrain.data.decoding.decode import MoreThanRgb, open_picture
-from tests.support.pictures import encoded, photo, write
+from hvdtrain.data.decoding import arrays, bands
+from hvdtrain.data.decoding.bands import Bands, Format
+from hvdtrain.data.decoding.decode import open_picture, shape_of
+from hvdtrain.data.decoding.files import OtherBands, Unreadable
+from tests.support import planted
+from tests.support.pictures import encoded, photo, tagged, write
 
 PHOTO = photo(24, 16)
 NOISE = np.random.default_rng(0).integers(1, 255, (16, 24, 13), np.uint8)
@@ -37,7 +43,7 @@ SURPLUS = {
 @pytest.mark.parametrize("kind", SURPLUS)
 def test_further_pixels_are_named_and_not_called_damage(kind):
     content, reason = SURPLUS[kind]
-    with pytest.raises(MoreThanRgb, match=reason):
+    with pytest.raises(OtherBands, match=reason):
         open_picture(content, rotate=True)
 
 
@@ -49,8 +55,76 @@ def test_a_preview_and_real_transparency_are_no_further_pixels():
 
 
 @pytest.mark.parametrize("kind", ["a fourth band", "thirteen deep bands", "infrared as alpha", "pages"])
-def test_a_data_set_of_them_is_refused_before_the_run_begins(kind, capsys):
+def test_a_data_set_of_them_is_refused_for_an_rgb_model_before_the_run_begins(kind, capsys):
     write("d", {f"{name}/{number}.tif": SURPLUS[kind][0] for name in "ab" for number in range(3)})
-    assert main(["--data", "d", "--arch", "small_cnn", "--output", "run"]) == 2
+    assert main(["--data", "d", "--arch", "small_cnn", "--channels", "3", "--output", "run"]) == 2
     said = capsys.readouterr().err
     assert SURPLUS[kind][1] in said and "damaged" not in said and not Path("run").exists()
+
+
+DEEP = NOISE.astype(np.uint16) * 200
+FIRST = np.moveaxis(DEEP, 2, 0)
+STORED = {
+    "interleaved": planted.tiff(DEEP),
+    "in planes": planted.tiff(FIRST, planarconfig="separate"),
+    "tiled and compressed": planted.tiff(DEEP, tile=(16, 16), compression="deflate", predictor=True),
+    "pages": planted.pages(FIRST),
+    "pages and a preview": planted.pages([*FIRST, FIRST[0, ::4, ::4]]),
+    "tifffile's pages": planted.pages(FIRST, description=json.dumps({"shape": FIRST.shape})),
+    "tifffile's rows": planted.pages(DEEP, description=json.dumps({"shape": DEEP.shape})),
+    "an array": arrays.as_file(DEEP),
+    "an array with its bands first": arrays.as_file(FIRST),
+    "a big-endian Fortran array": arrays.as_file(np.asfortranarray(DEEP.astype(">u2"))),
+}
+
+
+@pytest.mark.parametrize("kind", STORED)
+def test_bands_keep_their_order_and_their_values_however_they_are_stored(kind):
+    assert shape_of(STORED[kind], rotate=True) == (16, 24)
+    assert Format.of(bands.stored(STORED[kind]).values) == (13, "uint16")
+    assert np.array_equal(open_picture(STORED[kind], rotate=True, bands=Bands(13)).pixels(), DEEP)
+    picked = open_picture(STORED[kind], rotate=True, bands=Bands(3, (13, 2, 1))).pixels()
+    assert picked.dtype == np.float32 and np.array_equal(picked, DEEP[..., [12, 1, 0]])
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_the_bands_of_a_picture_are_turned_upright_too(kind):
+    upright = Image.fromarray(NOISE[..., :4])
+    found = open_picture(tagged(upright, 6, kind), rotate=True, bands=Bands(4)).pixels()
+    assert found.dtype == np.uint8 and np.array_equal(found, upright)
+
+
+def test_a_palette_gives_its_colours_and_not_its_indices():
+    image = PHOTO.quantize(16)
+    for kind in ("PNG", "TIFF"):
+        assert np.array_equal(bands.stored(encoded(image, kind)).values, image.convert("RGB"))
+
+
+def test_missing_values_become_the_mean_and_a_pixel_range_clips():
+    values = np.array([[np.nan, -9999, -3.4e38, np.inf, 50, 300]], np.float32)
+    content = planted.pages([values, values], tiffinfo={42113: "-9999"})
+    found = open_picture(content, rotate=False, pixel_range=(0, 200), bands=Bands(2, fill=(0.5, 0.75))).pixels()
+    assert found[0].T.tolist() == [[0.5] * 4 + [0.25, 1], [0.75] * 4 + [0.25, 1]]
+
+
+@pytest.mark.parametrize("other", [DEEP[..., :12], NOISE, DEEP / 10_000])
+def test_an_image_of_another_format_is_not_read_as_the_runs(other):
+    with pytest.raises(OtherBands, match="the run's are 13xuint16"):
+        open_picture(arrays.as_file(other), rotate=False, bands=Bands(1, (1,), Format(13, "uint16")))
+
+
+def test_an_array_is_never_unpickled_and_a_false_header_takes_no_memory():
+    with pytest.raises(Unreadable, match="never unpickled"):
+        bands.stored(arrays.as_file(np.array([[{}]], object)))
+    header = {"descr": "<f8", "fortran_order": False, "shape": (10**6, 10**6, 3)}
+    np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+    with pytest.raises(Unreadable, match="damaged"):
+        bands.stored(file.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_first"),
+    [((13, 64, 64), True), ((64, 64, 13), False), ((9, 9, 200), False), ((200, 9, 9), True), ((4, 30, 90), True)],
+)
+def test_the_axis_of_the_bands_is_found(shape, is_first):
+    assert arrays.has_bands_first(shape) == is_first

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from hvdtrain.data.decoding.decode import Decoding, Unreadable, open_picture, picture_of, raw_file
+from hvdtrain.data.decoding.decode import Decoding, open_picture, picture_of, raw_file
+from hvdtrain.data.decoding.files import Unreadable
 from hvdtrain.data.decoding.orientation import Box
 from tests.support.pictures import encoded, heic, photo, tagged
 

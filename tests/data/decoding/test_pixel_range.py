@@ -8,6 +8,7 @@ import pytest
 from hvdtrain import InputError
 from hvdtrain.cli import main
 from hvdtrain.data.decoding import decode
+from hvdtrain.data.decoding.files import register_heif
 from tests.support import jobs, needs
 from tests.support.pictures import heic, opened, photo, write
 
@@ -130,7 +131,7 @@ def test_8_bits_and_ppm_need_no_imagecodecs(monkeypatch):
 
 def test_heic_without_its_extra_names_it(monkeypatch):
     write("d", {"a/1.HEIC": heic(photo(32, 32)), "b/1.jpg": "red"})
-    decode.register_heif.cache_clear()
+    register_heif.cache_clear()
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(InputError, match=r"hvdtrain\[heic\]"):
         opened(data="d")
