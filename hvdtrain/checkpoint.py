@@ -52,6 +52,7 @@ class Checkpoint(TypedDict, total=False):
     # A Trainer's, with the fields of BestTracker.
     arch: str
     classes: list[str]
+    target_scale: dict[str, list[float]] | None
     unreadable: list[str]
     state_dict: StateDict
     state_dict_ema: StateDict

@@ -18,14 +18,15 @@ class ValidationResult:
     custom: dict[str, float] = field(default_factory=dict)  # of Trainer(metrics=...)
     class_metrics: dict[str, float] = field(default_factory=dict)  # percentages, such as balanced_acc or mAP
     unlabelled: int = 0  # samples in `total` whose target is no class, which the accuracies leave out
+    regression_metrics: dict[str, float] = field(default_factory=dict)  # mae, rmse and r2, and those of each target
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The loss, the accuracies as percentages where the targets are classes, and your own metrics."""
+        """The loss, the accuracies as percentages or the errors of a regression, and your own metrics."""
         found, labelled = {"loss": self.loss}, self.total - self.unlabelled
-        if labelled and "mAP" not in self.class_metrics:
+        if labelled and "mAP" not in self.class_metrics and not self.regression_metrics:
             found |= {"acc1": 100 * self.correct_top1 / labelled, "acc5": 100 * self.correct_top5 / labelled}
-        return found | self.class_metrics | self.custom
+        return found | self.class_metrics | self.regression_metrics | self.custom
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,6 +34,7 @@ def upgrade(saved: Mapping[str, Any]) -> dict[str, Any]:
             "measures_divisors": False,
             "unreadable": [],
             "held_out": "",
+            "target_scale": None,
             "image_sizes": {},
             "unknown_preprocessing": list(NEEDED_PREPROCESSING) if _had_users_data_set(saved) else [],
             "ema_is_better": False,

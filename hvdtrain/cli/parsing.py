@@ -18,12 +18,12 @@ from hvdtrain.system.address import is_address
 from hvdtrain.system.terminal import note
 
 MODEL_SETTINGS = (
-    *("weights", "ema", "arch", "model_kwargs", "pretrained", "classes", "num_classes", "multi_label"),
+    *("weights", "ema", "arch", "model_kwargs", "pretrained", "classes", "num_classes", "multi_label", "regression"),
     *("exif_rotate", "image_size", "resize_size", "squash", "interpolation", "mean", "std", "pixel_range"),
 )
 DATA_SETTINGS = (
     *("train_dir", "val_dir", "train_labels", "val_labels", "classes", "class_folders", "label_column", "val_split"),
-    *("label_pattern", "group_column", "exclude"),
+    *("label_pattern", "group_column", "exclude", "regression"),
     *("multi_label", "hold_out", "exif_rotate", "pixel_range", "loader_workers", "cache_size", "stall_timeout"),
 )
 _HELP_OUTSIDE_TRAINING = {

@@ -70,6 +70,10 @@ def _split(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
+def _with_commas(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 def _for_each_channel(values: tuple[float, ...]) -> tuple[float, ...]:
     if len(values) not in (1, 3):
         raise ValueError("should be one number, or three")
@@ -184,6 +188,7 @@ def _at_most(limit: int) -> AfterValidator:
     return AfterValidator(check)
 
 
+Titles = Annotated[str, BeforeValidator(_with_commas)]
 PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_text)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_bool)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_bool)]

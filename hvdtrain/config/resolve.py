@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hvdtrain.config import regression
 from hvdtrain.config.schema import (
     ALTERNATIVES,
     LR_SETTINGS,
@@ -43,7 +44,7 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
     """
     has_ema_decay = "ema_decay" in given(config)
     fits_schedule = given(config).keys().isdisjoint(OVERRULED_BY["fit_schedule"])
-    config = layered([defaults, given(config)])
+    config = regression.settled(layered([defaults, given(config)]), asked=given(config))
     if config.exact:
         for name, reason in _NOT_EXACT.items():
             if not is_default(config, name):

@@ -57,8 +57,8 @@ class TrainConfig(BaseModel):
     classes: PathText | None = _location("class names in index order, as text or JSON", "FILE", in_eval=True)
     class_folders: Literal["auto", "top", "inner"] = _data("auto", "which folders are the classes, if that is unclear",
         resume="kept", in_eval=True)
-    label_column: str | None = _data(None, "the column of labels, by title or number; or their key in JSON", "NAME",
-        resume="kept", in_eval=True)
+    label_column: kinds.Titles | None = _data(None, "the column of labels, by title or number; or their key in JSON. "
+        "--regression takes several, as A,B", "NAME", resume="kept", in_eval=True)
     label_pattern: kinds.Pattern | None = _data(None, "a regular expression whose first group finds the label in an "
         "image's name", "REGEX", resume="kept", in_eval=True)
     group_column: str | None = _data(None, "a column whose equal values stay in one split, or none (one called "
@@ -68,6 +68,7 @@ class TrainConfig(BaseModel):
     val_split: kinds.Selection | None = _data(None, "the label file's rows to validate on, such as fold=0; or none",
         "COLUMN=VALUE", resume="kept", in_eval=True)
     multi_label: bool = _data(False, "an image has any number of labels", in_eval=True, replaced_by=("loop",))
+    regression: bool = _data(False, "learn numbers, not classes", in_eval=True, replaced_by=("loop",))
     num_classes: kinds.Classes | None = _data(None, "the size of the model's head (the data's classes)", in_eval=True,
         old_flags=("--num-class",))
     hold_out: Share = _data(0.1, "each class's share to validate on, if there is no split", "X", in_eval=True)
@@ -121,7 +122,8 @@ class TrainConfig(BaseModel):
     mixup_switch_prob: Share = _augmentation(0.5, "with both alphas, the chance of CutMix", "X")
     repeats: kinds.Repeats = _augmentation(1, "augmented copies of each image in a step")
 
-    loss: Literal["ce", "bce"] = _loss("ce", "cross-entropy, or binary cross-entropy for each class")
+    loss: Literal["ce", "bce", "mse", "l1", "huber"] = _loss("ce", "cross-entropy, or binary cross-entropy for each "
+        "class; with --regression mse, which is the default there, l1 or huber")
     label_smoothing: Share = _loss(0.0, "label smoothing in the training loss", "X", replaced_by=("loss", "step"))
     class_weights: PathText | None = _loss(None, "balanced, or a file with a class and its weight on each line",
         "balanced|FILE", resume="kept", per_host=True, is_input=True)
@@ -202,9 +204,10 @@ class TrainConfig(BaseModel):
     patience: Count | None = _schedule(None, "stop after so many epochs without a better score", "EPOCHS",
         resume="kept", replaced_by=("loop",))
     best_metric: str | None = _schedule(None, "picks best.pt: acc1, acc5, balanced_acc, macro_f1, loss or your own; "
-        "with --multi-label mAP, micro_f1, macro_f1 or loss (acc1, or mAP)", "NAME")
+        "with --multi-label mAP, micro_f1, macro_f1 or loss; with --regression r2, mae, rmse or loss "
+        "(acc1, mAP or r2)", "NAME")
     best_mode: Literal["max", "min"] | None = _schedule(None, "whether a higher or a lower --best-metric is better "
-        "(min for loss, else max)")
+        "(min for loss, mae and rmse, else max)")
     seed: Whole = _schedule(0, "decides weights, order, augmentation and dropout",
         old_flags=("--seed-num", "-seed"))
 

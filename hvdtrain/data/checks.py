@@ -130,11 +130,13 @@ def _require_repeated(labels: list[str], images: int, table: str | None, where: 
     if are_fractions and images < _IMAGES_A_VALUE * len(labels):
         raise InputError(
             f"The labels in {table or where} look like measurements, such as {some(labels)}, and each value would be a "
-            f"class. Name a column of classes with --label-column, or group the values. {_OVERRULE}"
+            "class. To learn them as numbers, add --regression. Or name a column of classes with --label-column. "
+            f"{_OVERRULE}"
         )
     if images < _IMAGES_A_CLASS * len(labels):
         flag = "--label-column" if table else "--train-labels FILE, --label-pattern or --class-folders"
+        as_numbers = " To learn them as numbers, add --regression." if all(map(_NUMBER.fullmatch, labels)) else ""
         raise InputError(
             f"{table or where} gives {len(labels):,} classes to {images:,} images, nearly one each, such as "
-            f"{some(labels)}. Say where the classes are with {flag}. {_OVERRULE}"
+            f"{some(labels)}. Say where the classes are with {flag}.{as_numbers} {_OVERRULE}"
         )

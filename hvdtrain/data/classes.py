@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.tables import class_file
+from hvdtrain.data.targets.scale import TargetScale
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.system.text import is_number, some
 
@@ -20,6 +21,7 @@ class Known(NamedTuple):
     """What the starting weights, or the run that is resumed, already settle about the data."""
 
     classes: list[str] | None = None
+    target_scale: TargetScale | None = None  # if the classes are the names of a regression's targets
     outputs: int | None = None  # of the head, where no names come with it
     pixel_range: tuple[float, ...] | None = None
     predates_pixel_range: bool = False

@@ -84,7 +84,7 @@ def _nearest_to_share(members: Integers, sizes: Integers, share: float) -> Integ
 def with_hold_out(manifest: Manifest, share: float, known: Known, *, training: bool, by_class: bool) -> Manifest:
     """Adds a validation split if there is none: the images that a run has recorded if most are here, or a new draw.
 
-    Sets of labels are too many and too rare for a share of each, so those are not drawn `by_class`.
+    Sets of labels and numbers are too many and too rare for a share of each, so those are not drawn `by_class`.
     """
     if manifest.val:
         return _checked_against_the_record(manifest, known)
@@ -125,6 +125,12 @@ def with_hold_out(manifest: Manifest, share: float, known: Known, *, training: b
     return manifest.with_notice(notice, train=Part(source, rows[~is_held]), val=val, held_out=record, is_drawn=is_drawn)
 
 
+def has_recorded_images(part: Part, known: Known) -> bool:
+    """Returns whether most of the images that the weights' run has held out are in this part."""
+    is_held, recorded, _ = _find(known.held_out, part.source, part.all_rows)
+    return 2 * int(is_held.sum()) >= recorded > 0
+
+
 def _without_the_record(manifest: Manifest, known: Known) -> Manifest:
     """The run's held-out images are not here. On its own data, a new draw would hold out what it was trained on."""
     if known.is_the_runs_data and not known.is_resumed:
@@ -134,7 +140,7 @@ def _without_the_record(manifest: Manifest, known: Known) -> Manifest:
             "are new, draw anew with another --hold-out."
         )
     assert manifest.train
-    if set(manifest.train.source.label_names).isdisjoint(known.classes or ()):
+    if not known.target_scale and set(manifest.train.source.label_names).isdisjoint(known.classes or ()):
         return manifest
     return manifest.with_notice(_MAY_BE_TRAINED_ON)
 

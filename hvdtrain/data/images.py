@@ -18,7 +18,7 @@ from hvdtrain.data.augmentation.transforms import Transform
 from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable
 from hvdtrain.data.formats.source import Reader, Source
 from hvdtrain.data.split import Batch, Loadable, Split
-from hvdtrain.data.targets.base import Targets
+from hvdtrain.data.targets.base import ClassTargets, Targets
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest
@@ -88,10 +88,8 @@ class ImageSplit(Split):
         return self.encoding.class_counts(self.targets(), classes)
 
     def strata(self) -> NDArray[np.int64]:
+        assert isinstance(self.encoding, ClassTargets)
         return self.encoding.strata(self.targets())
-
-    def classes_of(self, target: int) -> list[int]:
-        return self.encoding.classes_of(target)
 
     def batch_targets(self, targets: list[int]) -> Tensor:
         return self.encoding.batch(targets)

@@ -5,26 +5,25 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-
 from hvdtrain.cluster.team import Team
 from hvdtrain.data import checks, hold_out, pixel_checks, preparing
-from hvdtrain.data import classes as class_map
 from hvdtrain.data.augmentation.transforms import Augmentation, Preprocessing
-from hvdtrain.data.classes import ClassMap, Known
+from hvdtrain.data.class_outputs import ClassOutputs
+from hvdtrain.data.classes import Known
 from hvdtrain.data.discovery.layout import DataSettings, Layout
 from hvdtrain.data.formats import shard_index
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.layouts.detect import detect
 from hvdtrain.data.manifest import Manifest, ManifestReader, Part
+from hvdtrain.data.numeric_outputs import NumericOutputs
 from hvdtrain.data.split import Data
-from hvdtrain.data.targets.forms import LabelEncoder, target_form
+from hvdtrain.data.targets.forms import LabelEncoder, class_form, target_form
 from hvdtrain.errors import InputError
 from hvdtrain.storage.access import Storage
 from hvdtrain.system import heartbeat
 from hvdtrain.system.notices import Notices
-from hvdtrain.system.text import extension, is_number, some
+from hvdtrain.system.text import extension, some
 
 
 def _reader(layout: Layout, settings: DataSettings, known: Known, *, training: bool) -> ManifestReader:
@@ -56,8 +55,10 @@ def _is_new_to_the_model(manifest: Manifest, settings: DataSettings, known: Know
     """Returns False if a lone folder has a split or the model's own class names, and so may have been trained on."""
     if manifest.val or not manifest.train:
         return False
+    if settings.regression:  # numbers have no names to go by
+        return not (known.is_the_runs_data or hold_out.has_recorded_images(manifest.train, known))
     source, classes = manifest.train.source, known.classes or ()
-    encoder = LabelEncoder(target_form(settings), [source], manifest.description, classes, training=False)
+    encoder = LabelEncoder(class_form(settings), [source], manifest.description, classes, training=False)
     return set(encoder.with_class_names(source).label_names).isdisjoint(classes)
 
 
@@ -76,16 +77,11 @@ def open_data(
     sources = manifest.sources
     notices.extend([*(notice for source in sources for notice in source.notices), *manifest.notices])
 
-    fixed_classes = (None if training else known.classes) or manifest.classes
-    encoder = LabelEncoder(target_form(settings), sources, manifest.description, fixed_classes, training=training)
-    first = encoder.with_class_names(sources[0])
-    are_classes_stated = settings.classes or settings.num_classes or fixed_classes or known.is_resumed
-    if training and target_form(settings).has_one_class and not are_classes_stated:
-        notices.extend(checks.require_classes(first, manifest.description, is_single_label=known.is_single_label))
-    classes = class_map.choose(first, settings.classes, manifest.classes, known, training=training)
+    kind = NumericOutputs if settings.regression else ClassOutputs
+    outputs = kind(manifest, settings, known, notices, training=training)
     preprocessing = pixel_checks.settled(manifest, preprocessing, known, notices, training=training)
 
-    splits = _Splits(settings, preprocessing, encoder, classes, notices)
+    splits = _Splits(settings, preprocessing, outputs)
     train, val, test = splits.of(manifest.train, "training"), splits.of(manifest.val, "validation"), None
     try:
         test = splits.of(manifest.test, "test")
@@ -94,10 +90,10 @@ def open_data(
     description = _description(manifest)
     if train and augmentation:
         train = preparing.for_training(train, manifest.pixels, preprocessing, augmentation)
-        _check_training_classes(train, classes.names, description, notices)
-        notices.extend(train.target_notices(classes.names))
+        outputs.check_training(train, description)
+        notices.extend(train.target_notices(outputs.names))
     if val:
-        notices.extend(val.target_notices(classes.names))
+        notices.extend(val.target_notices(outputs.names))
         if manifest.is_drawn and not training:
             _require_the_runs_hold_out(val, known)
     notices.extend(preparing.pack_notices(manifest, settings, preprocessing, augmentation))
@@ -105,42 +101,32 @@ def open_data(
         train=train if training else None,
         val=val,
         test=test,
-        classes=classes.names,
+        classes=outputs.names,
+        target_scale=outputs.scale,
         description=description,
         is_demo=settings.is_demo,
         notices=list(dict.fromkeys(said)),
         stored_as=manifest.pixels.stored_as,
         passed_over=passed_over(sources),
         pixel_range=preprocessing.pixel_range or manifest.pixels.pixel_range,
-        is_numbered=all(map(is_number, first.label_names)),
+        is_numbered=outputs.is_numbered,
         held_out=manifest.held_out if training else known.held_out,
     )
 
 
 class _Splits:
-    """Gives the parts of a manifest their targets, by one class map."""
+    """Gives the parts of a manifest their targets, in the order of the model's outputs."""
 
     def __init__(
-        self,
-        settings: DataSettings,
-        preprocessing: Preprocessing,
-        encoder: LabelEncoder,
-        classes: ClassMap,
-        notices: Notices,
+        self, settings: DataSettings, preprocessing: Preprocessing, outputs: ClassOutputs | NumericOutputs
     ) -> None:
-        self._settings, self._preprocessing = settings, preprocessing
-        self._encoder, self._classes, self._notices = encoder, classes, notices
-        self._seen: list[Source] = []
+        self._settings, self._preprocessing, self._outputs = settings, preprocessing, outputs
 
     def of(self, part: Part | None, name: str) -> ImageSplit | None:
         if not part:
             return None
         source, settings = part.source, self._settings
-        indices, remarks = class_map.class_indices(self._encoder.with_class_names(source), self._classes, name)
-        if source not in self._seen:
-            self._seen.append(source)
-            self._notices.extend(remarks)
-        targets = self._encoder.targets(source, indices, max(len(self._classes.names), settings.num_classes or 0))
+        targets = self._outputs.targets(source, name)
         split = preparing.for_scoring(source, targets, self._preprocessing, skips=settings.skip_unreadable)
         return dataclasses.replace(split, rows=part.rows)
 
@@ -159,17 +145,6 @@ def passed_over(sources: Sequence[Source]) -> Counter[str]:
         counts[kind] += count
     used = {os.path.abspath(x) if os.path.exists(x) else x for source in sources for x in source.tables}
     return counts - Counter(extension(path) for path in used if any(path.startswith(place) for place, _ in by_place))
-
-
-def _check_training_classes(train: ImageSplit, names: list[str], where: str, notices: Notices) -> None:
-    if len(names) < 2:
-        raise InputError(f"{where} has only one class, {names[0]}. Make a folder for each, or give --train-labels.")
-    if train.rows is None and train.encoding.has_one_class:  # then no image's label has to be read
-        used = set(train.encoding.code_of_label.tolist())
-    else:
-        used = set(np.flatnonzero(train.class_counts(len(names))).tolist())
-    if unused := class_map.named([name for index, name in enumerate(names) if index not in used]):
-        notices.add(f"Some classes have an index but no training images: {some(unused)}.")
 
 
 def _require_the_runs_hold_out(val: ImageSplit, known: Known) -> None:

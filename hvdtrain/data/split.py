@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
+from hvdtrain.data.targets.scale import TargetScale
 from hvdtrain.errors import InputError
 from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.storage.cache import Cache, Piece
@@ -117,6 +118,7 @@ class Data(Generic[SplitT]):
     pixel_range: tuple[float, ...] | None = None  # that its images of more than 8 bits are read with
     is_numbered: bool = False  # whether its labels are numbers, which are then indices into the model's head
     held_out: str = ""  # a record of the validation images, if they were picked from among the training images
+    target_scale: TargetScale | None = None  # with --regression, whose targets `classes` then names
 
     @property
     def splits(self) -> dict[str, SplitT]:

@@ -1,6 +1,6 @@
 """Validates exactly: every sample counts once, and the sums are the same for any number of workers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,6 +45,7 @@ class Scores(NamedTuple):
             confusion=self.findings.confusion,
             labels=self.findings.labels,
             mistakes=self.findings.mistakes,
+            estimates=self.findings.estimates,
             images=None if isinstance(self.split, Stream) else self.split,  # a stream cannot look up a sample
             **more,
         )
@@ -57,6 +58,7 @@ class Validator:
     loop: EvaluationLoop
     task: Task
     metrics: Mapping[str, Any]
+    classes: Sequence[str] = ()  # the names of the model's outputs
 
     def validate(self, split: Split, stop: StopRequests | None = None) -> Scores:
         """Scores the whole split. All workers must call it together, and all get the same result."""
@@ -68,16 +70,16 @@ class Validator:
         return Scores(result, findings, self.loop.team.lead(lambda: digest.result() if digest else ""), split)
 
     def new_tally(self) -> "Tally":
-        return Tally(self.loop, self.task, self.metrics)
+        return Tally(self.loop, self.task, self.metrics, self.classes)
 
 
 class Tally:
     """Adds up one worker's batches during a validation, without waiting for the GPU, and in the end all workers'."""
 
-    def __init__(self, loop: EvaluationLoop, task: Task, metrics: Mapping[str, Any]) -> None:
+    def __init__(self, loop: EvaluationLoop, task: Task, metrics: Mapping[str, Any], classes: Sequence[str]) -> None:
         self._loop, self._task, self._metrics = loop, task, metrics
         self._device = loop.prefetcher.hardware.device
-        self._scorer = task.form.scorer()
+        self._scorer = task.form.scorer(classes)
         self._divisors = ValidationDivisors()
         self._samples = self._skipped = 0
         self._losses: list[Tensor] = []  # each batch's sum
@@ -95,6 +97,7 @@ class Tally:
             return
         means = ScoredMeans(batch)
         loss, outputs = self._task.loss(self._loop.model, batch, training=False, means=means)
+        outputs = self._task.in_own_units(outputs)
         self._divisors.add(means, loss, batch.size)
         self._samples += batch.size
         self._losses.append(loss.double() * batch.size)
@@ -133,6 +136,7 @@ class Tally:
             unlabelled=samples - findings.labelled,
             custom=custom,
             class_metrics=findings.metrics,
+            regression_metrics=findings.regression_metrics,
         )
         return result, findings
 

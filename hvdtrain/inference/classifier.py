@@ -18,13 +18,14 @@ from hvdtrain.config.schema import layered, part
 from hvdtrain.data.augmentation.transforms import CentreCrop, Preprocessing
 from hvdtrain.data.decoding.decode import Decoding, Picture, Unreadable, open_picture, picture_of
 from hvdtrain.data.formats.source import require_modest
-from hvdtrain.data.targets.base import Targets
+from hvdtrain.data.targets.base import Answer, Targets
 from hvdtrain.data.targets.forms import target_form
+from hvdtrain.data.targets.scale import TargetScale
 from hvdtrain.errors import InputError
-from hvdtrain.inference.answers import answers
 from hvdtrain.models import catalogue, factory, weights
 from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
+from hvdtrain.models.own_units import InOwnUnits
 from hvdtrain.redaction.output import redacting
 from hvdtrain.run import defaults
 from hvdtrain.storage.stores import locate
@@ -41,6 +42,20 @@ class Prediction:
     label: str  # the likeliest class
     confidence: float  # its probability
     labels: tuple[str, ...]  # of a multi-label model, all with a probability above a half. Or else that one
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What a regression model says about one image, in the targets' own units."""
+
+    values: dict[str, float]  # by the targets' names
+
+    @property
+    def value(self) -> float:
+        """The answer of a model with one target."""
+        if len(self.values) > 1:
+            raise InputError(f"The model has the targets {', '.join(self.values)}. Pick one from .values.")
+        return next(iter(self.values.values()))
 
 
 @dataclass(frozen=True)
@@ -87,18 +102,21 @@ class Classifier:
     transform: Transform
     _form: type[Targets]
 
-    def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Prediction]:
-        """Returns a prediction for each image, in order. It computes on whichever device the model is on."""
+    def predict(self, images: ImageLike | Iterable[ImageLike]) -> list[Any]:
+        """Returns a `Prediction` for each image, or an `Estimate` of numbers. It computes where the model is."""
         waiting = iter([images] if isinstance(images, str | os.PathLike | Image.Image) else images)
         some_weight, found = next(self.model.parameters()), []
         with torch.no_grad(), evaluating(self.model):
             while batch := list(map(self.transform, itertools.islice(waiting, _BATCH))):
                 scores = logits(self.model(torch.stack(batch).to(some_weight)), len(self.classes))
-                found += answers(self._form, scores, len(self.classes), 1)
-        return [
-            Prediction(self.classes[best], confidence, tuple(self.classes[index] for index in present))
-            for (best,), (confidence,), present in found
-        ]
+                found += self._form.answers(scores, len(self.classes), 1)
+        return list(map(self._in_words, found))
+
+    def _in_words(self, answer: Answer) -> Prediction | Estimate:
+        if answer.values:
+            return Estimate(dict(zip(self.classes, answer.values, strict=True)))
+        labels = tuple(self.classes[index] for index in answer.present)
+        return Prediction(self.classes[answer.top[0]], answer.confidences[0], labels)
 
 
 def _file_of(path: str) -> str:
@@ -162,6 +180,8 @@ def load(
             arch or config.arch, len(origin.classes), config.image_size, 0, model_kwargs=config.model_kwargs
         )
     weights.load_into(model.train(), tensors, file, classes=len(origin.classes), training=False)
+    if scale := TargetScale.stored(origin.target_scale):
+        model = InOwnUnits(model, scale)
     return Classifier(
         model.to(device).eval(), origin.classes, Transform(part(config, Preprocessing), unknown), target_form(config)
     )

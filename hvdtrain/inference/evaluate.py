@@ -16,7 +16,7 @@ from hvdtrain.inference import class_order
 from hvdtrain.models.outputs import as_rows
 from hvdtrain.models.weights import load_state
 from hvdtrain.reporting import classes, mistakes
-from hvdtrain.reporting.console import scores
+from hvdtrain.reporting.console import errors, scores
 from hvdtrain.reporting.records import METRICS, Records
 from hvdtrain.results import ValidationResult
 from hvdtrain.run import summary
@@ -75,7 +75,8 @@ def predict(components: Components, dataset: Any, collate: Collate | None, notic
     my_outputs: list[Any] = []
 
     def keep_outputs(batch: Batch, _number: int) -> None:
-        my_outputs.append(on_host(as_rows(components.task.outputs(components.model, batch))))
+        outputs = components.task.outputs(components.model, batch)
+        my_outputs.append(on_host(as_rows(components.task.in_own_units(outputs))))
 
     with loading(components, split, notices):
         loop.run(loop.my_share(split), keep_outputs)
@@ -119,6 +120,9 @@ def _print_scores(config: TrainConfig, components: Components, scored: Scores, n
     if is_order_assumed and not config.classes:
         class_order.require_plausible(confusion, names)
     say(scores(scored.result))
+    if scored.findings.estimates and len(names) > 1:
+        for name, result in zip(names, scored.findings.estimates.results, strict=True):
+            say(f"  {name}  {errors(result._asdict())}")
     say(f"model_digest  {scored.model_digest}")
     if confusion and is_order_assumed:
         class_order.note_if_near_chance(confusion, names, notices)
@@ -133,4 +137,5 @@ def _record_scores(config: TrainConfig, components: Components, scored: Scores, 
         event = scored.event(components.origin.step, components.origin.epoch, components.data.classes, command="eval")
         Records(folder.path, tables).validated(event)
     by_class, wrong = (tables.relative_to(folder.path) / name for name in (classes.TABLE, mistakes.TABLE))
-    say(f"Recorded in {folder.shown / METRICS}, each class in {by_class}, and the mistakes in {wrong}")
+    noun = components.task.form.output_noun
+    say(f"Recorded in {folder.shown / METRICS}, each {noun} in {by_class}, and the mistakes in {wrong}")

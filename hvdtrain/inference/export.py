@@ -22,12 +22,14 @@ from hvdtrain.config import TrainConfig
 from hvdtrain.config.inputs import input_paths
 from hvdtrain.data.augmentation.transforms import Preprocessing
 from hvdtrain.data.split import Data
+from hvdtrain.data.targets.scale import TargetScale, Units
 from hvdtrain.errors import HvdtrainError, InputError, extra
 from hvdtrain.inference import evaluate, folders
 from hvdtrain.inference.export_files import KEY, ExportedFile, ExportedFolder
 from hvdtrain.inference.folders import Forward
 from hvdtrain.models import modes, weights
 from hvdtrain.models.outputs import Logits
+from hvdtrain.models.own_units import InOwnUnits
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.system import files
 from hvdtrain.system.notices import Notices
@@ -52,16 +54,18 @@ def export(config: TrainConfig, output: Path) -> None:
     # An export of old weights leaves the key out too, so that it is read as they are.
     is_range_unknown = components.origin.predates_pixel_range and not components.config.pixel_range
     unknown = {"pixel_range"} if is_range_unknown else set()
+    scale = components.data.target_scale
     about = {
         "format_version": weights.EXPORT_VERSION,
         "arch": components.config.arch,
         **components.config.model_dump(include={"model_kwargs", "multi_label", "hold_out"}, exclude_defaults=True),
         **({"held_out": components.origin.held_out} if components.origin.held_out and write is _safetensors else {}),
         "classes": components.data.classes,
+        **({"regression": True, "target_scale": scale._asdict()} if scale else {}),
         "preprocessing": components.config.model_dump(include=set(Preprocessing._fields) - unknown),
     }
     images = torch.randn(5, 3, side, side, generator=torch.Generator().manual_seed(0))
-    scoring = Logits(model, len(components.data.classes)).eval()
+    scoring = (InOwnUnits(model, scale) if scale else Logits(model, len(components.data.classes))).eval()
     if not write:
         folders.require_library(components.config.arch)
     beside = os.path.dirname(os.path.realpath(output))
@@ -76,7 +80,7 @@ def export(config: TrainConfig, output: Path) -> None:
             else:
                 exported = folders.write(scoring, components.config, components.data.classes, trial)
             # Other batch sizes than the traced one.
-            difference = max(_difference(exported(batch), scoring(batch)) for batch in (images[:1], images[2:]))
+            difference = max(_difference(exported(batch), scoring(batch), scale) for batch in (images[:1], images[2:]))
         if not difference <= _TOLERANCE:
             raise HvdtrainError(
                 f"The exported model's outputs differ from the original's by {difference:.2g} of their size, so "
@@ -89,7 +93,10 @@ def export(config: TrainConfig, output: Path) -> None:
         say(f"Load it with {folders.usage(components.config.arch, output)}")
 
 
-def _difference(actual: Tensor, expected: Tensor) -> float:
+def _difference(actual: Tensor, expected: Tensor, scale: TargetScale | None) -> float:
+    if scale:  # in standard deviations, since beside a large mean any error would look small
+        actual, expected = map(Units(scale, expected.device).standardised, (actual, expected))
+        return float(((actual - expected).abs() / expected.abs().clamp_min(1)).max().nan_to_num(float("inf")))
     return float(((actual - expected).abs().max() / expected.abs().max().clamp_min(1e-6)).nan_to_num(float("inf")))
 
 
@@ -124,7 +131,8 @@ def _safetensors(scoring: Logits, _example: Tensor, about: str, path: Path) -> F
 
 def _traced(scoring: Logits, example: Tensor) -> nn.Module:
     """Chooses the module to trace: the bare model if it returns a plain tensor, so that parameters keep their names."""
-    return scoring.model if isinstance(scoring.model(example), Tensor) else scoring
+    is_bare = isinstance(scoring.model(example), Tensor) and not isinstance(scoring, InOwnUnits)
+    return scoring.model if is_bare else scoring
 
 
 def _program(scoring: Logits, example: Tensor, about: str, path: Path) -> Forward:
@@ -134,7 +142,7 @@ def _program(scoring: Logits, example: Tensor, about: str, path: Path) -> Forwar
 
 
 def _onnx(scoring: Logits, example: Tensor, about: str, path: Path) -> Forward:
-    names: dict[str, Any] = {"input_names": ["images"], "output_names": ["logits"]}
+    names: dict[str, Any] = {"input_names": ["images"], "output_names": [scoring.output_name]}
     model = _traced(scoring, example)
     program = torch.onnx.export(model, (example,), dynamic_shapes=({0: "batch"},), verbose=False, **names)
     assert program

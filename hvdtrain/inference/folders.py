@@ -38,6 +38,7 @@ def usage(arch: str, folder: Path) -> str:
 def write(scoring: Logits, config: TrainConfig, classes: list[str], folder: Path) -> Forward:
     """Writes the model's folder, and returns the model as timm or transformers loads it from there."""
     folder.mkdir()
+    scoring = Logits(scoring.without_wrapper(), len(classes))
     return (_for_transformers if config.arch.startswith(HUB) else _for_timm)(scoring, config, classes, folder)
 
 

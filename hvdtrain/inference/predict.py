@@ -29,7 +29,6 @@ from hvdtrain.data.targets.base import Answer
 from hvdtrain.data.unlabelled import Unlabelled
 from hvdtrain.evaluation.loop import NumberedBatch
 from hvdtrain.inference import embeddings, evaluate
-from hvdtrain.inference.answers import answers
 from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
 from hvdtrain.run import summary
@@ -43,7 +42,7 @@ from hvdtrain.system.outputs import Output, beginning
 from hvdtrain.system.terminal import note, say
 
 _LARGEST_CHUNK = 2048  # images
-_COLUMNS = re.compile(r"file(,labels)?,class,confidence(,class_\d+,confidence_\d+)*,error")
+_COLUMNS = re.compile(r"(?s)file((,labels)?,class,confidence(,class_\d+,confidence_\d+)*|,predicted_.*),error")
 
 Row = dict[str, Any]
 
@@ -71,6 +70,8 @@ def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> N
 
     notices = Notices()
     components = evaluate.assemble_for_scoring(config, Overrides(open_data=opened), team, notices)
+    if outputs.top_k > 1 and components.config.regression:
+        team.fail_together("--top-k ranks classes, and these weights answer with numbers. Leave it out.")
     evaluate.share_model(components)
     split = components.data.val
     assert isinstance(split, Unlabelled)
@@ -130,7 +131,8 @@ def _predict_chunk(
     def predict_batch(batch: Batch, _number: int) -> None:
         found: list[Answer] = []
         if batch.size:
-            found = answers(form, logits(components.model(batch.inputs), len(classes)), len(classes), top_k)
+            outputs = components.task.in_own_units(components.model(batch.inputs))
+            found = form.answers(logits(outputs, len(classes)), len(classes), top_k)
         of_readable = iter(found)
         for index, problem in zip(*batch.targets, strict=True):
             columns = form.answer_columns(None if problem else next(of_readable), classes, top_k)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hvdtrain.data.augmentation.transforms import CentreCrop
 from hvdtrain.data.decoding.decode import Picture
+from hvdtrain.data.formats.numeric_labels import numbered_names
 from hvdtrain.errors import InputError, extra, one_line
 from hvdtrain.models.factory import HUB
 from hvdtrain.models.weights import Origin
@@ -58,11 +59,13 @@ def config(arch: str, arguments: dict[str, Any] | None = None) -> Any:
 
 
 def origin(arch: str) -> Origin:
-    """Returns what a hub model's config says of its task: whether it is multi-label, and its class names if
-    it has any.
-    """
+    """Returns what a hub model's config says of its task: the form of its targets, and their names if it has any."""
     found = config(arch)
     names = [str(found.id2label.get(index, index)) for index in range(found.num_labels)]
+    if found.problem_type == "regression":  # its head answers in the targets' own units
+        scale = {"mean": [0.0] * len(names), "std": [1.0] * len(names)}
+        targets = numbered_names(len(names)) if names[:1] == ["LABEL_0"] else names
+        return Origin({"regression": True}, targets, scale, is_from_hub=True)
     settings = {"multi_label": True} if found.problem_type == "multi_label_classification" else {}
     return Origin(settings, None if names[:1] in ([], ["LABEL_0"]) else names, is_from_hub=True)
 

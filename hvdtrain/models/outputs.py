@@ -54,12 +54,18 @@ def logits(outputs: Any, classes: int) -> Tensor:
 class Logits(nn.Module):
     """Wraps a model so that it returns only its class scores, as one tensor."""
 
+    output_name = "logits"  # in an ONNX file
+
     def __init__(self, model: nn.Module, classes: int) -> None:
         super().__init__()
         self.model, self._classes = model, classes
 
     def forward(self, images: Tensor) -> Tensor:
         return logits(self.model(images), self._classes)
+
+    def without_wrapper(self) -> nn.Module:
+        """Returns a model of the original class whose own outputs hold what this wrapper returns."""
+        return self.model
 
 
 def main_output(outputs: Any) -> Any:

@@ -29,7 +29,7 @@ from hvdtrain.system.files import missing
 
 _CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 _WRAPPERS = re.compile(r"(?:module\.|_orig_mod\.|model\.)")
-_DESCRIBE_THE_MODEL = ("arch", "model_kwargs", "multi_label", "hold_out", *Preprocessing._fields)
+_DESCRIBE_THE_MODEL = ("arch", "model_kwargs", "multi_label", "regression", "hold_out", *Preprocessing._fields)
 EXPORT_VERSION = 1
 _AUXILIARY_HEADS = tuple(f"{name}." for name in heads.AUXILIARY)
 
@@ -40,6 +40,7 @@ class Origin:
 
     settings: dict[str, Any] = field(default_factory=dict)  # that describe the model and its preprocessing
     classes: list[str] | None = None
+    target_scale: dict[str, list[float]] | None = None  # of a regression model, whose targets `classes` names
     step: int = 0
     epoch: int = 0
     is_average: bool = False  # whether the weights are the moving average of a run
@@ -59,6 +60,7 @@ class Origin:
         return cls(
             settings=saved["settings"],
             classes=saved["classes"],
+            target_scale=saved["target_scale"],
             unknown_preprocessing=tuple(saved["unknown_preprocessing"]),
             held_out=saved["held_out"],
             image_sizes=saved["image_sizes"],
@@ -104,12 +106,14 @@ def read(path: str, ema: bool | None = None, *, flag: str = "--weights") -> tupl
 
 def _origin(saved: Mapping[str, Any], ema: bool | None) -> Origin:
     settings = {name: value for name, value in saved["settings"].items() if name in _DESCRIBE_THE_MODEL}
-    if not settings.get("multi_label"):  # the default must not overrule new data that asks for several labels
-        settings.pop("multi_label", None)
+    for form in ("multi_label", "regression"):
+        if not settings.get(form):  # the default must not overrule new data that asks for another form
+            settings.pop(form, None)
     return Origin(
         settings=settings,
         epoch=Progress(saved["epoch"], saved["consumed"]).last_epoch,
         classes=saved["classes"],
+        target_scale=saved["target_scale"],
         step=saved["step"],
         is_average=bool(saved["ema_is_better"]) if ema is None else ema,
         unknown_preprocessing=tuple(saved["unknown_preprocessing"]),
@@ -170,6 +174,7 @@ def _load_safetensors(path: Path, shown: str) -> dict[str, Tensor] | _Exported:
     origin = Origin(
         settings=settings,
         classes=about["classes"],
+        target_scale=about.get("target_scale"),
         held_out=about.get("held_out", ""),
         predates_pixel_range=upgrade.predates_pixel_range(settings),
     )

@@ -8,6 +8,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from hvdtrain.data.targets.regression import metrics_of_targets
+from hvdtrain.reporting.estimates import TargetPoints
 from hvdtrain.reporting.history import History
 
 # Okabe and Ito's, which people with colour blindness can tell apart.
@@ -26,6 +28,9 @@ _CHARTS = (
     ("Mean average precision, %", "mAP", ""),
     ("Macro F1, %", "macro_f1", ""),
     ("Micro F1, %", "micro_f1", ""),
+    ("Mean absolute error", "mae", ""),
+    ("Root mean squared error", "rmse", ""),
+    ("R squared", "r2", ""),
     ("Learning rate", "lr", ""),
     ("Images a second", "images_per_s", "dotted lines: restarts and resizes"),
     ("Global batch", "global_batch", ""),
@@ -61,12 +66,13 @@ def _restart_epochs(run: History) -> list[float]:
 
 
 def charts(runs: Sequence[History]) -> Iterator[Chart]:
+    in_tables = {name for run in runs if run.targets for names in metrics_of_targets(run.classes) for name in names}
     own = {
         name: None
         for run in runs
         for events in run.events.values()
         for name in events.curves
-        if name not in _SHOWN_ELSEWHERE
+        if name not in _SHOWN_ELSEWHERE and name not in in_tables
     }
     for title, name, caption in (*_CHARTS, *((name, name, "") for name in own)):
         lines = [(n, event, *run.series(event, name)) for n, run in enumerate(runs) for event in _STYLES]
@@ -91,9 +97,25 @@ def charts(runs: Sequence[History]) -> Iterator[Chart]:
             axes.set_ylim(bottom=0)
         axes.set_xlabel("epochs")
         axes.set_xlim(left=0)
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-        text = io.StringIO()
-        with matplotlib.rc_context({"svg.fonttype": "none"}):
-            figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-        yield Chart(title, caption, text.getvalue()[text.getvalue().index("<svg") :])
+        yield Chart(title, caption, _svg(figure))
+
+
+def answers_against_targets(target: TargetPoints, number: int) -> Chart:
+    """Plots one target of the run with this number. A perfect model's points lie on the diagonal."""
+    figure = Figure((5.2, 4.2), layout="constrained")
+    axes = figure.subplots()
+    axes.plot(target.truths, target.answers, "o", color=colour(number), markersize=3, alpha=0.5, markeredgewidth=0)
+    ends = [min(target.truths, default=0), max(target.truths, default=0)]
+    axes.plot(ends, ends, color="#58626c", linestyle="--", linewidth=1)
+    axes.set(xlabel="target", ylabel="answer")
+    return Chart(f"Answers against targets: {target.name}", f"{len(target.truths):,} images", _svg(figure))
+
+
+def _svg(figure: Figure) -> str:
+    axes = figure.axes[0]
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Mapping
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
@@ -10,11 +11,18 @@ from hvdtrain.results import ValidationResult
 from hvdtrain.system.terminal import duration, is_live, note, say
 
 
+def errors(metrics: Mapping[str, float]) -> str:
+    """Words the three metrics of a regression."""
+    return f"mae {metrics['mae']:.6g}  rmse {metrics['rmse']:.6g}  r2 {metrics['r2']:.4f}"
+
+
 def scores(result: ValidationResult) -> str:
     """Words a validation's result in one line, with the metrics that it has."""
     left_out = f"  {result.skipped:,} unreadable left out" if result.skipped else ""
     own = "".join(f"  {name} {value:.6g}" for name, value in result.custom.items())
     shares = "".join(f"{name} {value:.2f}%  " for name, value in result.class_metrics.items())
+    if result.regression_metrics:
+        return f"{errors(result.regression_metrics)}  loss {result.loss:.4f}{own} ({result.total:,} images){left_out}"
     if "mAP" in result.class_metrics:
         return f"{shares}loss {result.loss:.4f}{own} ({result.total:,} images){left_out}"
     if not (result.correct_top5 or result.class_metrics):  # there are no classes

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from hvdtrain.data.targets.findings import LabelResult, Mistake
+from hvdtrain.data.targets.findings import Estimates, LabelResult, Mistake
 from hvdtrain.reporting.mistakes import Images
 from hvdtrain.results import ValidationResult
 
@@ -57,6 +57,7 @@ class Validated:
     classes: Sequence[str] = ()
     labels: Sequence[LabelResult] = ()
     mistakes: Sequence[Mistake] = ()
+    estimates: Estimates | None = None
     images: Images | None = None  # the split whose rows the mistakes name
 
 

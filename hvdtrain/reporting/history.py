@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 
 from hvdtrain.data.targets.findings import LabelResult
 from hvdtrain.errors import InputError
-from hvdtrain.reporting import classes, mistakes
+from hvdtrain.reporting import classes, estimates, mistakes
+from hvdtrain.reporting.estimates import TargetPoints
 from hvdtrain.reporting.records import METRICS, STARTS, STATUS, batches
 from hvdtrain.reporting.series import Series
 from hvdtrain.system import files, limits
@@ -35,6 +36,7 @@ class Events:
         self.last: Record | None = None  # that has a loss or a speed
         self.best_acc1: float | None = None
         self.best_map: float | None = None
+        self.best_r2: float | None = None
         self.least_loss: float | None = None
         self._first, self._sums = np.zeros(2 + len(SHARES)), np.zeros(2 + len(SHARES))
 
@@ -58,6 +60,7 @@ class Events:
         accuracies = column("acc1")[is_scored & (column("correct_top5") > 0)].tolist()
         self.best_acc1 = extreme(max, [self.best_acc1, *accuracies])
         self.best_map = extreme(max, [self.best_map, *column("mAP")[np.isfinite(column("mAP"))].tolist()])
+        self.best_r2 = extreme(max, [self.best_r2, *column("r2")[np.isfinite(column("r2"))].tolist()])
         self.least_loss = extreme(min, [self.least_loss, *column("loss")[is_scored].tolist()])
 
     @property
@@ -92,6 +95,7 @@ class History:
     state: str = ""
     confusion: classes.Confusion = field(default_factory=dict)
     labels: list[LabelResult] = field(default_factory=list)
+    targets: list[TargetPoints] = field(default_factory=list)  # of a regression
     mistakes: tuple[int, list[Record]] = (0, [])  # their number, and the worst
     classes: list[str] = field(default_factory=list)
     confusion_step: int = 0
@@ -154,4 +158,6 @@ def read(folder: Path) -> History:
         history.confusion, history.labels, history.classes, history.confusion_step = classes.read(folder)
     with contextlib.suppress(*_DAMAGED):
         history.mistakes = mistakes.read(folder)
+    with contextlib.suppress(*_DAMAGED):
+        history.targets = estimates.read(folder)
     return history

@@ -14,7 +14,7 @@ from hvdtrain.system import files, heartbeat
 from hvdtrain.system.csv_files import write_csv
 
 TABLE, WORST = "mistakes.csv", "mistakes.json"
-_THUMBNAILS, _SIDE = 24, 160
+THUMBNAILS, _SIDE = 24, 160
 
 
 class Images(Protocol):
@@ -33,13 +33,13 @@ def write(folder: Path, wrong: Sequence[Mistake], images: Images, classes: Seque
     header = ("file", "class", "answer", "confidence")
     write_csv(folder / TABLE, itertools.chain([header], rows(wrong)))
     worst = [
-        dict(zip(header, cells, strict=True)) | {"thumbnail": _thumbnail(images, one.row)}
-        for one, cells in zip(wrong, rows(wrong[:_THUMBNAILS]), strict=False)
+        dict(zip(header, cells, strict=True)) | {"thumbnail": thumbnail(images, one.row)}
+        for one, cells in zip(wrong, rows(wrong[:THUMBNAILS]), strict=False)
     ]
     files.write_text(folder / WORST, json.dumps({"format_version": 1, "count": len(wrong), "worst": worst}))
 
 
-def _thumbnail(images: Images, row: int) -> str:
+def thumbnail(images: Images, row: int) -> str:
     """Returns a small JPEG of an image in base64, or an empty string if that fails, which must not end a run."""
     with contextlib.suppress(Exception):
         if image := images.thumbnail(row, _SIDE):
@@ -53,7 +53,8 @@ def read(folder: Path) -> tuple[int, list[dict[str, Any]]]:
     """Returns how many images the stored validation got wrong, and the worst of them with their thumbnails."""
     content = json.loads((folder / WORST).read_bytes())
     texts = ("file", "class", "answer", "thumbnail")
-    worst = [
-        {key: str(one[key]) for key in texts} | {"confidence": float(one["confidence"])} for one in content["worst"]
-    ]
+    worst: list[dict[str, Any]] = []
+    for one in content["worst"]:
+        confidence = None if one["confidence"] is None else float(one["confidence"])  # a number has none
+        worst.append({key: str(one[key]) for key in texts} | {"confidence": confidence})
     return int(content["count"]), worst

@@ -34,7 +34,7 @@ def write(folders: Sequence[Path], path: Path, addresses: Mapping[Path, str] | N
     ]
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
-        runs=[_facts(run) | {"colour": charts.colour(number)} for number, run in enumerate(runs)],
+        runs=[_facts(run) | _drawn(run, number) for number, run in enumerate(runs)],
         charts=list(charts.charts(runs)),
         settings=settings,
         differing=differing,
@@ -49,6 +49,11 @@ def _is_report(path: Path) -> bool:
     return text.lstrip().startswith(b"<!doctype html>") and b" - hvdtrain</title>" in text
 
 
+def _drawn(run: History, number: int) -> dict[str, Any]:
+    plots = [charts.answers_against_targets(target, number) for target in run.targets[:_MOST_ROWS]]
+    return {"colour": charts.colour(number), "plots": plots}
+
+
 def _facts(run: History) -> dict[str, Any]:
     steps, scored = run.of("step"), (run.of("validation"), run.of("validation_ema"))
     speed, *shares = steps.steady() or [0.0]
@@ -59,6 +64,8 @@ def _facts(run: History) -> dict[str, Any]:
         "last": steps.last if speed else None,
         "acc1": history.extreme(max, (events.best_acc1 for events in scored)),
         "mAP": history.extreme(max, (events.best_map for events in scored)),
+        "r2": history.extreme(max, (events.best_r2 for events in scored)),
+        "targets": run.targets,
         "loss": history.extreme(min, (events.least_loss for events in scored)),
         "test": run.of("test").last,
         "time": duration(steps.seconds),

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from pydantic_core import from_json
 
-from hvdtrain.reporting import classes, mistakes
+from hvdtrain.reporting import classes, estimates, mistakes
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
 from hvdtrain.system import files, heartbeat, limits
 
@@ -57,9 +57,14 @@ class Records(Reporter):
     def validated(self, event: Validated) -> None:
         place = {"event": event.kind, "step": event.step, "epoch": event.epoch}
         values = dataclasses.asdict(event.result) | event.result.metrics
-        del values["custom"], values["class_metrics"]
+        del values["custom"], values["class_metrics"], values["regression_metrics"]
         _append(self._path, place | values | place | {"command": event.command, "model_digest": event.model_digest})
-        if event.classes and (event.confusion or event.labels) and (event.is_best or event.command == "eval"):
+        if not (event.is_best or event.command == "eval"):
+            return
+        if event.estimates and event.images:
+            self._tables.mkdir(exist_ok=True)
+            estimates.write(self._tables, event.estimates, event.images, list(event.classes), event.step)
+        elif event.classes and (event.confusion or event.labels):
             self._tables.mkdir(exist_ok=True)
             if event.labels:
                 classes.write_labels(self._tables, event.labels, event.classes, event.step)

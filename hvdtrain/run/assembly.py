@@ -23,6 +23,7 @@ from hvdtrain.data.own.checks import SampledTargets
 from hvdtrain.data.split import Data
 from hvdtrain.data.targets.base import LossSettings
 from hvdtrain.data.targets.forms import target_form
+from hvdtrain.data.targets.scale import TargetScale, Units
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.evaluation.loop import EvaluationLoop
 from hvdtrain.evaluation.validator import Validator
@@ -38,6 +39,7 @@ from hvdtrain.run import (
     fitting,
     memory_format,
     origins,
+    regression,
     replaced_images,
     teacher,
 )
@@ -132,9 +134,10 @@ def assemble(
             trained = resumed.trained if resumed else None
             surgery.prepare(model, part(config, surgery.StartSettings), len(data.classes), notices, trained)
             resolve.note_ineffective_settings(config, notices)
+            regression.check_training(config, request.given, overrides, data, notices)
         if tensors:
             with modes.training(model):
-                _load_weights(request, config, model, tensors, origin, data.classes)
+                _load_weights(request, config, model, tensors, origin, data)
         frozen_norms = surgery.frozen_norms(model, part(config, surgery.StartSettings))
         layer_modes = Modes(model, frozen_norms) if training else None
     team.check()
@@ -145,7 +148,7 @@ def assemble(
     if training:
         task = _training_task(request, config, model, data, hardware, class_weights, unknown_preprocessing)
     else:
-        task = _plain_task(config, overrides, data)
+        task = _plain_task(config, overrides, data, hardware.device)
     evaluation = EvaluationLoop(model, prefetcher, config.val_batch_size or config.batch_size, team)
     return Components(
         config=config,
@@ -156,7 +159,7 @@ def assemble(
         model=model,
         task=task,
         evaluation=evaluation,
-        validator=Validator(evaluation, task, overrides.metrics),
+        validator=Validator(evaluation, task, overrides.metrics, data.classes),
         origin=origin,
         fingerprints=fingerprints,
         image_sizes=image_sizes,
@@ -194,6 +197,7 @@ def _resolve_settings(request: _Request, origin: Origin) -> TrainConfig:
     if overrides.scheduler:  # it is the whole schedule, unless a warmup is asked for
         suggested = {"warmup_epochs": 0} | suggested
     resolved = resolve.resolve(config, suggested, request.planned.size, own_lr=overrides.optimizer is not None)
+    regression.require_usable(resolved, overrides, origin, training=request.training)
     _require_known_metric(resolved, overrides)
     if overrides.model is None and factory.is_factory(resolved.arch):
         factory.find(resolved.arch)
@@ -202,7 +206,7 @@ def _resolve_settings(request: _Request, origin: Origin) -> TrainConfig:
 
 def _require_known_metric(config: TrainConfig, overrides: Overrides) -> None:
     known = [*best.standard_metrics(config), *overrides.metrics]
-    if config.best_metric not in (None, *known):
+    if config.best_metric and config.best_metric not in known and not best.standard_mode(config, config.best_metric):
         hint = did_you_mean(str(config.best_metric), known) or f" There are {', '.join(known)}."
         raise InputError(f"--best-metric {config.best_metric} is not a metric.{hint}")
     best.criterion(config)
@@ -239,8 +243,11 @@ def _known_of_data(request: _Request, config: TrainConfig, origin: Origin) -> Kn
         predates_groups = not resumed.held_out
     else:  # when scoring, the weights may be an export, or the data may have moved
         predates_groups = has_drawn_here if training else origins.is_unrecorded(origin, asked)
+    has_new_head = training and (config.new_head or bool(origin.target_scale) != config.regression)
+    of_head = resumed or (Origin() if has_new_head else origin)
     return Known(
-        classes=(resumed or origin).classes if resumed or not (training and config.new_head) else None,
+        classes=of_head.classes,
+        target_scale=TargetScale.stored(of_head.target_scale),
         pixel_range=None if "pixel_range" in asked else config.pixel_range,
         predates_pixel_range=origin.predates_pixel_range and not training,
         outputs=None if training or not config.weights else heads.size(request.overrides.model),
@@ -353,7 +360,7 @@ def _place_model(request: _Request, config: TrainConfig, model: nn.Module, data:
             overrides.loss.to(hardware.device)
         memory_format.choose(
             model,
-            _plain_task(config, overrides, data),
+            _plain_task(config, overrides, data, hardware.device),
             data.train or data.val,
             prefetcher,
             asked=config.channels_last,
@@ -370,12 +377,15 @@ def _load_weights(
     model: nn.Module,
     tensors: dict[str, Tensor],
     origin: Origin,
-    classes: list[str],
+    data: Data,
 ) -> None:
     """Loads the starting weights, matches their head to the data's classes, and says what became of the head."""
-    training, notices = request.training, request.notices
+    training, notices, classes = request.training, request.notices, data.classes
     source = f"--weights {config.weights}" if config.weights else f"The pretrained {config.arch}"
-    afresh = surgery.head_tensors(model, len(classes)) if training and config.new_head else set()
+    has_other_outputs = regression.has_other_outputs(origin, data)
+    afresh = surgery.head_tensors(model, len(classes)) if training and (config.new_head or has_other_outputs) else set()
+    if afresh and not config.new_head:
+        notices.add(f"{source} has learnt other targets, or in other units, so the head starts afresh.")
     rows, of_matching = heads.matched(None if afresh else origin.classes, classes, source, training=training)
     of_head = weights.load_into(
         model, tensors, source, classes=len(classes), training=training, afresh=afresh, rows=rows
@@ -408,9 +418,13 @@ def _class_weights(request: _Request, config: TrainConfig, data: Data, device: t
     return ClassWeights(of_classes, team.each(data.train.targets), device) if of_classes else None
 
 
-def _plain_task(config: TrainConfig, overrides: Overrides, data: Data) -> Task:
+def _units(data: Data, device: torch.device) -> Units | None:
+    return Units(data.target_scale, device) if data.target_scale else None
+
+
+def _plain_task(config: TrainConfig, overrides: Overrides, data: Data, device: torch.device) -> Task:
     losses = Losses(target_form(config), part(config, LossSettings))
-    return Task(losses, overrides.loss, overrides.step, len(data.classes))
+    return Task(losses, overrides.loss, overrides.step, len(data.classes), units=_units(data, device))
 
 
 def _training_task(
@@ -430,4 +444,12 @@ def _training_task(
         distillation = teacher.distillation(config, data.classes, unknown_preprocessing, hardware, team)
         distillation.prepare(model)
     losses = Losses(target_form(config), part(config, LossSettings), class_weights)
-    return Task(losses, overrides.loss, overrides.step, classes, augmentations=augmentations, distillation=distillation)
+    return Task(
+        losses,
+        overrides.loss,
+        overrides.step,
+        classes,
+        augmentations=augmentations,
+        distillation=distillation,
+        units=_units(data, hardware.device),
+    )

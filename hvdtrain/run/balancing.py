@@ -7,7 +7,7 @@ from hvdtrain.data.classes import named
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.split import Data
 from hvdtrain.data.tables import weight_file
-from hvdtrain.data.targets.forms import target_form
+from hvdtrain.data.targets.forms import class_form, target_form
 from hvdtrain.errors import InputError
 from hvdtrain.system.notices import Notices
 from hvdtrain.system.text import some
@@ -34,7 +34,7 @@ def class_weights(config: TrainConfig, data: Data, notices: Notices) -> list[flo
             "Add some, or take the class out of the class list."
         )
     if config.class_weights == BALANCED:
-        return target_form(config).balanced_weights(counts, len(data.train)).tolist()
+        return class_form(config).balanced_weights(counts, len(data.train)).tolist()
     if not config.class_weights:
         return None
     given = weight_file.read(config.class_weights, classes)

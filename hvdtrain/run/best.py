@@ -21,12 +21,18 @@ def standard_metrics(config: TrainConfig) -> tuple[str, ...]:
     return *target_form(config).metrics, "loss"
 
 
+def standard_mode(config: TrainConfig, name: str) -> str | None:
+    """Says whether the "min" or the "max" of a built-in metric is best, or returns None for any other metric."""
+    return "min" if name == "loss" else target_form(config).best_mode(name)
+
+
 def criterion(config: TrainConfig) -> tuple[str, str]:
     """Returns the name of the metric that picks the best model, and whether its "min" or its "max" is best."""
     name = config.best_metric or standard_metrics(config)[0]
-    if name not in standard_metrics(config) and not config.best_mode:
+    mode = config.best_mode or standard_mode(config, name)
+    if not mode:
         raise InputError(f"Is more {name} better, or less? Set best_mode to 'max' or 'min'.")
-    return name, config.best_mode or ("min" if name == "loss" else "max")
+    return name, mode
 
 
 def signed(value: float, mode: str) -> float:

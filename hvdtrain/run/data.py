@@ -51,7 +51,8 @@ def open_data(config: TrainConfig, overrides: Overrides, known: Known, storage: 
     if overrides.open_data:
         named = class_file.read(config.classes).names if config.classes else known.classes or []
         classes = for_head(named, config.num_classes or len(named) or known.outputs or _IMAGENET_CLASSES)
-        return overrides.open_data(part(config, Preprocessing), classes, known)
+        opened = overrides.open_data(part(config, Preprocessing), classes, known)
+        return dataclasses.replace(opened, target_scale=known.target_scale)
     data: Data
     if overrides.has_data:
         data = _users_data(config, overrides, training, known)

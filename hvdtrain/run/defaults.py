@@ -15,7 +15,7 @@ from hvdtrain.data.layouts.detect import detect
 from hvdtrain.errors import InputError
 from hvdtrain.models import catalogue, families, pretrained, weights
 from hvdtrain.models.factory import HUB
-from hvdtrain.run import epoch_files
+from hvdtrain.run import epoch_files, regression
 from hvdtrain.run.folder import default_path
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.storage.access import Storage
@@ -40,7 +40,8 @@ def for_open_settings(
     config: TrainConfig, overrides: Overrides, origin: weights.Origin, storage: Storage, *, training: bool = True
 ) -> dict[str, Any]:
     """Returns the values that the data, the model, the recipe and the weights suggest, each over those before it."""
-    of_reading = _how_it_was_read(config, origin.run_settings)
+    of_reading = regression.inherited(config, overrides, origin, training=training)
+    of_reading |= _how_it_was_read(config, origin.run_settings)
     where = part(layered([of_reading, given(config)]), DataSettings)
     if overrides.has_data and not (where.is_demo and config.test_dir is None):
         raise InputError("Data was given both in the config and as train_data or val_data. Give it once.")

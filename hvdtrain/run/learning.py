@@ -13,26 +13,31 @@ _JUDGED_IMAGES = 512  # without a validation set, at least so many of the last t
 
 
 class Score(NamedTuple):
-    """An accuracy that a run has reached, beside what guessing would reach on the same images."""
+    """An accuracy or an r2 that a run has reached, beside what guessing would reach on the same images."""
 
     name: str
-    value: float  # a share, from 0 to 1
+    value: float  # at most 1
     chance: float  # what a model gets that does not look at the images
     images: int
+    least_gain: float = 0.0
+    number_format: str = ".1%"
 
     @property
     def is_near_chance(self) -> bool:
         """Whether luck could explain the score, or it is both less than twice chance and far from perfect."""
         gain, room = self.value - self.chance, 1 - self.chance
         luck = 2 * math.sqrt(self.chance * room / self.images)
-        return gain < min(luck, room / 2) or gain < min(self.chance, room / 5)
+        return gain < max(min(luck, room / 2), min(self.chance, room / 5), self.least_gain)
 
 
 def _of_validation(components: Components, result: ValidationResult) -> Score | None:
     classes, val = len(components.data.classes), components.data.val
     counts = val.class_counts(classes)[:classes] if isinstance(val, ImageSplit) else None
-    baseline = components.task.form.baseline(result.class_metrics, counts, len(val or ()), classes)
-    return Score(f"best {baseline.name}", baseline.value, baseline.chance, result.total) if baseline else None
+    metrics = result.class_metrics | result.regression_metrics
+    baseline = components.task.form.baseline(metrics, counts, len(val or ()), classes)
+    if not baseline:
+        return None
+    return Score(images=result.total, **baseline._replace(name=f"best {baseline.name}")._asdict())
 
 
 class LearningCheck:
@@ -63,8 +68,9 @@ class LearningCheck:
         )
         if not (score and score.is_near_chance):
             return []
+        value, chance = (format(number, score.number_format) for number in (score.value, score.chance))
         return [
-            f"This run has not learnt: its {score.name} is {score.value:.1%}, and guessing gives {score.chance:.1%}. "
+            f"This run has not learnt: its {score.name} is {value}, and guessing gives {chance}. "
             "Check the images and their labels with `hvdtrain check-data`. Then try a tenth of the --lr, or more "
             "--epochs."
         ]

@@ -38,7 +38,9 @@ def data_and_workers(components: Components, cluster: Cluster, *, names_splits: 
     data, hardware = components.data, components.hardware
     sizes = [_size(name, split) if names_splits else f"{len(split):,}" for name, split in data.splits.items()]
     noun = "samples" if isinstance(data.train or data.val, UserSplit | Stream) else "images"
-    classes = f", {count(len(data.classes), 'class')}" if data.classes else ""
+    classes = f", {count(len(data.classes), components.task.form.output_noun)}" if data.classes else ""
+    if data.target_scale:
+        classes += f" ({some(data.classes, 4)})"
     parameters = sum(parameter.numel() for parameter in components.model.parameters())
     precision = hardware.precision if data.train else hardware.validation_precision
     model = f"model    {components.config.arch}, {parameters:,} parameters, {precision}"

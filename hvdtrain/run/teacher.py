@@ -41,6 +41,8 @@ def distillation(
         own = layered([pretrained.preprocessing(arch, pretrained=not config.teacher_weights), origin.settings])
         sizes = [config.start_size] if config.start_size else []
         model = catalogue.build(arch, len(classes), side, 0, sizes, model_kwargs=own.model_kwargs)
+        if origin.target_scale:
+            raise InputError(f"{source} answers with numbers, so it cannot teach classes. Choose a classifier.")
         if missing := [name for name in classes if origin.classes and name not in origin.classes]:
             raise InputError(f"{source} has no output for {some(missing)}. Train the teacher on these classes.")
         if not origin.classes and (outputs := weights.head_size(model, tensors, len(classes))) != len(classes):

@@ -407,9 +407,11 @@ class Training:
 
     def snapshot(self, copy: Callable[[Any], Any]) -> Checkpoint:
         callbacks = {name: checkpoint.plain_state(callback) for name, callback in self._callbacks.items()}
+        scale = self.components.data.target_scale
         about_data = Checkpoint(
             arch=self._config.arch,
             classes=self.components.data.classes,
+            target_scale=scale._asdict() if scale else None,
             unreadable=sorted(self._unreadable),
             unknown_preprocessing=list(self.components.unknown_preprocessing),
             held_out=self.components.data.held_out,

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hvdtrain.data.targets.base import Integers, LossSettings, LossWeights, Targets
+from hvdtrain.data.targets.base import ClassTargets, Integers, LossSettings, LossWeights, Targets
 from hvdtrain.plan.steps import Plan, Step
 
 
@@ -27,6 +27,7 @@ class Losses:
         self._weights = LossWeights()
         self._sample_weights: NDArray[np.float64] | None = None
         if class_weights:
+            assert issubclass(form, ClassTargets)
             self._weights = LossWeights(torch.tensor(class_weights.of_classes, device=class_weights.device))
             self._sample_weights = form.sample_weights(class_weights.of_classes, class_weights.codes)
 

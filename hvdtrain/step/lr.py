@@ -92,7 +92,7 @@ class LearningRate:
         if not isinstance(self.scheduler, ReduceLROnPlateau):
             return
         (name, mode), metrics = criterion, result.metrics
-        usual = ["loss"] if self.scheduler.mode == "min" else ["acc1", "mAP"]
+        usual = ["loss"] if self.scheduler.mode == "min" else ["acc1", "mAP", "r2"]
         candidates = [name, *usual] if mode == self.scheduler.mode else usual
         watched = [metrics[name] for name in candidates if name in metrics]
         if not watched:

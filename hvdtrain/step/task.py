@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hvdtrain.data.split import Batch, Collated
+from hvdtrain.data.targets.scale import Units
 from hvdtrain.errors import InputError
 from hvdtrain.metrics import true_classes
 from hvdtrain.models.outputs import Loss, find_logits, logits, main_output, with_auxiliary_heads
@@ -36,22 +37,26 @@ class Task:
         *,
         augmentations: Sequence[Augment] = (),
         distillation: Distillation | None = None,
+        units: Units | None = None,
     ) -> None:
         self.losses, self.form, self.classes = losses, losses.form, classes
-        self.distillation = distillation
+        self.distillation, self._units = distillation, units
         self.has_own_step = step is not None
         self.modules = [part for part in (loss, step) if isinstance(part, nn.Module)]
         self._step, self._augmentations = step, augmentations
         self._has_own_loss = loss is not None
         self.watch = ModelWatch()
 
+        def for_loss(targets: Any, scores: Tensor) -> Any:
+            return units.standardised(targets) if units else _without_column(targets, scores)
+
         def built_in(outputs: Any, targets: Any) -> Tensor:
             scores = logits(outputs, classes)
-            return self.losses.training(scores, _without_column(targets, scores))
+            return self.losses.training(scores, for_loss(targets, scores))
 
         def exact(outputs: Any, targets: Any) -> Tensor:
             scores = logits(outputs, classes)
-            return self.losses.validation(scores, _without_column(targets, scores))
+            return self.losses.validation(scores, for_loss(targets, scores))
 
         self._training_loss = with_auxiliary_heads(built_in if loss is None else loss)
         self._validation_loss = exact if loss is None else loss
@@ -70,6 +75,10 @@ class Task:
     def outputs(self, model: nn.Module, batch: Batch) -> Any:
         arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
         return model(*arguments, **options)
+
+    def in_own_units(self, outputs: Any) -> Any:
+        """Turns a regression model's outputs into answers in the targets' units, and leaves any others as they are."""
+        return self._units.restored(logits(outputs, self.classes)) if self._units else outputs
 
     def scores(self, outputs: Any) -> Tensor | None:
         """Picks the class scores out of a model's outputs, for counting accuracy, or returns None if there are none."""

@@ -177,10 +177,10 @@ class _Labelling:
 
     def _beside_class_folders(self, by_folders: Labels) -> Labels:
         listing, request = self._listing, self._request
-        if request.class_level == "auto" and request.columns.label_column:
+        if request.class_level == "auto" and (request.columns.label_column or request.columns.regression):
             if labels := self._from_nearby_tables_or_sidecars():
                 return labels
-            if request.split == "train":
+            if request.split == "train" and request.columns.label_column:
                 listing.unexplained.append(
                     f"--label-column {request.columns.label_column}: no table or JSON file of {self._where} has that "
                     "name. Leave the flag out to take the folders as classes, or name the table with --train-labels."
@@ -226,6 +226,8 @@ class _Labelling:
         if not pattern:
             return None
         self._listing.numbers = "names"
+        if self._request.columns.regression:
+            return Labels(*name_pattern.numbers(self._listing.names, pattern), is_from_a_table=False)
         return Labels(name_pattern.labels(self._listing.names, pattern), [], is_from_a_table=False)
 
     def _from_sidecars(self) -> Labels:

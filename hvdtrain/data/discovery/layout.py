@@ -33,6 +33,7 @@ class DataSettings(NamedTuple):
     skip_unreadable: bool
     num_classes: int | None
     multi_label: bool
+    regression: bool
 
     @property
     def excluded_globs(self) -> tuple[str, ...]:

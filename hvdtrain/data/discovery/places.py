@@ -208,7 +208,9 @@ def place(candidate: Candidate, tree: Tree, split: SplitName, labeller: Labeller
     request = Request(
         split,
         label_file=label_file,
-        columns=ColumnFlags(settings.label_column, settings.val_split, settings.group_column, settings.multi_label),
+        columns=ColumnFlags(
+            settings.label_column, settings.val_split, settings.group_column, settings.multi_label, settings.regression
+        ),
         class_level=settings.class_folders,
         label_pattern=settings.label_pattern,
         keeps_every_image=NONE in settings.exclude,

@@ -57,7 +57,7 @@ class TableLabels:
             return None
         distinct = len(set(labels.of_images) - {None})
         is_plainly_meant = self._has_label_title(file) or table_files.split_of(file.file.name)
-        are_captions = distinct == labels.labelled and not is_plainly_meant
+        are_captions = distinct == labels.labelled and not (is_plainly_meant or self._request.columns.regression)
         are_placeholders = distinct == 1 and file.is_for_testing
         return None if labels.labelled >= FEWEST_FOR_A_PATTERN and (are_captions or are_placeholders) else labels
 

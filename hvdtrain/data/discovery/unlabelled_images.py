@@ -55,6 +55,8 @@ def _no_labels(listing: Listing, request: Request, where: str) -> NoLabels:
     remedy = "Make a folder for each class"
     if listing.archives:
         remedy = "Put a .cls file beside each image, name the key in its .json file with --label-column"
+    if request.columns.regression:
+        remedy = "Name their column, or their key in a .json file beside each image, with --label-column"
     message = (
         f"{where} has images without labels ({examples}). {remedy}, give {request.flag_prefix}-labels FILE with a name "
         f"and a label on each line, or take them from the names with --label-pattern. {request.conventions.advice}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from hvdtrain.data.formats import label_lists, parquet_columns, shard_index
+from hvdtrain.data.formats import label_lists, numeric_labels, parquet_columns, shard_index
 from hvdtrain.data.formats.listing import Listing
 from hvdtrain.data.formats.parquet_columns import ImageColumn, by_title, title
 from hvdtrain.data.formats.sample_labels import WITHHELD, Fields
@@ -68,19 +68,32 @@ def _contents(file: Tree, fields: Fields | None) -> dict[str, Any]:
         images = parquet_columns.image_column(schema, file)
         if table.metadata.num_rows > limits.PARQUET_ROWS:
             raise InputError(f"{file} has more rows than the limit of {limits.PARQUET_ROWS:,}. Split it.")
-        label, rivals, groups = None, list[str](), []
+        label, rivals, targets, groups = None, list[str](), list[str](), []
         if fields is not None:
-            label, rivals = parquet_columns.label_column(schema, fields.label, file)
-            groups = [name for name in schema.names if name != label and fields.is_group(name)]
+            if fields.regression:
+                targets = parquet_columns.number_columns(schema, fields.label, file)
+            else:
+                label, rivals = parquet_columns.label_column(schema, fields.label, file)
+            groups = [name for name in schema.names if name not in (label, *targets) and fields.is_group(name)]
             _require_one_split(table, file)
         row_groups = [_row_group(table, number, images, label, groups, file) for number in range(table.num_row_groups)]
+        if targets:
+            for number, row_group in enumerate(row_groups):
+                row_group["labels"] = _numbers(table, number, targets)
         classes = parquet_columns.features(schema).get(label or "", {}).get("names") or []
     if table.metadata.num_rows and all(len(group["empty"]) == len(group["names"]) for group in row_groups):
         raise InputError(
             f"{file} has no bytes in its column of images, as when it holds only their paths. Give the folder of the "
             "images as --data, or write the file again with the images embedded."
         )
-    return {"images": images.content, "label": label, "rivals": rivals, "classes": classes, "row_groups": row_groups}
+    about_labels = {"label": label, "rivals": rivals, "classes": classes, "targets": targets}
+    return {"images": images.content, "row_groups": row_groups} | about_labels
+
+
+def _numbers(table: Any, row_group: int, targets: list[str]) -> list[list[str] | None]:
+    """Returns the texts of each row's targets, or None for a row that has none of them."""
+    rows = zip(*(column(table, row_group, name).to_pylist() for name in targets), strict=True)
+    return [None if all(x is None for x in row) else label_lists.parts(numeric_labels.label(row)) for row in rows]
 
 
 def _row_group(
@@ -128,13 +141,15 @@ def scan(root: Tree, archives: Sequence[str], fields: Fields | None) -> Listing:
         listing.watched.add(file)
     label_columns: dict[str, Tree] = {}  # each with the first file that has its labels there
     empty_rows: set[int] = set()
+    targets: list[str] = []
     for number, (file, found) in enumerate(zip(files, shard_index.results(scans(files, fields)), strict=True)):
         classes = [composed(str(name)) for name in found["classes"]]
         has_labels = any(x not in (None, -1) for group in found["row_groups"] for x in group["labels"])
         if listing.classes and classes != listing.classes and has_labels:
             raise InputError(f"{file} names other classes than {files[0]}, or in another order. Write them alike.")
-        if found["label"]:
-            label_columns.setdefault(found["label"], file)
+        targets = targets or found["targets"]
+        if label := found["label"] or ",".join(found["targets"]):
+            label_columns.setdefault(label, file)
             _require_one_label_column(label_columns)
         if classes:
             listing.classes, listing.numbers = listing.classes or classes, "positions"
@@ -145,6 +160,7 @@ def scan(root: Tree, archives: Sequence[str], fields: Fields | None) -> Listing:
         empty_rows.update(_add_rows(listing, number, found["row_groups"], classes))
     if not listing.classes and set(listing.labels) == {WITHHELD}:  # beside 0 or 1, a -1 may be a class
         listing.labels = [None] * len(listing.labels)
+    listing.classes = listing.classes or targets
     for values in listing.groups.values():
         values += [None] * (len(listing.names) - len(values))
     if empty_rows:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from hvdtrain.data.formats.numeric_labels import asked_columns
+from hvdtrain.data.formats.vocabulary import NUMBER_TITLES
 from hvdtrain.errors import InputError
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system.text import some
@@ -75,6 +77,8 @@ def label_column(schema: Any, asked: str | None, file: Tree) -> tuple[str | None
     lists = [column.name for column in schema if _holds_a_list_of_labels(column.type)]
     if asked:
         chosen = _asked_for(asked, schema.names)
+        if chosen and chosen not in single + lists and _holds_numbers(schema.field(chosen).type):
+            raise InputError(f"The column {chosen} of {file} holds measurements. To learn them, add --regression.")
         if chosen not in single + lists:
             raise InputError(
                 f"--label-column {asked} is not one of {file}'s columns of labels: {some(single + lists, 8)}."
@@ -88,6 +92,31 @@ def label_column(schema: Any, asked: str | None, file: Tree) -> tuple[str | None
     chosen = chosen or by_title(lists, (*_LABEL_TITLES, "tags")) or next((x for x in lists if x in class_labels), None)
     titled = [name for name in schema.names if title(name) in _LABEL_TITLES]
     return chosen, [name for name in declared or titled if name != chosen]
+
+
+def number_columns(schema: Any, asked: str | None, file: Tree) -> list[str]:
+    """Returns the columns that --regression learns: those that were named, or the one called `label` or `target`."""
+    noted = features(schema)
+    usable = [x.name for x in schema if _holds_numbers(x.type) and noted.get(x.name, {}).get("_type") != "ClassLabel"]
+    if not asked:
+        return list(filter(None, [by_title(usable, (*NUMBER_TITLES, "y"))]))
+    chosen = []
+    for name in asked_columns(asked, schema.names):
+        column = _asked_for(name, schema.names)
+        if column is None or column not in usable:
+            raise InputError(f"--label-column {name} is not one of {file}'s columns of numbers: {some(usable, 8)}.")
+        chosen.append(column)
+    return chosen
+
+
+def _holds_numbers(kind: Any) -> bool:
+    """Returns whether a column has numbers, lists of them, or text that may spell them."""
+    from pyarrow import types
+
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        kind = kind.value_type
+    tests = types.is_integer, types.is_floating, types.is_decimal, types.is_string, types.is_large_string
+    return any(is_kind(kind) for is_kind in tests)
 
 
 def _asked_for(asked: str, columns: list[str]) -> str | None:

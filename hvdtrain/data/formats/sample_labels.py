@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from hvdtrain.data.formats import label_lists
+from hvdtrain.data.formats import label_lists, numeric_labels
 from hvdtrain.data.formats.vocabulary import LABEL_TITLES, NONE, names_a_group, names_a_split, title
 from hvdtrain.system.text import composed
 
@@ -18,6 +18,7 @@ class Fields(NamedTuple):
 
     label: str | None = None
     group: str | None = None
+    regression: bool = False  # then the labels are numbers, and `label` may name several
 
     def is_group(self, name: str) -> bool:
         """Returns whether a column or key of this name holds the groups that must stay in one split."""
@@ -35,6 +36,8 @@ class SampleLabel(NamedTuple):
 def read(content: bytes, extension: str, fields: Fields) -> SampleLabel:
     text = content.decode("utf-8-sig", errors="replace").strip()
     if extension == ".cls":
+        if text and fields.regression:
+            text = numeric_labels.label([text])
         return SampleLabel(composed(text) or None) if fields.label in (None, "label", "cls") else SampleLabel()
     try:
         record = json.loads(text)
@@ -43,11 +46,19 @@ def read(content: bytes, extension: str, fields: Fields) -> SampleLabel:
     if not isinstance(record, dict):
         return SampleLabel()
     wanted = fields.label or "label"
-    key = wanted if wanted in record else next((key for key in record if key.casefold() == wanted.casefold()), None)
-    grouping = [name for name in record if name != key and (fields.is_group(name) or names_a_split(name))]
+    asked = numeric_labels.asked_columns(wanted, record) if fields.regression else [wanted]
+    keys = [_key(record, name) for name in asked]
+    key = next(filter(None, keys), None)
+    grouping = [name for name in record if name not in keys and (fields.is_group(name) or names_a_split(name))]
     groups = {name: _text(record[name]) or "" for name in grouping}
     other_key = None if key else next((name for name in record if _may_be_a_label(name, record[name])), None)
+    if key and fields.regression:
+        return SampleLabel(numeric_labels.label(map(record.get, keys)), groups or None)
     return SampleLabel(_text(record[key]) if key else None, groups or None, other_key)
+
+
+def _key(record: dict[str, Any], wanted: str) -> str | None:
+    return wanted if wanted in record else next((key for key in record if key.casefold() == wanted.casefold()), None)
 
 
 def _may_be_a_label(key: str, value: Any) -> bool:

@@ -10,6 +10,7 @@ LABEL_TITLES = (
     *("label", "labels", "class", "classname", "category", "target", "synset", "wnid", "classid", "labelid"),
     *("labelname", "categoryname", "categoryid", "classindex", "classlabel"),
 )
+NUMBER_TITLES = ("label", "labels", "target", "targets")  # of the column that --regression takes unasked
 _SPLIT_OF_WORD: dict[str, SplitName] = {
     **dict.fromkeys(("train", "training", "trainval", "trn"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval", "evaluation"), "val"),

@@ -38,7 +38,8 @@ def recognise(candidate: Candidate) -> Layout | None:
         file = (candidate.storage.folder(str(file.parent), "--data") / file.name).excluding(file.exclude)
     notes = manifest_table.read_notes(file)
     multi_label = settings.multi_label or notes.multi_label
-    flags = ColumnFlags(settings.label_column, settings.val_split, settings.group_column, multi_label)
+    regression = settings.regression or notes.regression
+    flags = ColumnFlags(settings.label_column, settings.val_split, settings.group_column, multi_label, regression)
     index = index_cache.cached(("manifest", file, flags, notes), partial(_scan, file, flags, notes))
     layouts = [_layout_of(container, candidate) for container in index.about["containers"]]
     special = next(filter(None, layouts), Layout(""))
@@ -46,7 +47,7 @@ def recognise(candidate: Candidate) -> Layout | None:
         f"the manifest {file}",
         train=partial(_open, index, layouts, candidate),
         pixels=special.pixels,
-        settings=special.settings | ({"multi_label": True} if notes.multi_label else {}),
+        settings=special.settings | {name: True for name in ("multi_label", "regression") if getattr(notes, name)},
     )
 
 
@@ -83,7 +84,8 @@ def _layout_of(container: str, candidate: Candidate) -> Layout | None:
     if not file.is_file():
         raise InputError(f"{candidate.tree} names images in {file}, which does not exist. Correct the paths.")
     if extension(file.name) == ".npz":
-        return npz.recognise(Candidate(file, candidate.settings, candidate.storage))
+        # The manifest has the labels, and those in the file can be read as numbers whatever they are.
+        return npz.recognise(Candidate(file, candidate.settings._replace(regression=True), candidate.storage))
     layout = pack if archives.is_archive(file.name) else idx
     found: Layout | None = layout.recognise(Candidate(folder, candidate.settings, candidate.storage))
     return found

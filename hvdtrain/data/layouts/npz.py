@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdtrain.data.discovery.layout import Candidate, Layout, Pixels
-from hvdtrain.data.formats import label_lists
+from hvdtrain.data.formats import label_lists, numeric_labels
 from hvdtrain.data.formats.arrays import ArrayImages
 from hvdtrain.data.formats.listing import SPLITS, SplitName, is_image
 from hvdtrain.data.formats.vocabulary import split_mentioned, words
@@ -37,7 +37,8 @@ def recognise(candidate: Candidate) -> Layout | None:
             )
         shapes = [_image_shape(archive, file, images) for images, _ in names.values()]
     unused = [name for name in present if not any(name in pair for pair in names.values())]
-    train, val, test = (partial(_read, file, *names[split]) if split in names else None for split in SPLITS)
+    read = partial(_read, file, as_numbers=candidate.settings.regression)
+    train, val, test = (partial(read, *names[split]) if split in names else None for split in SPLITS)
     return Layout(
         str(file),
         train,
@@ -111,7 +112,7 @@ def _image_shape(archive: zipfile.ZipFile, file: Tree, name: str) -> tuple[int, 
     return shape
 
 
-def _read(file: Tree, images_name: str, labels_name: str) -> ArrayImages:
+def _read(file: Tree, images_name: str, labels_name: str, *, as_numbers: bool) -> ArrayImages:
     with _opened(file) as archive:
         _header(archive, file, labels_name)
         images, labels = (_array(archive, name) for name in (images_name, labels_name))
@@ -123,7 +124,8 @@ def _read(file: Tree, images_name: str, labels_name: str) -> ArrayImages:
     distinct, places = np.unique(labels.reshape(len(labels), -1), axis=0, return_inverse=True)
     if images.shape[3:] == (1,):
         images = images[..., 0]
-    source = ArrayImages(images, places.ravel(), _label_names(distinct, file, labels_name), f"{file}:{images_name}")
+    names = _number_labels(distinct) if as_numbers else _label_names(distinct, file, labels_name)
+    source = ArrayImages(images, places.ravel(), names, f"{file}:{images_name}")
     if len(source.label_names) < len(distinct):
         raise InputError(f"{labels_name} in {file} spells one label in two ways. Save them as whole numbers.")
     return source
@@ -134,13 +136,21 @@ def _array(archive: zipfile.ZipFile, name: str) -> NDArray:
         return np.lib.format.read_array(member, allow_pickle=False)
 
 
+def _number_labels(distinct: NDArray) -> list[str]:
+    rows = distinct.astype(str) if distinct.dtype.kind == "S" else distinct
+    return list(map(numeric_labels.label, rows.tolist()))
+
+
 def _label_names(distinct: NDArray, file: Tree, name: str) -> list[str]:
     """Takes the distinct rows of the labels. A row is one number or name, or a 0 or 1 for each class."""
     if distinct.shape[1] == 1 and distinct.dtype.kind in "US":
         return distinct[:, 0].astype(str).tolist()
     is_whole = distinct.dtype.kind in "biu" or (distinct.dtype.kind == "f" and np.all(distinct == distinct.round()))
     if not is_whole or distinct.min() < 0 or (distinct.shape[1] > 1 and distinct.max() > 1):
-        raise InputError(f"{name} in {file} should hold the number of each image's class from 0, or a 0 or 1 for each.")
+        raise InputError(
+            f"{name} in {file} should hold the number of each image's class from 0, or a 0 or 1 for each. "
+            "For measurements, add --regression."
+        )
     if distinct.shape[1] == 1:
         return [str(int(number)) for number in distinct[:, 0]]
     marked = [list(map(str, np.flatnonzero(row))) for row in distinct]

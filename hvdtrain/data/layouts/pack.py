@@ -49,6 +49,8 @@ def _layout(candidate: Candidate, about: dict[str, Any]) -> Layout:
     settings = {}
     if about.get("multi_label"):
         settings["multi_label"] = True
+    if about.get("regression"):
+        settings["regression"] = True
     if not about.get("exif_rotate"):
         settings["exif_rotate"] = False
     return Layout(f"a pack in {root}", train, val, test, classes=about["classes"], pixels=pixels, settings=settings)

@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from hvdtrain.data.formats.listing import SYNSET
+from hvdtrain.data.formats.numeric_labels import asked_columns
 from hvdtrain.data.formats.sample_labels import Fields
-from hvdtrain.data.formats.vocabulary import LABEL_TITLES, NONE, title, words
+from hvdtrain.data.formats.vocabulary import LABEL_TITLES, NONE, NUMBER_TITLES, title, words
 from hvdtrain.data.tables import cells, split_column
 from hvdtrain.data.tables.label_table import LabelTable
 from hvdtrain.data.tables.reader import SPACES
@@ -25,10 +26,11 @@ class ColumnFlags(NamedTuple):
     val_split: str | None = None
     group_column: str | None = None
     multi_label: bool = False
+    regression: bool = False
 
     @property
     def fields(self) -> Fields:
-        return Fields(self.label_column, self.group_column)
+        return Fields(self.label_column, self.group_column, self.regression)
 
 
 class Columns:
@@ -69,8 +71,8 @@ class Columns:
             self.table.heading(asked).casefold() == name.casefold() or self._may_be(asked, value)
         ):
             return split_column.with_value(self.table, asked, value)
-        label = self.titled_label()
-        candidates = [column for column in self.others if column != label and not self._is_a_class(column)]
+        labels = [self.titled_label(), *map(self.called, self.asked_labels())]
+        candidates = [column for column in self.others if column not in labels and not self._is_a_class(column)]
         is_ignored = self._flags.val_split == NONE
         return split_column.find(self.table, candidates, has_others=len(self.others) > 1, may_be_several=is_ignored)
 
@@ -117,12 +119,21 @@ class Columns:
         # label_0 and label_1 are classes or tags, and neither is the column of the labels.
         plain = [c for c in self.others if titles[c] not in repeated or not re.search(r"\d", self.table.heading(c))]
         wanted = dict.fromkeys((*_TAG_TITLES, *LABEL_TITLES) if self._flags.multi_label else LABEL_TITLES)
+        if self._flags.regression:
+            wanted = dict.fromkeys(NUMBER_TITLES)
         return [column for name in wanted for column in plain if titles[column] == name]
 
+    def asked_labels(self) -> list[str]:
+        """Returns the titles or numbers in --label-column, which may name several columns for --regression."""
+        asked = self._flags.label_column
+        if not asked:
+            return []
+        return asked_columns(asked, self.table.header) if self._flags.regression else [asked]
+
     def titled_label(self) -> int | None:
-        """Returns the column that --label-column names, or without that flag the first of `titled_labels`."""
+        """Returns the first column that --label-column names, or without that flag the first of `titled_labels`."""
         if self._flags.label_column:
-            return self.called(self._flags.label_column)
+            return self.called(self.asked_labels()[0])
         return next(iter(self.titled_labels()), None)
 
     @property

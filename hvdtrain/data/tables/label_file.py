@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
-from hvdtrain.data.formats import label_lists
+from hvdtrain.data.formats import label_lists, numeric_labels
 from hvdtrain.data.formats.listing import SplitName
 from hvdtrain.data.formats.sample_labels import WITHHELD
 from hvdtrain.data.formats.vocabulary import NONE, split_mentioned, split_named, words
@@ -171,6 +171,8 @@ class LabelFile:
         if not (found := self.row_labels):
             return None
         self._require_one_name_column(found.columns)
+        if self._flags.regression:
+            return Labels(self._with_numbers(found.of_rows), found.classes)
         labels = self._with_tags(found.of_rows) if self._flags.multi_label else self._with_one_label(found.of_rows)
         classes = found.classes
         if classes is self.table.class_order:  # COCO's files list categories that nothing is labelled with
@@ -207,6 +209,25 @@ class LabelFile:
             earlier, later = spellings
             where = self.table.where(of_rows.index(later))
             raise InputError(f"{where}: the label {later!r} was spelt {earlier!r} before. Use one spelling.")
+        return labels
+
+    def _with_numbers(self, of_rows: list[str | None]) -> list[str | None]:
+        """With --regression, -1 is a value like any other, unless every test image has it."""
+        labels: list[str | None] = [None] * len(self._images.paths)
+        tests = []
+        for row, image, split in zip(*self._require_matched()[:3], strict=True):
+            label, start = of_rows[row], f"{self.table.where(row)}: {self._names[row]}"
+            if self.is_for_testing or split == "test":
+                tests.append(image)
+            elif label is None:
+                raise InputError(f"{start} has no value. Give it a number, or remove the line.")
+            if labels[image] not in (None, label):
+                raise InputError(f"{start} had another value earlier. Keep one line, such as their mean.")
+            labels[image] = label
+        withheld = numeric_labels.label([int(WITHHELD)])
+        if all(labels[image] in (None, withheld) for image in tests):  # a competition keeps them to itself
+            for image in tests:
+                labels[image] = None
         return labels
 
     def _with_tags(self, of_rows: list[str | None]) -> list[str | None]:

@@ -5,10 +5,10 @@ import posixpath
 import re
 from typing import NamedTuple
 
-from hvdtrain.data.formats import label_lists
+from hvdtrain.data.formats import label_lists, numeric_labels
 from hvdtrain.data.formats.listing import Listing, SplitName
 from hvdtrain.data.formats.vocabulary import NONE, title
-from hvdtrain.data.tables import cells, documents, reader, split_column
+from hvdtrain.data.tables import cells, documents, number_columns, reader, split_column
 from hvdtrain.data.tables.columns import ColumnFlags
 from hvdtrain.data.tables.reader import Table
 from hvdtrain.errors import InputError
@@ -29,13 +29,15 @@ class Notes(NamedTuple):
     classes: tuple[str, ...] = ()  # in order. If a name repeats, the labels are places in this list
     unused: tuple[str, ...] = ()  # classes that keep their place although they have no images
     multi_label: bool = False
+    regression: bool = False  # then `classes` names the numbers in each label
 
     @property
     def labels_are_places(self) -> bool:
         return len(set(self.classes)) < len(self.classes)
 
     def as_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **self._asdict()}, indent=1) + "\n"
+        entries = {name: value for name, value in self._asdict().items() if value or name != "regression"}
+        return json.dumps({"format_version": FORMAT_VERSION, **entries}, indent=1) + "\n"
 
 
 def notes_name(manifest_name: str) -> str:
@@ -50,6 +52,7 @@ def read_notes(manifest: Tree) -> Notes:
         found = json.loads(reader.text_of(file, "The file", limits.CLASS_FILE_BYTES))
         version, classes, unused = found["format_version"], found["classes"], found["unused"]
         notes = Notes(tuple(map(str, classes)), tuple(map(str, unused)), bool(found["multi_label"]))
+        notes = notes._replace(regression=bool(found.get("regression")))
     except (json.JSONDecodeError, KeyError, TypeError, RecursionError):
         raise InputError(f"{file} is not as check-data wrote it. Write the manifest again, or delete it.") from None
     if version != FORMAT_VERSION:
@@ -69,7 +72,11 @@ def read(file: Tree, flags: ColumnFlags, notes: Notes) -> Listing:
     listing.watched.add(file)
     table = _table(file)
     listing.names = _paths(table)
-    listing.labels = _labels(table, flags, notes)
+    targets: list[str] = []
+    if flags.regression:
+        listing.labels, targets = _numbers(table, flags, notes)
+    else:
+        listing.labels = _labels(table, flags, notes)
     listing.splits = _splits(table, flags)
     listing.groups = _groups(table, flags)
     kept = _without_repeats(listing, table)
@@ -79,7 +86,7 @@ def read(file: Tree, flags: ColumnFlags, notes: Notes) -> Listing:
         raise InputError(f"{file} lists no images, or none that --exclude leaves. Add a line for each.")
     if len(kept) < len(listing.names):
         listing.keep(kept)
-    listing.classes = _classes(listing, notes)
+    listing.classes = targets if flags.regression else _classes(listing, notes)
     return listing
 
 
@@ -153,6 +160,19 @@ def _labels(table: Table, flags: ColumnFlags, notes: Notes) -> list[str | None]:
             f"In {table.file}, the label {spellings[1]!r} is also spelt {spellings[0]!r}. Use one spelling."
         )
     return list(map(label_of.__getitem__, table.column(column)))
+
+
+def _numbers(table: Table, flags: ColumnFlags, notes: Notes) -> number_columns.NumberColumns:
+    """Reads the columns that --label-column names, or else `label`, whose numbers the notes may name."""
+    asked = numeric_labels.asked_columns(flags.label_column or "label", [*table.header, *notes.classes])
+    are_in_label = notes.regression and all(_column(table, name) is None for name in asked)
+    columns = [_required(table, name) for name in (["label"] if are_in_label else asked)]
+    found = number_columns.read(table, columns)
+    if None in found.of_rows:
+        where = table.where(found.of_rows.index(None))
+        raise InputError(f"{where} has no value. Give it a number, or remove the line.")
+    has_noted_names = notes.regression and columns == [_column(table, "label")]
+    return found._replace(names=list(notes.classes)) if has_noted_names else found
 
 
 def _tags(label: str) -> list[str]:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from hvdtrain.data.formats import label_lists
 from hvdtrain.data.formats.listing import SYNSET
-from hvdtrain.data.tables import cells
+from hvdtrain.data.tables import cells, number_columns
 from hvdtrain.data.tables.columns import ColumnFlags, Columns
 from hvdtrain.data.tables.reader import SPACES
 from hvdtrain.errors import InputError, did_you_mean
@@ -24,6 +24,8 @@ class RowLabels(NamedTuple):
 def read(columns: Columns, flags: ColumnFlags) -> RowLabels | None:
     """Returns None for a table that only lists images."""
     table, titled = columns.table, columns.titled_label()
+    if flags.regression and columns.others:
+        return _from_number_columns(columns)
     if titled is not None:
         return _from_column(columns, titled, flags)
     if columns.has_empty_label_column and not (flags.label_column or columns.one_hot()):
@@ -31,9 +33,7 @@ def read(columns: Columns, flags: ColumnFlags) -> RowLabels | None:
     if not columns.others:
         return None
     if flags.label_column:
-        names = list(map(table.column_name, columns.others))
-        hint = did_you_mean(flags.label_column, names) or f" It has {some(names, 9)}."
-        raise UnclearLabels(f"--label-column: {table.file} has no column {flags.label_column}.{hint}")
+        raise _no_such_column(columns, flags.label_column)
     if columns.one_hot():
         return _from_one_hot(columns, flags)
     if flags.multi_label and len(columns.tags()) > 1:
@@ -46,6 +46,32 @@ def read(columns: Columns, flags: ColumnFlags) -> RowLabels | None:
     if not columns.label_candidates():
         return None
     raise UnclearLabels(_several_candidates(columns))
+
+
+def _no_such_column(columns: Columns, asked: str) -> UnclearLabels:
+    names = list(map(columns.table.column_name, columns.others))
+    hint = did_you_mean(asked, names) or f" It has {some(names, 9)}."
+    if "," in asked and all(columns.called(name) is not None for name in asked.split(",")):
+        hint = " To learn several columns of numbers, add --regression."
+    return UnclearLabels(f"--label-column: {columns.table.file} has no column {asked}.{hint}")
+
+
+def _from_number_columns(columns: Columns) -> RowLabels | None:
+    """Takes the columns that were named, or the one that is called `label` or `target`, or the only one there is."""
+    chosen = []
+    for name in columns.asked_labels():
+        if (column := columns.called(name)) is None:
+            raise _no_such_column(columns, name)
+        chosen.append(column)
+    if not chosen:
+        titled = list(filter(columns.table.heading, columns.label_candidates()))
+        chosen = columns.titled_labels()[:1] or titled or columns.label_candidates()
+        if len(chosen) > 1:
+            raise UnclearLabels(f"{_several_candidates(columns)} For several targets, put commas between them.")
+    if not chosen:
+        return None
+    found = number_columns.read(columns.table, chosen)
+    return RowLabels(found.of_rows, chosen, found.names)
 
 
 def _several_candidates(columns: Columns) -> str:

@@ -1,1 +1,1 @@
-"""What a model learns to predict for a sample: one label or several. Each form of `Targets` has one file here."""
+"""What a model learns to predict for a sample: one label, several, or numbers. Each form has one file here."""

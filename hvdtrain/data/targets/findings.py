@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 
 class Mistake(NamedTuple):
     """One validation sample that the model got wrong."""
@@ -36,14 +39,33 @@ class LabelResult(NamedTuple):
         return 200 * self.correct / max(1, self.total + self.answered)
 
 
+class TargetResult(NamedTuple):
+    """How near a regression model comes to one target. The first two are in the target's units."""
+
+    mae: float
+    rmse: float
+    r2: float
+
+
+class Estimates(NamedTuple):
+    """A regression model's answers for a split. The tables have a row for each sample and a column for each target."""
+
+    rows: NDArray[np.int64]  # the samples' indices in their split
+    truths: NDArray[np.float64]
+    answers: NDArray[np.float64]
+    results: list[TargetResult]
+
+
 @dataclass
 class Findings:
     """What a scorer has counted in one validation. The per-class results and the mistakes are only on rank 0."""
 
-    labelled: int = 0  # samples whose targets are classes
+    labelled: int = 0  # samples whose targets are classes, or the numbers of --regression
     correct_top1: int = 0
     correct_top5: int = 0
     metrics: dict[str, float] = field(default_factory=dict)
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)  # by true class and answer
     labels: Sequence[LabelResult] = ()  # with --multi-label
     mistakes: Sequence[Mistake] = ()  # the most confident first
+    regression_metrics: dict[str, float] = field(default_factory=dict)
+    estimates: Estimates | None = None

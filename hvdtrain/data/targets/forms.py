@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from hvdtrain.data.formats.source import Source
-from hvdtrain.data.targets.base import Integers, Targets
+from hvdtrain.data.targets.base import ClassTargets, Integers, Targets
 from hvdtrain.data.targets.multi_label import MultiLabel
 from hvdtrain.data.targets.one_label import OneLabel
+from hvdtrain.data.targets.regression import Regression
 from hvdtrain.errors import InputError
 
 
@@ -15,9 +16,17 @@ class TargetSettings(Protocol):
     @property
     def multi_label(self) -> bool: ...
 
+    @property
+    def regression(self) -> bool: ...
+
 
 def target_form(settings: TargetSettings) -> type[Targets]:
     """Returns the subclass of `Targets` that the settings ask for. A new form of target gets its line here."""
+    return Regression if settings.regression else class_form(settings)
+
+
+def class_form(settings: TargetSettings) -> type[ClassTargets]:
+    """Returns the form of a run that classifies."""
     return MultiLabel if settings.multi_label else OneLabel
 
 
@@ -28,7 +37,7 @@ class LabelEncoder:
     """
 
     def __init__(
-        self, form: type[Targets], sources: Sequence[Source], where: str, classes: Sequence[str], *, training: bool
+        self, form: type[ClassTargets], sources: Sequence[Source], where: str, classes: Sequence[str], *, training: bool
     ) -> None:
         self._form = form
         labels = list(dict.fromkeys(label for source in sources for label in source.label_names))

@@ -17,12 +17,12 @@ from hvdtrain.data.tables import tags
 from hvdtrain.data.targets.base import (
     Answer,
     Baseline,
+    ClassTargets,
     Integers,
     LossSettings,
     LossWeights,
     ParsedLabels,
     Scorer,
-    Targets,
     binary_cross_entropy,
 )
 from hvdtrain.data.targets.findings import Findings, LabelResult, Mistake
@@ -32,7 +32,7 @@ from hvdtrain.system.text import is_number, some
 
 
 @dataclass(eq=False)
-class MultiLabel(Targets):
+class MultiLabel(ClassTargets):
     """The targets of images that each have a set of classes. A target's code is the row of its set in a matrix."""
 
     has_one_class = False
@@ -73,7 +73,7 @@ class MultiLabel(Targets):
     def batch(self, codes: Sequence[int]) -> Tensor:
         return torch.from_numpy(self.matrix[np.array(codes, np.int64)].toarray())
 
-    def classes_of(self, code: int) -> list[int]:
+    def values_of(self, code: int) -> list[int]:
         start, end = self.matrix.indptr[code : code + 2]
         return self.matrix.indices[start:end].tolist()
 
@@ -84,7 +84,7 @@ class MultiLabel(Targets):
         """Gives each sample its rarest class, under which `--sampling balanced` draws it, or -1 if it has none."""
         counts = self.class_counts(codes, 0).tolist()
         every_code = range(self.matrix.shape[0])
-        rarest = [min(self.classes_of(code), key=counts.__getitem__, default=-1) for code in every_code]
+        rarest = [min(self.values_of(code), key=counts.__getitem__, default=-1) for code in every_code]
         return np.array(rarest)[codes]
 
     def fingerprint(self) -> bytes:
@@ -124,7 +124,7 @@ class MultiLabel(Targets):
         return F.binary_cross_entropy_with_logits(scores.double(), targets.double())
 
     @classmethod
-    def scorer(cls) -> Scorer:
+    def scorer(cls, classes: Sequence[str]) -> Scorer:
         return RankingScorer()
 
     @classmethod

@@ -16,12 +16,12 @@ from hvdtrain.cluster.team import Team
 from hvdtrain.data.formats import label_lists
 from hvdtrain.data.targets.base import (
     Baseline,
+    ClassTargets,
     Integers,
     LossSettings,
     LossWeights,
     ParsedLabels,
     Scorer,
-    Targets,
     binary_cross_entropy,
 )
 from hvdtrain.data.targets.findings import Findings, Mistake
@@ -30,7 +30,7 @@ from hvdtrain.metrics import true_classes
 
 
 @dataclass(eq=False)
-class OneLabel(Targets):
+class OneLabel(ClassTargets):
     """The targets of images that each have one class. A target's code is the index of its class."""
 
     has_one_class = True
@@ -60,7 +60,7 @@ class OneLabel(Targets):
     def batch(self, codes: Sequence[int]) -> Tensor:
         return torch.tensor(codes, dtype=torch.int64)
 
-    def classes_of(self, code: int) -> list[int]:
+    def values_of(self, code: int) -> list[int]:
         return [code]
 
     def class_counts(self, codes: Integers, classes: int) -> Integers:
@@ -105,7 +105,7 @@ class OneLabel(Targets):
         return F.cross_entropy(scores.double(), targets)
 
     @classmethod
-    def scorer(cls) -> Scorer:
+    def scorer(cls, classes: Sequence[str]) -> Scorer:
         return ConfusionScorer()
 
     @classmethod

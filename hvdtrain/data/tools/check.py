@@ -13,6 +13,7 @@ from hvdtrain.data.formats.groups import NO_GROUP
 from hvdtrain.data.images import ImageSplit, ImageWork
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.split import Data
+from hvdtrain.data.targets.regression import Regression
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest, validation_requests
@@ -62,7 +63,8 @@ def check(data: Data[ImageSplit], sheet: Path, processes: int) -> int:
                 for found in loader.stream(inspector, validation_requests(len(inspector.split), 64, 0, 1)):
                     seen[name] += found
                     show(len(seen[name]))
-    say("\n".join(_class_map(splits, data.classes)))
+    if not any(isinstance(split.encoding, Regression) for split in splits.values()):
+        say("\n".join(_class_map(splits, data.classes)))
     for name, split in splits.items():
         say("\n".join(_counts(name, split, seen[name], data.classes)))
     unreadable = [image.problem for images in seen.values() for image in images if image.problem]
@@ -84,7 +86,7 @@ def _class_map(splits: dict[str, ImageSplit], classes: list[str]) -> list[str]:
     ]
 
 
-def _counts(name: str, split: ImageSplit, seen: list[_Seen], classes: list[str]) -> list[str]:
+def _of_classes(name: str, split: ImageSplit, classes: list[str]) -> list[str]:
     counts = split.class_counts(len(classes))[: len(classes)]
     present = np.flatnonzero(counts)
     least, most = min(present, key=counts.__getitem__, default=0), counts.argmax()
@@ -92,15 +94,30 @@ def _counts(name: str, split: ImageSplit, seen: list[_Seen], classes: list[str])
         f"{name}: {len(split):,} images in {len(present):,} classes, "
         f"from {counts[least]:,} ({classes[least]}) to {counts[most]:,} ({classes[most]}) a class"
     ]
+    if counts[most] >= _IMBALANCED * counts[least] > 0:
+        lines.append(f"  imbalanced: the largest class has {counts[most] / counts[least]:.1f} times the smallest")
+    if absent := [classes[index] for index in np.flatnonzero(counts == 0)]:
+        lines.append(f"  no images of: {some(absent)}")
+    return lines
+
+
+def _of_numbers(name: str, split: ImageSplit, targets: list[str]) -> list[str]:
+    lines = [f"{name}: {len(split):,} images"]
+    for target, values in zip(targets, split.batch_targets(split.targets().tolist()).numpy().T, strict=True):
+        lines.append(
+            f"  {target}: {values.min():.10g} to {values.max():.10g}, median {np.median(values):.10g}, "
+            f"mean {values.mean():.10g}, deviation {values.std():.4g}"
+        )
+    return lines
+
+
+def _counts(name: str, split: ImageSplit, seen: list[_Seen], classes: list[str]) -> list[str]:
+    lines = (_of_numbers if isinstance(split.encoding, Regression) else _of_classes)(name, split, classes)
     if sides := [image.short_side for image in seen if not image.problem]:
         lines.append(f"  short side: {min(sides):,} to {max(sides):,} px, median {np.median(sides):,.0f}")
     if groups := split.source.groups():
         own = groups.of_images if split.rows is None else groups.of_images[split.rows]
         lines.append(f"  groups: {len(np.unique(own[own != NO_GROUP])):,}, by {groups.column}")
-    if counts[most] >= _IMBALANCED * counts[least] > 0:
-        lines.append(f"  imbalanced: the largest class has {counts[most] / counts[least]:.1f} times the smallest")
-    if absent := [classes[index] for index in np.flatnonzero(counts == 0)]:
-        lines.append(f"  no images of: {some(absent)}")
     if turned := sum(image.is_turned for image in seen):
         treatment = "applied" if split.decoding.rotate else "ignored without --exif-rotate"
         lines.append(f"  images with an EXIF rotation, which is {treatment}: {turned:,}")
@@ -111,10 +128,10 @@ def _duplicates(splits: dict[str, ImageSplit], seen: dict[str, list[_Seen]]) -> 
     if not (train := splits.get("training")):
         return [], []
     first: dict[bytes, int] = {}
-    targets, contradictory = train.targets(), []
+    targets, values_of, contradictory = train.targets(), train.encoding.values_of, []
     for index, image in enumerate(seen["training"]):
         earlier = first.setdefault(image.digest, index) if image.digest else index
-        if earlier != index and train.classes_of(targets[earlier]) != train.classes_of(targets[index]):
+        if earlier != index and values_of(targets[earlier]) != values_of(targets[index]):
             contradictory.append(f"{train.name(index)} = {train.name(earlier)}")
     leaked = [
         f"{splits['validation'].name(index)} = {train.name(first[image.digest])}"
@@ -134,7 +151,8 @@ def _draw_sheet(split: ImageSplit, classes: list[str], output: Output) -> None:
     batches = [
         split.load(BatchRequest(rows[n : n + 1], randomness.sequence(0, range(n, n + 1)))) for n in range(len(rows))
     ]
-    labels = (", ".join(classes[index] for index in split.classes_of(target)) for target in split.targets()[rows])
+    values = map(split.encoding.values_of, split.targets()[rows])
+    labels = (", ".join(split.encoding.spelt(own, classes)) for own in values)
     tiles = [(batch.inputs[0].numpy(), label) for batch, label in zip(batches, labels, strict=True) if batch.size]
     sheet = Image.new("RGB", (_COLUMNS * (_TILE + 2), max(1, -(-len(tiles) // _COLUMNS)) * (_TILE + _CAPTION)), "white")
     for place, (pixels, label) in enumerate(tiles):

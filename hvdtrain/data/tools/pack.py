@@ -45,7 +45,7 @@ _CHUNK = 50  # images that a loader encodes at a time; it divides a shard
 class _Sample(NamedTuple):
     place_in_split: int
     name: str
-    classes: list[int]
+    values: list[Any]  # class indices, or the numbers of --regression
     content: bytes
     extension: str
 
@@ -66,7 +66,8 @@ class _Encoder(ImageWork):
             extension = decode.usual_extension(content)
         except decode.Unreadable as reason:
             return self.split.skip(index, reason)
-        return _Sample(index, Path(self.split.name(index)).name, self.split.classes_of(target), content, extension)
+        values = self.split.encoding.values_of(target)
+        return _Sample(index, Path(self.split.name(index)).name, values, content, extension)
 
     def _content(self, file: bytes, image: Image.Image) -> bytes:
         if self.size is None:
@@ -184,7 +185,7 @@ def _pack_split(root: Path, name: str, encoder: _Encoder, loader: Loader, classe
                 _write_shard(shard, number, samples, has_lists=not encoder.split.encoding.has_one_class)
             notes = json.loads(_notes(shard).read_bytes())
             for image, target, offset, size in notes["images"]:
-                labels = [classes[index] for index in (target if isinstance(target, list) else [target])]
+                labels = encoder.split.encoding.spelt(target if isinstance(target, list) else [target], classes)
                 listing.names.append(image)
                 listing.labels.append(labels[0] if encoder.split.encoding.has_one_class else label_lists.joined(labels))
                 listing.ranges.append((number, offset, size))
@@ -217,7 +218,7 @@ def _notes(shard: Path) -> Path:
 
 
 def _write_shard(shard: Path, number: int, samples: Iterable[_Sample | str], *, has_lists: bool) -> None:
-    images: list[tuple[str, list[int], int, int]] = []
+    images: list[tuple[str, list[Any], int, int]] = []
     indices, skipped = [], []
     with files.replacing(shard) as file, tarfile.open(fileobj=file, mode="w", format=tarfile.USTAR_FORMAT) as tar:
 
@@ -233,8 +234,8 @@ def _write_shard(shard: Path, number: int, samples: Iterable[_Sample | str], *, 
                 continue
             # Members are named by number, so nothing from the source can point outside where they are extracted.
             offset = add(f"{place:09}.{sample.extension}", sample.content)
-            kind, label = ("json", sample.classes) if has_lists else ("cls", sample.classes[0])
+            kind, label = ("json", sample.values) if has_lists else ("cls", sample.values[0])
             add(f"{place:09}.{kind}", json.dumps(label).encode())
-            images.append((sample.name, sample.classes, offset, len(sample.content)))
+            images.append((sample.name, sample.values, offset, len(sample.content)))
             indices.append(sample.place_in_split)
     files.write_text(_notes(shard), json.dumps({"images": images, "indices": indices, "skipped": skipped}))

@@ -32,7 +32,7 @@ def _has_our_header(path: Path) -> bool:
 
 def _notes_output(manifest: Path) -> Output:
     def is_notes(path: Path) -> bool:
-        return json.loads(path.read_bytes()).keys() == {"format_version", *Notes._fields}
+        return json.loads(path.read_bytes()).keys() | {"regression"} == {"format_version", *Notes._fields}
 
     return Output(manifest.with_name(manifest_table.notes_name(manifest.name)), _FLAG, "a manifest's notes", is_notes)
 
@@ -65,7 +65,7 @@ def _notes(data: Data[ImageSplit]) -> Notes:
     splits, count = list(data.splits.values()), len(data.classes)
     counts = splits[0].class_counts(count)
     unused = [name for index, name in enumerate(data.classes) if not counts[index]]
-    return Notes(tuple(data.classes), tuple(unused), multi_label=not splits[0].encoding.has_one_class)
+    return Notes(tuple(data.classes), tuple(unused), **splits[0].encoding.settings)
 
 
 def _are_plain(notes: Notes) -> bool:
@@ -73,18 +73,19 @@ def _are_plain(notes: Notes) -> bool:
     names = list(notes.classes)
     is_sorted = names == sorted(set(names), key=int if all(map(is_number, names)) else str)
     would_be_asked = cells.two_spellings(names) or tags.doubt(names, "")
-    return is_sorted and not (notes.unused or notes.multi_label or would_be_asked)
+    return is_sorted and not (notes.unused or notes.multi_label or notes.regression or would_be_asked)
 
 
-def _rows(name: str, split: ImageSplit, notes: Notes) -> Iterator[tuple[int, str, str, str, str]]:
+def _rows(name: str, split: ImageSplit, notes: Notes) -> Iterator[tuple[int, str, str | float, str, str]]:
     """Yields each image's row in its source, and then its four cells."""
     names, groups = list(split.source.unique_names()), split.source.groups()
     spelling = list(map(str, range(len(notes.classes)))) if notes.labels_are_places else notes.classes
-    labels: dict[int, str] = {}
+    labels: dict[int, str | float] = {}
     for index, code in enumerate(split.targets().tolist()):
         if code not in labels:
-            classes = [spelling[number] for number in split.encoding.classes_of(code)]
-            labels[code] = manifest_table.label_cell(classes, multi_label=notes.multi_label)
+            values = split.encoding.values_of(code)
+            cell = manifest_table.label_cell(split.encoding.spelt(values, spelling), multi_label=notes.multi_label)
+            labels[code] = values[0] if notes.regression and len(values) == 1 else cell  # a number is not quoted
         row = split.row(index)
         group = groups.of_images[row] if groups else NO_GROUP
         yield row, names[row], labels[code], name, groups.names[group] if groups and group != NO_GROUP else ""
