@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 
-from hvdtrain.config.schema import TrainConfig, flag, is_default
+from hvdtrain.config.schema import TrainConfig, flag, given, is_default, layered
 from hvdtrain.data.targets.regression import LOSSES
 from hvdtrain.errors import InputError
 
+# A squared error has no bound on its gradient, and at the rate that SGD has for classes a ResNet diverges at once.
+_OPTIMIZER = {"optimizer": "adamw", "lr": 1e-3}
 _NEEDS_CLASSES = {
     "classes": "the targets are named by their columns",
     "num_classes": "the head has an output for each target",
@@ -19,7 +21,7 @@ _NEEDS_CLASSES = {
 }
 
 
-def settled(config: TrainConfig, asked: Collection[str]) -> TrainConfig:
+def settled(config: TrainConfig, asked: Collection[str], *, own_lr: bool) -> TrainConfig:
     """Drops what a recipe has set for classes, and refuses the same if it is among the settings that were `asked`."""
     if not config.regression:
         if config.loss in LOSSES:
@@ -32,5 +34,7 @@ def settled(config: TrainConfig, asked: Collection[str]) -> TrainConfig:
             raise InputError(f"--regression does not work with {flag(name)}: {reason}. Leave one of them out.")
     if "loss" in asked and config.loss not in LOSSES:
         raise InputError(f"--loss {config.loss} is for classes. With --regression, choose one of {', '.join(LOSSES)}.")
+    if not (own_lr or config.recipe or "optimizer" in asked):
+        config = layered([_OPTIMIZER, given(config)])
     loss = config.loss if config.loss in LOSSES else "mse"
     return config.replace(loss=loss, **dict.fromkeys(_NEEDS_CLASSES))

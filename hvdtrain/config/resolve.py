@@ -44,7 +44,7 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
     """
     has_ema_decay = "ema_decay" in given(config)
     fits_schedule = given(config).keys().isdisjoint(OVERRULED_BY["fit_schedule"])
-    config = regression.settled(layered([defaults, given(config)]), asked=given(config))
+    config = regression.settled(layered([defaults, given(config)]), given(config), own_lr=own_lr)
     if config.exact:
         for name, reason in _NOT_EXACT.items():
             if not is_default(config, name):

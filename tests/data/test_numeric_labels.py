@@ -136,6 +136,12 @@ def test_a_table_goes_before_folders_that_are_numbered():
     assert_ages(opened(files | {"labels.csv": FILES["plain.csv"][0]}))
 
 
+def test_numbered_folders_do_not_stand_in_for_a_column_that_was_named():
+    pictures.write("v", {f"{n % 2}/{name}": image for n, (name, image) in enumerate(IMAGES.items())})
+    with pytest.raises(InputError, match=r"has age\. .*--class-folders top"):
+        opened(IMAGES | {"labels.csv": FILES["plain.csv"][0]}, val_dir="v", label_column="age")
+
+
 def test_class_folders_are_refused_with_an_images_name():
     with pytest.raises(InputError, match=r"blue0.jpg is 'blue', which is no number.* --no-regression"):
         opened(data=pictures.class_folders(Path("photos")))

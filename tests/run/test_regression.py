@@ -16,6 +16,7 @@ from torch import nn
 import hvdtrain
 from hvdtrain import InputError, Mean, TrainConfig, Trainer
 from hvdtrain.cli import main
+from hvdtrain.config.resolve import resolve
 from hvdtrain.config.schema import flag
 from tests.support import jobs, measured, pictures
 
@@ -282,6 +283,15 @@ def test_a_recipes_settings_for_classes_are_dropped_and_its_config_repeats_the_r
     assert [settings[name] for name in ("loss", "cutmix_alpha", "mixup_alpha")] == ["mse", 0, 0.1]
     assert main(["--config", "run/config.yaml", "--output", "again"]) == 0
     assert jobs.records("again", "validation")[-1]["model_digest"] == digest
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [({}, ["adamw", 1e-3]), ({"lr": 0.02}, ["adamw", 0.02]), ({"optimizer": "sgd"}, ["sgd", None])],
+)
+def test_the_optimizer_is_adamw_unless_another_is_asked_for(asked, expected):
+    config = resolve(TrainConfig(regression=True, **asked), {}, 1, own_lr=False)
+    assert [config.optimizer, config.lr] == expected
 
 
 def test_what_would_miss_the_standardising_is_refused(trained):

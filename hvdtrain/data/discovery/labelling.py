@@ -180,7 +180,12 @@ class _Labelling:
         if request.class_level == "auto" and (request.columns.label_column or request.columns.regression):
             if labels := self._from_nearby_tables_or_sidecars():
                 return labels
-            if request.split == "train" and request.columns.label_column:
+            if request.columns.regression and request.columns.label_column:
+                listing.unexplained.append(
+                    f"No table or JSON file of {self._where} has {request.columns.label_column}. Name the table with "
+                    f"{request.flag_prefix}-labels. If the folders' names are the numbers, add --class-folders top."
+                )
+            elif request.split == "train" and request.columns.label_column:
                 listing.unexplained.append(
                     f"--label-column {request.columns.label_column}: no table or JSON file of {self._where} has that "
                     "name. Leave the flag out to take the folders as classes, or name the table with --train-labels."
