@@ -99,8 +99,6 @@ class Trainer:
         train_data: Any = None,
         val_data: Any = None,
         test_data: Any = None,
-        transform: UserTransform | None = None,
-        val_transform: UserTransform | None = None,
         collate: Collate | None = None,
         loss: Loss | None = None,
         step: StepFunction | None = None,
@@ -109,6 +107,8 @@ class Trainer:
         scheduler: SchedulerFactory | None = None,
         callbacks: Sequence[Callback] = (),
         comm: Any = None,
+        transform: UserTransform | None = None,
+        val_transform: UserTransform | None = None,
     ) -> None:
         self._config = config or TrainConfig()
         self._overrides = Overrides(

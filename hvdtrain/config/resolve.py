@@ -4,6 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hvdtrain.config import regression
 from hvdtrain.config.schema import (
     ALTERNATIVES,
     LR_SETTINGS,
@@ -42,9 +43,10 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
 
     `defaults` come from the data, the model and the recipe. `own_lr` says that the user's optimizer has its own rate.
     """
-    has_ema_decay = "ema_decay" in given(config)
-    fits_schedule = given(config).keys().isdisjoint(OVERRULED_BY["fit_schedule"])
-    config = _with_resize_mode(layered([defaults, given(config)]), given(config))
+    asked = given(config)
+    fits_schedule = asked.keys().isdisjoint(OVERRULED_BY["fit_schedule"])
+    config = regression.settled(layered([defaults, asked]), asked, own_lr=own_lr)
+    config = _with_resize_mode(config, asked)
     if config.exact:
         for name, reason in _NOT_EXACT.items():
             if not is_default(config, name):
@@ -71,7 +73,7 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
         raise InputError("--teacher gives each image one class, so it rules out --multi-label. Leave one of them out.")
     if config.grad_checkpointing and config.sync_bn:
         raise InputError("--grad-checkpointing would repeat the collectives of --sync-bn. Leave one of them out.")
-    if config.ema_nominal_decay and not has_ema_decay:
+    if config.ema_nominal_decay and "ema_decay" not in asked:
         config = config.model_copy(update={"ema_decay": _ema_decay(config)})
     if config.image_size and config.resize_size and config.resize_size < short_side(config.image_size):
         raise InputError(

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
+from hvdtrain.data.targets.scale import TargetScale
 from hvdtrain.errors import InputError
 from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.storage.cache import Cache, Piece
@@ -119,6 +120,7 @@ class Data(Generic[SplitT]):
     overlap: str = ""  # why it must not be trained on, if its splits share images or groups
     is_numbered: bool = False  # whether its labels are numbers, which are then indices into the model's head
     held_out: str = ""  # a record of the validation images, if they were picked from among the training images
+    target_scale: TargetScale | None = None  # with --regression, whose targets `classes` then names
 
     @property
     def splits(self) -> dict[str, SplitT]:

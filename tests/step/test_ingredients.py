@@ -61,7 +61,7 @@ def test_distillation_is_deits(data, kind, arch, monkeypatch):
         ("--teacher small_cnn", "Give --teacher-weights"),
         ("--teacher resnet81", "--teacher resnet81 is not a known model"),
         ("--teacher small_cnn --teacher-weights five.safetensors", "scores 5 classes, but the data has 3"),
-        ("--teacher resnet18 --teacher-weights five.safetensors", "Give the --teacher and"),
+        ("--teacher resnet18 --teacher-weights five.safetensors", "Give the --teacher, "),
         ("--teacher small_cnn --teacher-weights none.pt", "--teacher-weights none.pt"),
         ("--optimizer timm:adamx --lr 1", "Did you mean timm:adam"),
         ("--optimizer timm:adan", "Give --lr"),

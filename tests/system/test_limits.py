@@ -105,7 +105,7 @@ def test_the_lower_bound_leaves_out_what_fused_attention_never_makes():
     with torch.device("meta"):
         model = torchvision.models.vit_b_16(image_size=2048)
     tokens = (2048 // 16) ** 2
-    assert 12 * 768 * 4 * tokens < _activation_bytes(model, 2048, training=True) < 12 * 4 * tokens**2 * 2
+    assert 12 * 768 * 4 * tokens < _activation_bytes(model, (3, 2048, 2048), training=True) < 12 * 4 * tokens**2 * 2
 
 
 def test_the_manual_has_every_limit():

@@ -145,8 +145,8 @@ KINDS = ("images", "labels")
     ("content", "message"),
     [
         ({"pictures": arrays(3)[0]}, "Call them train_images"),
-        ({"train_images": np.zeros((3, 8, 8, 8), np.uint8), "train_labels": [0, 1, 2]}, r"of shape \(3, 8, 8, 8\)"),
-        ({"train_images": np.zeros((3, 8, 8)), "train_labels": [0, 1, 2]}, "is float64"),
+        ({"train_images": np.zeros((3, 64), np.uint8), "train_labels": [0, 1, 2]}, r"of shape \(3, 64\)"),
+        ({"train_images": np.zeros((3, 8, 8), complex), "train_labels": [0, 1, 2]}, "is complex128"),
         ({"train_images": arrays(3)[0], "train_labels": [0, 1]}, "Give each image one label"),
         ({"train_images": arrays(3)[0], "train_labels": [0.5, 1, 2]}, "number of each image's class"),
         ({"train_images": arrays(3)[0], "train_labels": np.array([{}, {}, {}])}, "never unpickled"),

@@ -136,7 +136,7 @@ def test_deep_originals_are_read_with_the_range_of_the_training_images():
     pictures.write("scans", {f"val/{name}/0.png": deep(1000) for name in "ab"})  # alone, they would pass for 10 bits
     assert main(["pack", "scans", "dst"]) == 0
     assert loaded("dst").inputs.unique().tolist() == [round(255 * 1000 / 4095)]
-    assert opened(data="dst").pixel_range == (0, 4095)
+    assert opened(data="dst").preprocessing.pixel_range == (0, 4095)
     with pytest.raises(InputError, match="were read with --pixel-range 0 4095"):
         opened(data="dst", pixel_range=[0, 1023])
 
