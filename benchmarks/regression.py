@@ -41,7 +41,8 @@ def ours(paths, values, is_val, seed, epochs, side):
     ]
     Path("cells.csv").write_text("\n".join(["file,label,split", *lines]))
     data = {"data": "cells.csv", "regression": True, "arch": f"timm:{MODEL}", "pretrained": True}
-    images = {"image_size": side, "resize_size": side, "interpolation": "bilinear", "min_crop_area": 1, "vflip": 0.5}
+    images = {"image_size": side, "resize_size": side, "interpolation": "bilinear", "hflip": 0.5, "vflip": 0.5}
+    images["min_crop_area"] = 1
     optimizer = {"optimizer": "adamw", "lr": LR, "weight_decay": DECAY, "schedule": "cosine", "warmup_epochs": 0}
     run = {"epochs": epochs, "validate_every": epochs, "batch_size": BATCH, "seed": seed, "threads": 1}
     config = TrainConfig(**data, **images, **optimizer, **run, loader_workers=0, tensorboard=False)

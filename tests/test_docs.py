@@ -288,6 +288,7 @@ def test_a_program(code, stand_ins, monkeypatch, capsys):
     code = code.replace('load("runs/r50")', 'load("r50")')
     if "imagenet" in code:
         short = {"max_steps": 1, "image_size": 32, "loader_workers": 0}
+        short["batch_size"] = 2
         monkeypatch.setattr(hvdtrain, "TrainConfig", functools.partial(hvdtrain.TrainConfig, **short), raising=False)
     search = mock.create_autospec(hvdtrain.tune, return_value=mock.Mock())  # test_tuning.py runs this very search
     monkeypatch.setattr(hvdtrain, "tune", search, raising=False)

@@ -20,8 +20,8 @@ from hvdtrain.plan import randomness
 from hvdtrain.system import heartbeat
 from hvdtrain.system.notices import Notices
 
-_ANY_FILE, _MAY_HAVE_BANDS = (*EXTENSIONS, ARRAYS), (".tif", ".tiff", ".png", ARRAYS)
-_FOR_FORMAT, _FOR_STATISTICS, _MOST_BYTES = 20, 256, 512 << 20
+_ANY_FILE, _TIFF_OR_ARRAY = (*EXTENSIONS, ARRAYS), (".tif", ".tiff", ARRAYS)
+_FEW, _FOR_FORMAT, _FOR_STATISTICS, _MOST_BYTES = 4, 20, 256, 512 << 20
 _STRAYS = 0.1  # the share of a sample that may be of another format, and is then unreadable
 _MOST_VALUES = 4096  # of each image and channel, for the statistics
 _SWAMPED = 20  # times the spread of the middle 80% of a band's values
@@ -69,9 +69,10 @@ def counted(asked: Preprocessing) -> Preprocessing:
 
 
 def _are_more_than_pictures(part: Part) -> bool:
-    sample = _sample(part, _FOR_FORMAT, _MAY_HAVE_BANDS)
-    needed = min(_FOR_FORMAT, len(part.all_rows)) / 2
-    return sum(map(decode.is_more_than_a_picture, sample)) >= needed
+    def count(images: int) -> int:
+        return sum(map(decode.is_more_than_a_picture, _sample(part, images, (*_TIFF_OR_ARRAY, ".png"))))
+
+    return bool(count(_FEW)) and 2 * count(_FOR_FORMAT) >= min(_FOR_FORMAT, len(part.all_rows))
 
 
 def _are_grey(part: Part) -> bool:
@@ -106,8 +107,8 @@ def require_fitting_bands(sources: Sequence[Source], preprocessing: Preprocessin
     """Refuses a split most of whose images have other bands than the run reads. A few count as unreadable."""
     decoding = preprocessing.decoding._asdict()
     for source in sources:
-        reasons, count = [], min(4, len(source))
-        for content in _sample(Part(source), count, _ANY_FILE if preprocessing.has_bands else _MAY_HAVE_BANDS):
+        reasons, count = [], min(_FEW, len(source))
+        for content in _sample(Part(source), count, _ANY_FILE if preprocessing.has_bands else _TIFF_OR_ARRAY):
             try:
                 decode.open_picture(content, **decoding)
             except OtherBands as reason:

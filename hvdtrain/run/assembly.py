@@ -137,7 +137,7 @@ def assemble(
             trained = resumed.trained if resumed else None
             surgery.prepare(model, part(config, surgery.StartSettings), len(data.classes), notices, trained)
             resolve.note_ineffective_settings(config, notices)
-            regression.check_training(config, request.given, overrides, data, notices)
+            regression.require_known_metric(config, overrides, data)
         if tensors:
             with modes.training(model):
                 _load_weights(request, config, model, tensors, origin, data)

@@ -57,9 +57,8 @@ def for_open_settings(
     of_weights = stated_by_weights(origin, config)
     if training:  # how other photos were turned says nothing about these
         of_weights.pop("exif_rotate", None)
-    of_weights = {
-        name: value for name, value in of_weights.items() if name not in _left_open(config, overrides, training)
-    }
+    for name in _left_open(config, overrides, training):
+        of_weights.pop(name, None)
     if overrides.model is not None or given(config).get("arch") not in (None, of_weights.get("arch")):
         # Whatever the model is called, weights that fit it have learnt their own preprocessing.
         of_weights = {name: value for name, value in of_weights.items() if name not in ("arch", "model_kwargs")}
@@ -77,12 +76,24 @@ def for_open_settings(
         is_pretrained = chosen.pretrained or "pretrained" in of_model
         levels = [*([of_data, of_model] if is_pretrained else [of_model, of_data]), of_recipe, of_weights]
     settings = _stacked([*levels, asked_size]) | of_reading
-    if training and of_data.get("small_images"):  # they are trained on whole, so they are validated whole
-        settings["resize_size"] = short_side(settings["image_size"])
-        settings["squash"] = of_data.get("squash", False) or settings.get("squash", False)
-    elif _may_keep_whole(config) and sampled.are_hidden_by_crops(settings["image_size"]):
-        settings["resize_mode"] = "pad" if settings.get("resize_mode") == "pad" else "squash"
-    return settings
+    return settings | _of_crops(config, settings, of_data, sampled) if training else settings
+
+
+def _of_crops(
+    config: TrainConfig, settings: Mapping[str, Any], of_data: Mapping[str, Any], sampled: Shapes
+) -> dict[str, Any]:
+    """Returns the settings that keep the images whole, where the usual crops would hide or change what is to be learnt.
+
+    A crop changes a count or a size, and a flip changes a place or an angle, so a regression has neither.
+    """
+    is_regression = given(config).get("regression", settings.get("regression"))
+    chosen: dict[str, Any] = {"hflip": 0.0} if is_regression else {}
+    if of_data.get("small_images"):  # they are trained on whole, so they are validated whole
+        squash = of_data.get("squash", False) or settings.get("squash", False)
+        return chosen | {"resize_size": short_side(settings["image_size"]), "squash": squash}
+    if _may_keep_whole(config) and (is_regression or sampled.are_hidden_by_crops(settings["image_size"])):
+        chosen["resize_mode"] = "pad" if settings.get("resize_mode") == "pad" else "squash"
+    return chosen
 
 
 def _left_open(config: TrainConfig, overrides: Overrides, training: bool) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from hvdtrain.config.schema import TrainConfig, given
+from hvdtrain.config.schema import TrainConfig
 from hvdtrain.data.formats.numeric_labels import are_unnamed, numbered_names
 from hvdtrain.data.split import Data
 from hvdtrain.data.targets.regression import Regression, metrics_of_targets
@@ -10,7 +10,6 @@ from hvdtrain.data.targets.scale import TargetScale
 from hvdtrain.errors import InputError
 from hvdtrain.models.weights import Origin
 from hvdtrain.step.overrides import Overrides
-from hvdtrain.system.notices import Notices
 from hvdtrain.system.text import some
 
 _OWN_LOSS = "Leave regression out, and train on the numbers as they are with a loss of your own, such as nn.MSELoss()."
@@ -71,16 +70,11 @@ def has_other_outputs(origin: Origin, data: Data) -> bool:
     return TargetScale.stored(origin.target_scale) != data.target_scale
 
 
-def check_training(config: TrainConfig, asked: TrainConfig, overrides: Overrides, data: Data, notices: Notices) -> None:
-    """Refuses a --best-metric of a target that the data lacks, and warns of augmentation that the user did not pick."""
+def require_known_metric(config: TrainConfig, overrides: Overrides, data: Data) -> None:
+    """Refuses a --best-metric of a target that the data lacks."""
     if not config.regression:
         return
     of_targets = [name for names in metrics_of_targets(data.classes) for name in names]
     known = [*Regression.metrics, "loss", *overrides.metrics, *of_targets]
     if config.best_metric not in (None, *known):
         raise InputError(f"--best-metric {config.best_metric} is not a metric. There are {some(known, 16)}.")
-    if not config.small_images and given(asked).keys().isdisjoint(("min_crop_area", "hflip")):
-        notices.add(
-            "Crops and flips leave an image's numbers as they are. If those are sizes, counts, places or angles, add "
-            "--min-crop-area 1 --hflip 0."
-        )

@@ -241,3 +241,15 @@ def test_timm_prepares_an_image_for_an_exported_folder_as_we_do(mode):
     image = pictures.photo(288, 72).convert("L")
     theirs, ours = timm.data.create_transform(**about)(image), hvdtrain.load("run/last.pt").transform(image)
     assert theirs.shape == ours.shape == (1, 32, 64) and (theirs - ours).abs().mean() < 0.1 * ours.std()
+
+
+def test_a_regression_on_bands_sees_whole_unflipped_images():
+    planted.data_set("d", lambda target, chance: planted.tiff(planted.in_last_band(target, 5, chance, 70)), ".tif")
+    for split in ("train", "val"):
+        rows = [
+            f"{x.parent.name}/{x.name},{1990 + 10 * (x.parent.name == 'light')}" for x in Path("d", split).glob("*/*")
+        ]
+        Path(f"{split}.csv").write_text("\n".join(["file,year", *rows]))
+    result = fit(data="d", train_labels="train.csv", val_labels="val.csv", regression=True, image_size=16, lr=0.003)
+    assert result.validation.metrics["mae"] < 2
+    assert [settings_of()[name] for name in ("resize_mode", "min_crop_area", "hflip")] == ["squash", 1, 0]

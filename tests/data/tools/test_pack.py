@@ -13,7 +13,7 @@ from hvdtrain.cli import main
 from hvdtrain.data.tools import pack as packing
 from hvdtrain.plan.steps import BatchRequest
 from tests.support import jobs, needs, pictures
-from tests.support.pictures import COLOURS, opened, seen
+from tests.support.pictures import COLOURS, class_folders, opened, seen
 
 FIXTURE = Path(__file__).parents[2] / "fixtures/pack-v1"
 
@@ -189,4 +189,13 @@ def test_a_format_1_pack_opens():
 def test_a_newer_or_damaged_pack_is_refused(name, content, message):
     pictures.write(shutil.copytree(FIXTURE, "dst"), {name: content})
     with pytest.raises(InputError, match=message):
+        opened(data="dst")
+
+
+def test_a_pack_of_splits_that_overlap_can_be_scored_but_not_trained_on():
+    class_folders(Path("src/val"))
+    Path("src/train").symlink_to("val")
+    assert main(["pack", "src", "dst"]) == 0
+    assert len(opened(data="dst", training=False).val) == 12
+    with pytest.raises(InputError, match="Validation images are in the training split too"):
         opened(data="dst")
