@@ -250,6 +250,8 @@ def test_a_regression_on_bands_sees_whole_unflipped_images():
             f"{x.parent.name}/{x.name},{1990 + 10 * (x.parent.name == 'light')}" for x in Path("d", split).glob("*/*")
         ]
         Path(f"{split}.csv").write_text("\n".join(["file,year", *rows]))
-    result = fit(data="d", train_labels="train.csv", val_labels="val.csv", regression=True, image_size=16, lr=0.003)
+    result = fit(
+        data="d", train_labels="train.csv", val_labels="val.csv", regression=True, epochs=15, lr=0.003, image_size=16
+    )
     assert result.validation.metrics["mae"] < 2
     assert [settings_of()[name] for name in ("resize_mode", "min_crop_area", "hflip")] == ["squash", 1, 0]

@@ -193,9 +193,9 @@ def test_a_newer_or_damaged_pack_is_refused(name, content, message):
 
 
 def test_a_pack_of_splits_that_overlap_can_be_scored_but_not_trained_on():
-    class_folders(Path("src/val"))
-    Path("src/train").symlink_to("val")
-    assert main(["pack", "src", "dst"]) == 0
+    class_folders(Path("linked/val"))
+    Path("linked/train").symlink_to("val")
+    assert main(["pack", "linked", "dst"]) == 0
     assert len(opened(data="dst", training=False).val) == 12
     with pytest.raises(InputError, match="Validation images are in the training split too"):
         opened(data="dst")
