@@ -105,12 +105,12 @@ def _usual_format(part: Part) -> Format:
 
 def require_fitting_bands(sources: Sequence[Source], preprocessing: Preprocessing) -> None:
     """Refuses a split most of whose images have other bands than the run reads. A few count as unreadable."""
-    decoding = preprocessing.decoding._asdict()
+    decoding = preprocessing.decoding
     for source in sources:
         reasons, count = [], min(_FEW, len(source))
         for content in _sample(Part(source), count, _ANY_FILE if preprocessing.has_bands else _TIFF_OR_ARRAY):
             try:
-                decode.open_picture(content, **decoding)
+                decode.picture_of_file(content, decoding)
             except OtherBands as reason:
                 reasons.append(reason)
             except Unreadable:
@@ -163,7 +163,7 @@ def _measured(train: Part, preprocessing: Preprocessing, notices: Notices) -> di
     decoding = decoding._replace(bands=decoding.bands and decoding.bands._replace(fill=None))
     for number, content in enumerate(_sample(train, _FOR_STATISTICS)):
         with contextlib.suppress(Unreadable):
-            pixels = decode.open_picture(content, **decoding._asdict()).pixels()
+            pixels = decode.picture_of_file(content, decoding).pixels()
             flat = pixels.reshape(-1, pixels.shape[2])
             if len(flat) > _MOST_VALUES:
                 flat = flat[np.random.default_rng(number).integers(len(flat), size=_MOST_VALUES)]

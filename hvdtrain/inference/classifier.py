@@ -17,7 +17,7 @@ from hvdtrain import checkpoint
 from hvdtrain.config.schema import layered, part
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.decoding.arrays import with_bands_last
-from hvdtrain.data.decoding.decode import Decoding, Picture, open_picture, picture_of, picture_of_array
+from hvdtrain.data.decoding.decode import Decoding, Picture, picture_of, picture_of_array, picture_of_file
 from hvdtrain.data.decoding.files import Unreadable
 from hvdtrain.data.decoding.sizes import Size, short_side, shown, sides
 from hvdtrain.data.formats.source import require_modest
@@ -100,7 +100,7 @@ def _picture(image: ImageLike, decoding: Decoding) -> Picture:
     if not (path := Path(image).expanduser()).is_file():
         raise Unreadable("it is not a file" if path.exists() else "it does not exist")
     require_modest(path.stat().st_size)
-    return open_picture(path.read_bytes(), **decoding._asdict())
+    return picture_of_file(path.read_bytes(), decoding)
 
 
 @dataclass

@@ -116,7 +116,11 @@ def open_picture(data: bytes, *, rotate: bool, **options: Any) -> Picture:
 
     With `rotate` the EXIF orientation is applied. Without it the tag is ignored, as torchvision ignores it.
     """
-    picture = _picture(data, Decoding(rotate, **options))
+    return picture_of_file(data, Decoding(rotate, **options))
+
+
+def picture_of_file(data: bytes, decoding: Decoding) -> Picture:
+    picture = _picture(data, decoding)
     picture.file = data
     return picture
 

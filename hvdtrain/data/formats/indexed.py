@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.decoding.decode import Decoding, Picture, is_turned, open_picture
+from hvdtrain.data.decoding.decode import Decoding, Picture, is_turned, picture_of_file
 from hvdtrain.data.decoding.files import Unreadable
 from hvdtrain.data.formats.groups import Groups
 from hvdtrain.data.formats.index import Entry, Index
@@ -127,7 +127,7 @@ class IndexedImages(Source):
 
 
 def decoded(content: Future[bytes], label: int, decoding: Decoding) -> tuple[Picture, int]:
-    return open_picture(content.result(), **decoding._asdict()), label
+    return picture_of_file(content.result(), decoding), label
 
 
 class LocalImages(IndexedImages):
