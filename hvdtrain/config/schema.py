@@ -72,6 +72,11 @@ class TrainConfig(BaseModel):
     num_classes: kinds.Classes | None = _data(None, "the size of the model's head (the data's classes)", in_eval=True,
         old_flags=("--num-class",))
     hold_out: Share = _data(0.1, "each class's share to validate on, if there is no split", "X", in_eval=True)
+    folds: kinds.Folds | None = _data(None, "cross-validate: train so many times, and score each image once", "K",
+        replaced_by=("loop",))
+    fold: Whole | None = _data(None, "with --folds, train only this one, counted from 0", replaced_by=("loop",))
+    near_duplicates: bool | None = _data(None, "look for altered copies, to keep them on one side of a split (yes, in "
+        "small data sets)", resume="kept", in_eval=True)
     exif_rotate: bool = _data(True, "turn photos upright, as their EXIF tag says (yes, but not in the ImageNet "
         "recipes)", in_eval=True)
     small_images: bool | None = _data(None, "treat image files as IDX files are: at their own size, shifted and not "
