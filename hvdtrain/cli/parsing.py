@@ -97,6 +97,7 @@ class Parser(argparse.ArgumentParser):
         entries = {} if options["config"] is None else yaml_file.read(options["config"])
         of_timm = entries if is_training and reading.is_timms_file(entries) else {}
         from_file = {} if of_timm else yaml_file.settings(entries, options["config"])
+        from_file = yaml_file.below_flags(from_file, flags)
         levels = [from_file, flags]
         if theirs or of_timm or options.get("defaults_of"):
             levels, notices = reading.settings(

@@ -41,6 +41,20 @@ def settings(entries: dict[str, Any], path: str) -> dict[str, Any]:
         raise InputError(f"{path}: {error}") from None
 
 
+def below_flags(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """Drops what the run that wrote a file had worked out from a setting which a flag now changes."""
+    changed = {name for name, value in flags.items() if from_file.get(name) != value}
+    has_bands = flags.get("bands") or from_file.get("stored_bands")
+    outdated: set[str] = set()
+    if "channels" in from_file and (changed & {"bands", "channels"} or (has_bands and "pixel_range" in changed)):
+        outdated |= {"mean", "std", "channels"}
+    if "resize_mode" in changed and "resize_mode" in from_file:
+        outdated |= {"min_crop_area", "resize_size", "squash"}
+    elif "image_size" in changed and from_file.get("resize_mode") in ("pad", "squash"):
+        outdated.add("resize_size")
+    return {name: value for name, value in from_file.items() if name not in outdated}
+
+
 def read(path: str) -> dict[str, Any]:
     """Reads a YAML config file into a dict whose values are strings, lists of strings, or None."""
     text = read_text(path, "--config", limits.CONFIG_BYTES)

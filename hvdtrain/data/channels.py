@@ -24,6 +24,7 @@ _ANY_FILE, _TIFF_OR_ARRAY = (*EXTENSIONS, ARRAYS), (".tif", ".tiff", ARRAYS)
 _FEW, _FOR_FORMAT, _FOR_STATISTICS, _MOST_BYTES = 4, 20, 256, 512 << 20
 _STRAYS = 0.1  # the share of a sample that may be of another format, and is then unreadable
 _MOST_VALUES = 4096  # of each image and channel, for the statistics
+_FAR = 10  # standard deviations
 _SWAMPED = 20  # times the spread of the middle 80% of a band's values
 
 
@@ -33,7 +34,7 @@ def _sample(part: Part, count: int, extensions: Sequence[str] = _ANY_FILE) -> It
     return itertools.islice(part.source.files(chosen.tolist(), extensions), count)
 
 
-def with_channels(asked: Preprocessing, part: Part, known: Known, *, training: bool) -> Preprocessing:
+def with_channels(asked: Preprocessing, part: Part, known: Known, notices: Notices, *, training: bool) -> Preprocessing:
     """Fills in `channels` and `stored_bands`. A new run follows its images wherever RGB would lose something."""
     if known.is_resumed or asked.stored_bands:
         return counted(asked)
@@ -45,6 +46,8 @@ def with_channels(asked: Preprocessing, part: Part, known: Known, *, training: b
             return asked._replace(channels=1 if is_grey else asked.channel_count)
     found = _usual_format(part)
     if not asked.has_bands and asked.channels not in (None, found.bands):
+        if found.bands in (2, 4):  # TIFF files and arrays are refused next, and only PNG files go on
+            notices.add("With --channels, an alpha band is taken for transparency. If it is data, use --bands instead.")
         return asked
     of_weights = known.channels_of_weights
     if is_open and of_weights and of_weights.stored_bands and Format.parse(of_weights.stored_bands).admits(found):
@@ -127,7 +130,13 @@ def with_statistics(
 ) -> Preprocessing:
     """Fills in a mean and a deviation for each channel: the user's, the weights', or those of `train`, if given."""
     open_names = [name for name in ("mean", "std") if name not in known.stated]
-    if known.is_resumed or not open_names or _statistics_hold(asked, known, is_new_run=train is not None):
+    if known.is_resumed:
+        return asked.per_channel()
+    if not open_names or _statistics_hold(asked, known, is_new_run=train is not None):
+        if train and asked.has_bands:
+            measured = _measured(train, asked, Notices())
+            if len(open_names) == 2:
+                _require_near(asked.per_channel(), measured)
         return asked.per_channel()
     has_rgb_weights = known.channels_of_weights == Channels(3)
     is_grey_picture = asked.channel_count == 1 and not asked.has_bands
@@ -137,11 +146,26 @@ def with_statistics(
         return asked.per_channel()
     if train is None:
         raise InputError(
-            "The weights do not say how these channels were normalised. Give --mean and --std as they were in "
-            "training, or for RGB weights, --bands with the --pixel-range from black to white."
+            "The weights do not say how to normalise these bands, in this range. Leave out --bands and --pixel-range, "
+            "or give --mean and --std too. RGB weights take three bands with a --pixel-range from black to white."
         )
     measured = _measured(train, asked, notices or Notices())
     return asked._replace(**{name: measured[name] for name in open_names}).per_channel()  # type: ignore[arg-type]
+
+
+def _require_near(asked: Preprocessing, measured: dict[str, tuple[float, ...]]) -> None:
+    """Refuses a mean and a deviation of the weights' that would put a band of the new images far from 0."""
+    distances = abs(np.subtract(measured["mean"], asked.mean)) / np.maximum(asked.std, measured["std"])
+    if distances.max() > _FAR:
+        mean, std = _listed(measured["mean"]), _listed(measured["std"])
+        raise InputError(
+            f"The weights have learnt images with the means {_listed(asked.mean)}, and these have {mean}. "
+            f"Bring them to the same units, or give --mean {mean} --std {std}"
+        )
+
+
+def _listed(values: tuple[float, ...]) -> str:
+    return " ".join(f"{value:.6g}" for value in values)
 
 
 def _looks_like_a_picture(asked: Preprocessing) -> bool:
@@ -151,9 +175,12 @@ def _looks_like_a_picture(asked: Preprocessing) -> bool:
 def _statistics_hold(asked: Preprocessing, known: Known, *, is_new_run: bool) -> bool:
     """Returns whether the mean and deviation at hand, which are the weights' or ImageNet's, are for these channels."""
     of_weights = known.channels_of_weights or Channels(3)
+    has_new_scale = asked.has_bands and asked.pixel_range != known.range_of_weights
     if not is_new_run:
-        return of_weights.channels == asked.channel_count and (of_weights.has_bands or not asked.has_bands)
-    has_new_scale = asked.has_bands and asked.pixel_range != known.pixel_range
+        # With --stored-bands, the user says where the same bands lie in other files.
+        has_same_bands = of_weights.bands == asked.bands or "stored_bands" in known.stated
+        is_alike = has_same_bands and not has_new_scale if of_weights.has_bands else not asked.has_bands
+        return of_weights.channels == asked.channel_count and is_alike
     return of_weights == Channels(asked.channel_count, asked.bands, asked.stored_bands) and not has_new_scale
 
 
@@ -174,6 +201,12 @@ def _measured(train: Part, preprocessing: Preprocessing, notices: Notices) -> di
     if not samples:
         raise InputError(f"No sampled image beside {train.source.name(0)} can be read. `hvdtrain check-data` says why.")
     values, means, deviations = np.concatenate(samples), [], []
+    if preprocessing.pixel_range and np.nanmin(values) == np.nanmax(values):
+        raise InputError(
+            "All sampled values lie outside --pixel-range {:g} {:g}. Give the range of these images.".format(
+                *preprocessing.pixel_range
+            )
+        )
     for band, of_band in zip(preprocessing.bands or itertools.count(1), values.T, strict=False):
         present = of_band[~np.isnan(of_band)].astype(np.float64)
         mean, deviation = (present.mean(), present.std()) if len(present) else (0.0, 0.0)

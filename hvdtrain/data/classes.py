@@ -27,6 +27,7 @@ class Known(NamedTuple):
     pixel_range: tuple[float, ...] | None = None
     predates_pixel_range: bool = False
     channels_of_weights: Channels | None = None
+    range_of_weights: tuple[float, ...] | None = None  # `pixel_range` is that too, unless the user has given another
     stated: frozenset[str] = frozenset()  # the settings that the user has given
     is_resumed: bool = False
     may_overlap: bool = False  # training and validation may share images, since they are only being packed

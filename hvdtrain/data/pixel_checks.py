@@ -27,8 +27,9 @@ def settled(
     train = manifest.train if training else None
     first = train or manifest.val or Part(manifest.sources[0])
     _require_decoders(manifest.sources)
-    preprocessing = channels.with_channels(preprocessing, first, known, training=training)
-    if training and not known.is_resumed and not _keeps_range_of_weights(preprocessing, known):
+    preprocessing = channels.with_channels(preprocessing, first, known, notices, training=training)
+    is_packs_range = preprocessing.pixel_range == tuple(manifest.pixels.bands.get("pixel_range") or ())
+    if training and not (known.is_resumed or is_packs_range) and not _keeps_range_of_weights(preprocessing, known):
         preprocessing = preprocessing._replace(pixel_range=None)
     channels.require_fitting_bands(manifest.sources, preprocessing)
     if not preprocessing.has_bands:
@@ -47,7 +48,7 @@ def _with_range_of_pictures(
     manifest: Manifest, preprocessing: Preprocessing, known: Known, notices: Notices, *, training: bool
 ) -> Preprocessing:
     sources, pixels = manifest.sources, manifest.pixels
-    if not pixels.keeps_originals:
+    if not (pixels.keeps_originals and pixels.packed_side):
         return _with_pixel_range(preprocessing, sources, known, notices)
     # A pack's training images were brought to 8 bits with one range, which must hold for its original files too.
     if not preprocessing.pixel_range and not known.predates_pixel_range:

@@ -41,3 +41,11 @@ def _with_inputs(weight: Tensor, channels: int) -> Tensor:
         return weight.float().sum(1, keepdim=True)
     before = weight.shape[1]
     return weight.float()[:, torch.arange(channels) % before] * (before / channels)
+
+
+def picked(tensors: Mapping[str, Tensor], channels: int, places: list[int]) -> dict[str, Tensor]:
+    """Returns the first convolution of weights for that many channels, with only the filters at these places."""
+    for name, weight in tensors.items():
+        if isinstance(weight, Tensor) and weight.ndim == 4 and weight.shape[1] == channels:
+            return {name: weight[:, places] * (channels / len(places))}
+    return {}

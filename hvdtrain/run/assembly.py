@@ -29,7 +29,7 @@ from hvdtrain.data.targets.scale import TargetScale, Units
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.evaluation.loop import EvaluationLoop
 from hvdtrain.evaluation.validator import Validator
-from hvdtrain.models import catalogue, factory, heads, modes, pretrained, surgery, weights
+from hvdtrain.models import catalogue, factory, first_layer, heads, modes, pretrained, surgery, weights
 from hvdtrain.models.modes import Modes
 from hvdtrain.models.weights import Origin
 from hvdtrain.run import (
@@ -253,6 +253,7 @@ def _known_of_data(request: _Request, config: TrainConfig, origin: Origin) -> Kn
         target_scale=TargetScale.stored(of_head.target_scale),
         pixel_range=None if "pixel_range" in asked else config.pixel_range,
         channels_of_weights=origins.channels_of_weights(origin, config),
+        range_of_weights=origins.range_of_weights(origin),
         stated=frozenset(asked),
         predates_pixel_range=origin.predates_pixel_range and not training,
         outputs=None if training or not config.weights else heads.size(request.overrides.model),
@@ -399,6 +400,9 @@ def _load_weights(
         notices.add(f"{source} has learnt other targets, or in other units, so the head starts afresh.")
     rows, of_matching = heads.matched(None if afresh else origin.classes, classes, source, training=training)
     channels = part(config, Preprocessing).channel_count
+    theirs = origins.channels_of_weights(origin, config)
+    if training and theirs and (places := theirs.places_of(part(config, Preprocessing).input_channels)):
+        tensors = tensors | first_layer.picked(tensors, theirs.channels, places)
     adapted = channels if training or channels == 1 else None  # without training, only grey gives the same outputs
     of_head = weights.load_into(
         model, tensors, source, classes=len(classes), training=training, afresh=afresh, rows=rows, channels=adapted

@@ -53,6 +53,7 @@ def open_without_model(config: TrainConfig, storage: Storage, *, may_overlap: bo
     known = Known(
         channels_of_weights=origins.channels_of_weights(origin, resolved),
         pixel_range=None if config.pixel_range else resolved.pixel_range,
+        range_of_weights=origins.range_of_weights(origin),
         stated=frozenset(given(config)),
         is_single_label="multi_label" in given(config),
         may_overlap=may_overlap,

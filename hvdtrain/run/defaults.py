@@ -26,7 +26,7 @@ from hvdtrain.storage.access import Storage
 from hvdtrain.system.address import is_address
 
 _FOLLOW_IMAGE_SIZE = ("resize_size", "train_size", "start_size")
-_OF_CROPS = ("resize_mode", "resize_size", "squash", "min_crop_area")
+_OF_CROPS = ("resize_mode", "resize_size", "squash")
 _OF_READING = (
     "train_labels",
     "val_labels",
@@ -53,7 +53,10 @@ def for_open_settings(
     of_recipe, asked_size = recipes.load(config.recipe), {"image_size": config.image_size}
     of_data, sampled = dict[str, Any](), Shapes([])
     if not overrides.has_data:
-        of_data, sampled = suggested_by_data(config, detect(where, storage), training=training)
+        layout = detect(where, storage)
+        of_data, sampled = suggested_by_data(config, layout, training=training)
+        if training and given(config).keys().isdisjoint(Channels._fields):
+            of_reading |= {name: value for name, value in layout.pixels.bands.items() if value}
     of_weights = stated_by_weights(origin, config)
     if training:  # how other photos were turned says nothing about these
         of_weights.pop("exif_rotate", None)
@@ -76,7 +79,8 @@ def for_open_settings(
         is_pretrained = chosen.pretrained or "pretrained" in of_model
         levels = [*([of_data, of_model] if is_pretrained else [of_model, of_data]), of_recipe, of_weights]
     settings = _stacked([*levels, asked_size]) | of_reading
-    return settings | _of_crops(config, settings, of_data, sampled) if training else settings
+    is_cropped_by_us = training and overrides.val_transform is None
+    return settings | _of_crops(config, settings, of_data, sampled) if is_cropped_by_us else settings
 
 
 def _of_crops(
@@ -91,7 +95,7 @@ def _of_crops(
     if of_data.get("small_images"):  # they are trained on whole, so they are validated whole
         squash = of_data.get("squash", False) or settings.get("squash", False)
         return chosen | {"resize_size": short_side(settings["image_size"]), "squash": squash}
-    if _may_keep_whole(config) and (is_regression or sampled.are_hidden_by_crops(settings["image_size"])):
+    if is_regression or (_may_keep_whole(config) and sampled.are_hidden_by_crops(settings["image_size"])):
         chosen["resize_mode"] = "pad" if settings.get("resize_mode") == "pad" else "squash"
     return chosen
 
@@ -156,8 +160,9 @@ def _may_have_small_files(config: TrainConfig) -> bool:
 
 
 def _may_keep_whole(config: TrainConfig) -> bool:
-    """Returns False if the user has said anything about cropping."""
-    return given(config).keys().isdisjoint(_OF_CROPS) and not part(config, DataSettings).is_demo
+    """Returns False if the user has said anything about cropping, other than that there is to be none."""
+    asks_for_crops = "min_crop_area" in given(config) and config.min_crop_area < 1
+    return given(config).keys().isdisjoint(_OF_CROPS) and not (asks_for_crops or part(config, DataSettings).is_demo)
 
 
 def stated_by_weights(origin: weights.Origin, config: TrainConfig | None = None) -> dict[str, Any]:

@@ -42,6 +42,10 @@ def channels_of_weights(origin: Origin, config: TrainConfig) -> Channels | None:
     return Channels(own.get("channels") or len(bands) or 3, bands, own.get("stored_bands"))
 
 
+def range_of_weights(origin: Origin) -> tuple[float, ...] | None:
+    return tuple(origin.settings.get("pixel_range") or ()) or None
+
+
 def _asks_for_another_split(origin: Origin, asked: Mapping[str, Any]) -> bool:
     own = {"hold_out": TrainConfig().hold_out} | origin.settings | origin.run_settings
     return any(name in asked and asked[name] not in (own.get(name), "none") for name in _SPLIT_SETTINGS)

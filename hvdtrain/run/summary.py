@@ -90,6 +90,8 @@ def _size_and_channels(asked: Preprocessing) -> str:
         text += f"; all bands, {asked.stored_bands}"
     elif asked.channel_count == 1:
         text += "; grey"
+    if asked.has_bands and asked.pixel_range:
+        text += ", clipped to {:g} to {:g}".format(*asked.pixel_range)
     return text
 
 

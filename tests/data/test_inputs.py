@@ -143,7 +143,7 @@ def test_the_mean_and_deviation_are_those_of_the_training_images_unless_given():
 
 
 def test_a_fine_tune_keeps_the_channels_of_its_weights_only_for_images_like_theirs():
-    fit(data=planted.banded("d"), bands=[5, 2], mean=7, pixel_range=5000, max_steps=1)
+    fit(data=planted.banded("d"), bands=[5, 2], mean=0.4, pixel_range=5000, max_steps=1)
     names = ("channels", "bands", "stored_bands", "pixel_range")
     tuning = {"weights": "run/last.pt", "max_steps": 1}
     fit("same", data="d", **tuning)
@@ -255,3 +255,37 @@ def test_a_regression_on_bands_sees_whole_unflipped_images():
     )
     assert result.validation.metrics["mae"] < 2
     assert [settings_of()[name] for name in ("resize_mode", "min_crop_area", "hflip")] == ["squash", 1, 0]
+
+
+def test_a_pack_remembers_how_its_bands_are_read():
+    assert main(["pack", planted.banded("d"), "packed", "--bands", "5", "--pixel-range", "50", "200"]) == 0
+    fit(data="packed", max_steps=1)
+    assert (settings_of()["bands"], settings_of()["pixel_range"]) == ((5,), (50, 200))
+
+
+def test_a_mean_does_not_outlive_the_bands_or_the_range_that_it_was_measured_for(capsys):
+    fit(data=planted.banded("d"), max_steps=1)
+    for number, flags in enumerate([["--pixel-range", "0", "20000"], ["--bands", "5", "4", "3", "2", "1"]]):
+        assert main(["eval", "--weights", "run/last.pt", "--data", "d", *flags]) == 2
+        assert "give --mean and --std too" in capsys.readouterr().err
+        assert main(["--config", "run/config.yaml", "--output", f"again{number}", *flags]) == 0
+    assert settings_of("again0")["mean"] == pytest.approx(np.divide(settings_of()["mean"], 20_000), rel=1e-4)
+    assert settings_of("again1")["mean"] == settings_of()["mean"][::-1]
+    planted.data_set("e", lambda target, chance: planted.tiff(planted.in_last_band(target, 5, chance) + 9000), ".tif")
+    with pytest.raises(InputError, match="Bring them to the same units"):
+        fit("tuned", data="e", weights="run/last.pt")
+    with pytest.raises(InputError, match="All sampled values lie outside --pixel-range 0 5000"):
+        fit("clipped", data="e", pixel_range=5000)
+
+
+def test_a_fine_tune_on_some_of_the_bands_keeps_their_filters():
+    fit(data=planted.banded("d"), max_steps=1)
+    fit("tuned", data="d", weights="run/last.pt", bands=[5, 2], lr=0, max_steps=1)
+    before, after = (jobs.load(f"{run}/last.pt")["state_dict"]["features.0.weight"] for run in ("run", "tuned"))
+    assert torch.allclose(after, before[:, [4, 1]] * 5 / 2)
+
+
+def test_masked_values_of_an_array_are_missing_ones():
+    fit(data=planted.banded("d"), max_steps=1)
+    values = np.ma.masked_equal(np.full((5, 16, 16), 65_535, np.uint16), 65_535)
+    assert not hvdtrain.load("run").transform(values).any()

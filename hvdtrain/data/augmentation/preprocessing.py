@@ -20,6 +20,12 @@ class Channels(NamedTuple):
     def has_bands(self) -> bool:
         return bool(self.bands or self.stored_bands) or self.channels not in (1, 3)
 
+    def places_of(self, other: "Channels") -> list[int] | None:
+        """Returns where the other's channels lie among these, if it has only picked anew from the same bands."""
+        ours, theirs = (list(x.bands or range(1, x.channels + 1)) for x in (self, other))
+        is_picked = self.stored_bands and self.stored_bands == other.stored_bands and set(theirs) <= set(ours)
+        return [ours.index(band) for band in theirs] if is_picked and theirs != ours else None
+
 
 class Preprocessing(NamedTuple):
     """How an image is decoded, resized and normalised for a model."""

@@ -66,11 +66,12 @@ class Bands(NamedTuple):
         if not self.picked and found.bands != self.channels:
             raise OtherBands(f"its bands are {found}, and the model takes {self.channels}")
         values = stored.values[..., [band - 1 for band in self.picked]] if self.picked else stored.values
+        values, is_masked = np.ma.getdata(values), np.ma.getmask(values)  # as rasterio marks missing values
         if values.dtype == np.uint8 and not pixel_range:
             return np.ascontiguousarray(values)
         with np.errstate(over="ignore"):
             floats = values.astype(np.float32, order="C")
-            is_missing = ~(np.abs(floats) < _LARGEST)
+            is_missing = ~(np.abs(floats) < _LARGEST) | is_masked
             if stored.nodata and values.dtype != np.uint8:  # a missing value of 0 or of 8 bits distorts no scale
                 is_missing |= floats == np.float32(stored.nodata)
             if pixel_range:
@@ -86,8 +87,8 @@ def stored(data: bytes) -> Stored:
     if data.startswith(arrays.SIGNATURE):
         return Stored(arrays.read(data))
     with as_unreadable(data):
-        if data.startswith(tiff.SIGNATURES):
-            return Stored(tiff.values(data), tiff.nodata(data))
+        if data.startswith(tiff.SIGNATURES) and not tiff.stores_colours(data):
+            return Stored(tiff.values(data), tiff.nodata(tiff.first_page(data)))
         if header := high_bit_depth.header(data):
             require_within_limit(header.size)
             colour, alpha = high_bit_depth.values(data, header)
@@ -99,4 +100,4 @@ def stored(data: bytes) -> Stored:
 def of_image(image: Image.Image) -> Stored:
     if not image.mode.startswith(_STORED_MODES) or image.mode == "LAB":
         image = image.convert("L" if image.mode == "1" else "RGBA" if image.has_transparency_data else "RGB")
-    return Stored(np.atleast_3d(np.asarray(image)))
+    return Stored(np.atleast_3d(np.asarray(image)), tiff.nodata(getattr(image, "tag_v2", {})))

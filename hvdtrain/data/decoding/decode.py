@@ -264,7 +264,7 @@ def orientation_of(data: bytes) -> int:
     with as_unreadable(data):
         header = high_bit_depth.header(data)
         if (header and header.orientation is not None) or tiff.dropped_content(data):  # Pillow may not open these
-            return orientation.known(tiff.orientation(data))
+            return orientation.known(tiff.first_page(data).get(tiff.Tag.Orientation))
     with opened(data) as image:
         return orientation.of_image(image)
 
@@ -279,7 +279,7 @@ def picture_of(image: Image.Image, decoding: Decoding) -> Picture:
     if not decoding.bands:
         return Picture(as_pixels(_loaded(image, decoding)))
     tag = orientation.of_image(image) if decoding.rotate and image.format != "TIFF" else AS_STORED
-    return picture_of_array(TURNS[tag].applied(bands.of_image(image).values), decoding)
+    return Picture(TURNS[tag].applied(decoding.bands.pixels(bands.of_image(image), decoding.pixel_range)))
 
 
 def _loaded(image: Image.Image, decoding: Decoding) -> Image.Image:

@@ -1,13 +1,12 @@
 """Reads PNG, TIFF and PPM files of 16 bits or more, of which Pillow keeps only 8 bits or which it cannot open."""
 
-import io
 import math
 import re
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags
 
 from hvdtrain.data.decoding import tiff
 from hvdtrain.errors import extra
@@ -46,8 +45,7 @@ def header(data: bytes) -> Header | None:
         return Header((int(ppm[1]), int(ppm[2])), 3, has_alpha=False)
     if not data.startswith(tiff.SIGNATURES):
         return None
-    tags = Image.Exif()
-    tags.load_from_fp(io.BytesIO(data))
+    tags = tiff.first_page(data)
     bits, extra_sample = (np.ravel(tags.get(tag, 0))[0] for tag in (Tag.BitsPerSample, Tag.ExtraSamples))
     if bits not in (16, 32, 64) or tags.get(Tag.PhotometricInterpretation) not in _GREY_OR_RGB:
         return None

@@ -2,9 +2,9 @@
 
 import contextlib
 import io
-import json
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,8 @@ _COLOUR_BANDS = {2: 3, 5: 4, 6: 3, 8: 3, 9: 3, 10: 3}  # by PhotometricInterpret
 _ALPHAS = (1, 2)  # values of ExtraSamples
 _PREVIEW_OR_MASK = 0b101  # bits of NewSubfileType
 _GDAL_NODATA = 42113
-_PLANES = 2  # the value of PlanarConfiguration for one band after another
+_NARROW = 32  # pixels. More pages than that many columns are the rows of an image
+_HIDDEN_PAGES = re.compile(r'"truncated": true|(?m:^images=(?!1$))')  # as tifffile and ImageJ note pages without tags
 _STORES_VALUES = (0, 1, 2, 5)  # PhotometricInterpretations; the others are palettes or colour spaces
 
 
@@ -53,62 +54,67 @@ def _full_pages(data: bytes) -> dict[int, ImageFileDirectory_v2]:
     return {0: first} | {number: page for number, page in pictures if _size(page) >= _size(first)}
 
 
+def first_page(data: bytes) -> ImageFileDirectory_v2:
+    return next(_pages(data))
+
+
 def size(data: bytes) -> tuple[int, int]:
     """Returns the width and the height of the image."""
-    first = next(_pages(data))
-    if shape := _shape_of_array(first):
-        return (shape[2], shape[1]) if arrays.has_bands_first(shape) else (shape[1], shape[0])
-    return _size(first)
+    if not dropped_content(data):
+        return _size(first_page(data))
+    with _stacks(data) as stacks:
+        height, width, _ = _with_bands_last(stacks[0], np.broadcast_to(0, stacks[0].shape)).shape
+    return width, height
 
 
-def orientation(data: bytes) -> object:
-    return next(_pages(data)).get(Tag.Orientation)
-
-
-def _shape_of_array(first: ImageFileDirectory_v2) -> tuple[int, ...] | None:
-    """Returns the shape that tifffile has noted, if it has spread an array's first axis over grey pages.
-
-    It does so even for height x width x bands, whose pages are then the image's rows.
-    """
-    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-        shape = tuple(json.loads(first.get(Tag.ImageDescription, ""))["shape"])
-        if len(shape) == 3 and shape[:0:-1] == _size(first) and first.get(Tag.SamplesPerPixel, 1) == 1:
-            return shape
-    return None
-
-
-def nodata(data: bytes) -> float | None:
+def nodata(tags: Mapping[int, Any]) -> float | None:
     """Returns the value that GDAL's tag states for missing pixels."""
     with contextlib.suppress(ValueError):
-        return float(next(_pages(data)).get(_GDAL_NODATA, ""))
+        return float(tags.get(_GDAL_NODATA, ""))
     return None
+
+
+def stores_colours(data: bytes) -> bool:
+    """Returns whether the file is one picture with a palette or in another colour space than RGB."""
+    return first_page(data).get(Tag.PhotometricInterpretation, 1) not in _STORES_VALUES and not dropped_content(data)
+
+
+@contextlib.contextmanager
+def _stacks(data: bytes) -> Iterator[list[Any]]:
+    """Yields tifffile's series of pages, without previews and masks."""
+    tifffile = extra("tifffile", "imagecodecs", "Reading the bands of TIFF images")
+    with tifffile.TiffFile(io.BytesIO(data), _multifile=False) as file:  # OME's metadata may name other files
+        first, *others = file.series
+        pictures = (x for x in others if not x.keyframe.subfiletype & _PREVIEW_OR_MASK)
+        yield [first, *(x for x in pictures if x.keyframe.imagewidth >= first.keyframe.imagewidth)]
+
+
+def _with_bands_last(stack: Any, stored: NDArray[Any]) -> NDArray[Any]:
+    """Turns all axes but the height and the width into bands.
+
+    Given an array of height x width x bands, tifffile writes each of its rows as a narrow page.
+    """
+    pages = np.moveaxis(stored, [stack.axes.index("Y"), stack.axes.index("X")], [-2, -1])
+    pages = pages.reshape(-1, *pages.shape[-2:])
+    may_be_rows = "S" not in stack.axes and (stack.kind == "shaped" or pages.shape[2] <= _NARROW)
+    return (
+        pages
+        if may_be_rows and len(pages) > 1 and not arrays.has_bands_first(pages.shape)
+        else np.moveaxis(pages, 0, 2)
+    )
 
 
 def values(data: bytes) -> NDArray[Any]:
     """Decodes all bands of all pages, in the order in which they are stored, to height x width x bands."""
-    pages = _full_pages(data)
-    first, width, height = pages[0], *size(data)
-    if any(_size(page) != _size(first) for page in pages.values()):
-        raise Unreadable("its pages differ in size")
-    count = math.prod(_size(first)) * sum(page.get(Tag.SamplesPerPixel, 1) for page in pages.values())
-    arrays.require_modest_shape(height, width, count // (height * width))
-    decoded = [_page_values(data, number, page) for number, page in pages.items()]
-    if len({page.dtype for page in decoded}) > 1:
-        raise Unreadable("its pages differ in their type")
-    shape = _shape_of_array(first)
-    if shape and not arrays.has_bands_first(shape):
-        return np.stack(decoded)[..., 0]
-    return decoded[0] if len(decoded) == 1 else np.concatenate(decoded, 2)
-
-
-def _page_values(data: bytes, number: int, page: ImageFileDirectory_v2) -> NDArray[Any]:
-    decode = extra("imagecodecs", "imagecodecs", "Reading the bands of TIFF images").tiff_decode
-    if page.get(Tag.PhotometricInterpretation, 1) not in _STORES_VALUES:
-        return decode(data, number, asrgb=True)[..., :3]
-    (width, height), stored = _size(page), decode(data, number)
-    if page.get(Tag.PlanarConfiguration) == _PLANES:
-        return np.moveaxis(stored.reshape(-1, height, width), 0, 2)
-    return stored.reshape(height, width, -1)
+    with _stacks(data) as stacks:
+        if (count := sum(math.prod(stack.shape) for stack in stacks)) > limits.IMAGE_VALUES:
+            raise Unreadable(f"it has {count:,} values, and the limit is {limits.IMAGE_VALUES:,}")
+        decoded = [_with_bands_last(stack, stack.asarray(maxworkers=1)) for stack in stacks]
+    if len({(part.shape[:2], part.dtype) for part in decoded}) > 1:
+        raise Unreadable("its pages differ in size or type")
+    whole = decoded[0] if len(decoded) == 1 else np.concatenate(decoded, 2)
+    arrays.require_modest_shape(*whole.shape)
+    return whole
 
 
 def dropped_content(data: bytes) -> str | None:
@@ -123,7 +129,7 @@ def dropped_content(data: bytes) -> str | None:
     has_alpha = bands == colours + 1 and np.ravel(first.get(Tag.ExtraSamples, 0))[0] in _ALPHAS
     if bands > colours + has_alpha:
         return f"it has {bands} bands, and only {colours} would be used"
-    if others:
+    if others or _HIDDEN_PAGES.search(str(first.get(Tag.ImageDescription, ""))):
         return "it has several pages, and only the first would be used"
     return None
 

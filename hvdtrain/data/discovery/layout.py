@@ -1,8 +1,9 @@
 """The interface of a layout: `recognise(candidate)` looks at a folder or file, and says how to open its splits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from hvdtrain.data.discovery.request import ClassLevel, Conventions
@@ -53,6 +54,7 @@ class Pixels(NamedTuple):
     packed_side: int | None = None  # to which a pack's training images were resized
     keeps_originals: bool = False  # a pack's validation and test images are the original files
     pixel_range: tuple[float, ...] | None = None  # with which a pack was made
+    bands: Mapping[str, Any] = MappingProxyType({})  # the settings with which a pack of images with bands was made
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ def _layout(candidate: Candidate, about: dict[str, Any]) -> Layout:
         stored_as="jpeg pack" if about["quality"] else "other",
         packed_side=about["size"],
         keeps_originals=bool(about.get("originals")),
+        bands={name: dict(about.get("input", {})).get(name) for name in ("bands", "stored_bands", "pixel_range")},
         pixel_range=tuple(about["pixel_range"]) if about.get("pixel_range") else None,
     )
     settings = {}

@@ -104,7 +104,7 @@ def pack(
     pixel_range = data.preprocessing.pixel_range
     if data.preprocessing.has_bands:  # JPEG cannot hold them, so the training images stay the files that they were too
         size = quality = pixel_range = None
-    manifest = {
+    manifest: dict[str, Any] = {
         "format_version": pack_format.FORMAT_VERSION,
         "classes": data.classes,
         "size": size,
@@ -113,6 +113,10 @@ def pack(
         "exif_rotate": any(split.decoding.rotate for split in splits.values()),
         "splits": {name: split.fingerprint() for name, split in splits.items()},
     } | ({"pixel_range": list(pixel_range)} if pixel_range else {})
+    if data.preprocessing.has_bands:
+        asked = data.preprocessing
+        manifest["input"] = {"bands": [*asked.bands], "stored_bands": asked.stored_bands}
+        manifest["input"]["pixel_range"] = asked.pixel_range and [*asked.pixel_range]
     if data.overlap:
         manifest["overlap"] = data.overlap
     for split in splits.values():

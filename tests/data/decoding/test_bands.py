@@ -1,12 +1,12 @@
 """No band or page of a TIFF file is dropped, or taken for transparency, in silence."""
 
 import io
-import json
 from pathlib import Path
 
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from hvdtrain.cli import main
@@ -62,6 +62,11 @@ def test_a_data_set_of_them_is_refused_for_an_rgb_model_before_the_run_begins(ki
     assert SURPLUS[kind][1] in said and "damaged" not in said and not Path("run").exists()
 
 
+def by_tifffile(values, **options):
+    tifffile.imwrite(file := io.BytesIO(), values, **options)
+    return file.getvalue()
+
+
 DEEP = NOISE.astype(np.uint16) * 200
 FIRST = np.moveaxis(DEEP, 2, 0)
 STORED = {
@@ -70,8 +75,13 @@ STORED = {
     "tiled and compressed": planted.tiff(DEEP, tile=(16, 16), compression="deflate", predictor=True),
     "pages": planted.pages(FIRST),
     "pages and a preview": planted.pages([*FIRST, FIRST[0, ::4, ::4]]),
-    "tifffile's pages": planted.pages(FIRST, description=json.dumps({"shape": FIRST.shape})),
-    "tifffile's rows": planted.pages(DEEP, description=json.dumps({"shape": DEEP.shape})),
+    "tifffile's pages": by_tifffile(FIRST),
+    "tifffile's rows": by_tifffile(DEEP),
+    "rows without a note": by_tifffile(DEEP, metadata=None),
+    "OME": by_tifffile(FIRST, ome=True),
+    "ImageJ's rows": by_tifffile(DEEP, imagej=True),
+    "pages without tags": by_tifffile(FIRST, truncate=True),
+    "a batch of one in BigTIFF": by_tifffile(DEEP[None], bigtiff=True),
     "an array": arrays.as_file(DEEP),
     "an array with its bands first": arrays.as_file(FIRST),
     "a big-endian Fortran array": arrays.as_file(np.asfortranarray(DEEP.astype(">u2"))),
@@ -128,3 +138,14 @@ def test_an_array_is_never_unpickled_and_a_false_header_takes_no_memory():
 )
 def test_the_axis_of_the_bands_is_found(shape, is_first):
     assert arrays.has_bands_first(shape) == is_first
+
+
+def test_jpeg_compression_mixes_no_bands():
+    flat = np.zeros((16, 16, 4), np.uint8) + np.uint8([200, 150, 100, 40])
+    options = {"compression": "jpeg", "photometric": "minisblack"}
+    content = by_tifffile(np.moveaxis(flat, 2, 0), planarconfig="separate", **options)
+    assert abs(bands.stored(content).values.astype(int) - flat).max() <= 1
+
+
+def test_a_bigtiff_picture_opens():
+    assert np.array_equal(open_picture(by_tifffile(np.asarray(PHOTO), bigtiff=True), rotate=True).pixels(), PHOTO)
