@@ -143,7 +143,7 @@ def test_the_mean_and_deviation_are_those_of_the_training_images_unless_given():
 
 
 def test_a_fine_tune_keeps_the_channels_of_its_weights_only_for_images_like_theirs():
-    fit(data=planted.banded("d"), bands=[5, 2], mean=0.4, pixel_range=5000, max_steps=1)
+    fit(data=planted.banded("d"), bands=[5, 2], pixel_range=5000, max_steps=1)
     names = ("channels", "bands", "stored_bands", "pixel_range")
     tuning = {"weights": "run/last.pt", "max_steps": 1}
     fit("same", data="d", **tuning)
