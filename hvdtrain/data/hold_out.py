@@ -23,6 +23,7 @@ from hvdtrain.system.text import some
 Mask = NDArray[np.bool_]
 Integers = NDArray[np.integer]
 
+OF_A_FOLD = "fold\n"  # begins the record of a fold
 _HASH = np.dtype("<u8")
 _MOST_SWAPPED = 0.1  # of a run's validation images, before another split is refused
 _MAY_BE_RENAMED = (
@@ -54,9 +55,8 @@ def draw_groups(labels: Integers, groups: Integers, share: float) -> Mask:
 
     A group with images of several classes is drawn as the rarest of them.
     """
-    alone = groups.max(initial=0) + 1 + np.arange(len(groups))
-    _, group_of, sizes = np.unique(np.where(groups == NO_GROUP, alone, groups), return_inverse=True, return_counts=True)
-    class_sizes = np.bincount(labels)
+    group_of = group_codes(groups)
+    sizes, class_sizes = np.bincount(group_of), np.bincount(labels)
     rarity = np.argsort(np.argsort(class_sizes, kind="stable"))
     strata = np.full(len(sizes), len(class_sizes))
     np.minimum.at(strata, group_of, rarity[labels])
@@ -69,6 +69,12 @@ def draw_groups(labels: Integers, groups: Integers, share: float) -> Mask:
     is_held[group_of[~has_training_images[labels]]] = False
     held: Mask = is_held[group_of]
     return held
+
+
+def group_codes(groups: Integers) -> NDArray[np.int64]:
+    """Numbers the groups from 0 without gaps. An image that is in no group gets a number of its own."""
+    alone = groups.max(initial=0) + 1 + np.arange(len(groups))
+    return np.unique(np.where(groups == NO_GROUP, alone, groups), return_inverse=True)[1]
 
 
 def _nearest_to_share(members: Integers, sizes: Integers, share: float) -> Integers:
@@ -92,7 +98,7 @@ def with_hold_out(manifest: Manifest, share: float, known: Known, *, training: b
         return manifest
     source, rows = manifest.train.source, manifest.train.all_rows
     labels = source.labels()[rows] if by_class else np.zeros(len(rows), int)
-    groups, column = _groups(source, rows)
+    groups, column = groups_of(source, rows)
     if known.predates_groups:
         groups, column = None, ""
     is_held, recorded, recorded_column = _find(known.held_out, source, rows)
@@ -121,8 +127,8 @@ def with_hold_out(manifest: Manifest, share: float, known: Known, *, training: b
             f"The weights' run has held out {recorded:,} images, and the {found:,} of them that are here are {outcome}"
         )
     val = Part(source, rows[is_held]) if is_held.any() else None
-    record = f"{column}:{_hashes_as_text(val)}" if val else ""
-    return manifest.with_notice(notice, train=Part(source, rows[~is_held]), val=val, held_out=record, is_drawn=is_drawn)
+    names = record(val, column) if val else ""
+    return manifest.with_notice(notice, train=Part(source, rows[~is_held]), val=val, held_out=names, is_drawn=is_drawn)
 
 
 def has_recorded_images(part: Part, known: Known) -> bool:
@@ -177,10 +183,10 @@ def with_record(manifest: Manifest) -> Manifest:
     train, val = manifest.train, manifest.val
     if manifest.held_out or not (train and val and val.rows is not None and val.source is train.source):
         return manifest
-    return dataclasses.replace(manifest, held_out=f":{_hashes_as_text(val)}")
+    return dataclasses.replace(manifest, held_out=record(val, ""))
 
 
-def _groups(source: Source, rows: Integers) -> tuple[Integers | None, str]:
+def groups_of(source: Source, rows: Integers) -> tuple[Integers | None, str]:
     """Returns the images' groups and the column that names them, unless no group has more than one image."""
     found = source.groups()
     if not found:
@@ -241,15 +247,16 @@ def _classes_left_out(manifest: Manifest, is_held: Mask) -> str:
     return f" (which leaves none of {some(absent)})" if absent else ""
 
 
-def _hashes_as_text(part: Part) -> str:
-    return base64.b64encode(np.sort(_hashes(part.source)[part.all_rows]).tobytes()).decode()
+def record(part: Part, column: str) -> str:
+    """Returns the text by which a checkpoint remembers the part's images, and the column that has grouped them."""
+    return f"{column}:{base64.b64encode(np.sort(_hashes(part.source)[part.all_rows]).tobytes()).decode()}"
 
 
-def _find(record: str, source: Source, rows: Integers) -> tuple[Mask, int, str]:
+def _find(names: str, source: Source, rows: Integers) -> tuple[Mask, int, str]:
     """Returns which of the rows a record names, how many images it names, and the column by which it was drawn."""
-    if not record:
+    if not names:
         return np.zeros(len(rows), bool), 0, ""
-    column, _, text = record.rpartition(":")
+    column, _, text = names.removeprefix(OF_A_FOLD).rpartition(":")
     hashes = np.frombuffer(base64.b64decode(text), _HASH)
     return np.isin(_hashes(source)[rows], hashes), len(hashes), column
 

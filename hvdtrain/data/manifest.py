@@ -80,6 +80,7 @@ class ManifestReader:
     settings: DataSettings
     training: bool
     knows_classes: bool
+    is_folded: bool = False  # the validation images may be a fold of the training images
 
     def first_shard_scans(self) -> list[ShardScan]:
         """Returns the work on shards at an address that has to be done before `training_shard_scans` is called."""
@@ -103,7 +104,8 @@ class ManifestReader:
 
     @property
     def _needs_training_images(self) -> bool:
-        return self.training or not self._has_own_val or not (self.knows_classes or self.layout.classes)
+        has_classes = self.knows_classes or self.layout.classes
+        return self.training or self.is_folded or not self._has_own_val or not has_classes
 
     def read(self) -> Manifest:
         layout = self.layout
@@ -162,7 +164,7 @@ class ManifestReader:
         """Returns the number of classes, if they are numbered from 0 and that shows without the training labels."""
         settings = self.settings
         needs_all_labels = not all(map(is_number, val.label_names)) if val else bool(settings.hold_out)
-        if needs_all_labels or not target_form(settings).has_one_class:
+        if needs_all_labels or self.is_folded or not target_form(settings).has_one_class:
             return 0
         if settings.classes:  # its own numbers may not count from 0
             listed = class_file.read(settings.classes)

@@ -5,8 +5,11 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hvdtrain.cluster.team import Team
-from hvdtrain.data import checks, hold_out, pixel_checks, preparing
+from hvdtrain.data import checks, folds, hold_out, pixel_checks, preparing
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.augmentation.transforms import Augmentation
 from hvdtrain.data.class_outputs import ClassOutputs
@@ -28,7 +31,10 @@ from hvdtrain.system.text import extension, some
 
 
 def _reader(layout: Layout, settings: DataSettings, known: Known, *, training: bool) -> ManifestReader:
-    return ManifestReader(layout, settings, training, knows_classes=bool(settings.classes or known.classes))
+    folds.require_valid(settings)
+    knows_classes = bool(settings.classes or known.classes)
+    is_folded = folds.may_apply(settings, known, training=training)
+    return ManifestReader(layout, settings, training, knows_classes=knows_classes, is_folded=is_folded)
 
 
 def index_shards(settings: DataSettings, storage: Storage, known: Known, team: Team, *, training: bool) -> None:
@@ -41,13 +47,19 @@ def index_shards(settings: DataSettings, storage: Storage, known: Known, team: T
 def read_manifest(settings: DataSettings, storage: Storage, known: Known, *, training: bool) -> Manifest:
     """Returns the checked manifest, with images held out for validation if the data has no split."""
     layout = detect(settings, storage)
-    manifest = _reader(layout, settings, known, training=training).read()
+    reader = _reader(layout, settings, known, training=training)
+    manifest = reader.read()
+    if reader.is_folded:
+        manifest = folds.without_own_validation(manifest, settings, known)
     manifest = checks.with_everything_explained(manifest, settings, known)
     if layout.is_named_as_validation and not training and _is_new_to_the_model(manifest, settings, known):
         notice = "The folder is named as a validation set, so all of it is scored."
         return manifest.with_notice(notice, train=None, val=manifest.train, test=None)
     by_class = target_form(settings).has_one_class
-    manifest = hold_out.with_hold_out(manifest, settings.hold_out, known, training=training, by_class=by_class)
+    if settings.folds:
+        manifest = folds.with_fold(manifest, settings, known, training=training, by_class=by_class)
+    else:
+        manifest = hold_out.with_hold_out(manifest, settings.hold_out, known, training=training, by_class=by_class)
     manifest = checks.with_splits_apart(manifest, settings, known, training=training)
     return hold_out.with_record(manifest) if training else manifest
 
@@ -113,7 +125,13 @@ def open_data(
         overlap=manifest.overlap,
         is_numbered=outputs.is_numbered,
         held_out=manifest.held_out if training else known.held_out,
+        val_groups=_validation_groups(manifest),
     )
+
+
+def _validation_groups(manifest: Manifest) -> NDArray[np.int64] | None:
+    groups = hold_out.groups_of(manifest.val.source, manifest.val.all_rows)[0] if manifest.val else None
+    return None if groups is None else hold_out.group_codes(groups)
 
 
 class _Splits:

@@ -121,6 +121,11 @@ class Data(Generic[SplitT]):
     is_numbered: bool = False  # whether its labels are numbers, which are then indices into the model's head
     held_out: str = ""  # a record of the validation images, if they were picked from among the training images
     target_scale: TargetScale | None = None  # with --regression, whose targets `classes` then names
+    # A code for each validation image, which those of one group or one cluster of near-duplicates share. None if all
+    # are alone.
+    val_groups: NDArray[np.int64] | None = None
+    # The indices of the validation images that have a near-duplicate in training. None if nobody has looked.
+    twins: NDArray[np.int64] | None = None
 
     @property
     def splits(self) -> dict[str, SplitT]:

@@ -34,6 +34,9 @@ class DataSettings(NamedTuple):
     num_classes: int | None
     multi_label: bool
     regression: bool
+    folds: int | None
+    fold: int | None
+    near_duplicates: bool | None
 
     @property
     def excluded_globs(self) -> tuple[str, ...]:
