@@ -54,6 +54,7 @@ class Checkpoint(TypedDict, total=False):
     classes: list[str]
     target_scale: dict[str, list[float]] | None
     unreadable: list[str]
+    margins: dict[str, Tensor] | None
     state_dict: StateDict
     state_dict_ema: StateDict
     optimizer: StateDict

@@ -16,12 +16,12 @@ from hvdtrain.data.loading.steps import LoadedMicroBatch
 from hvdtrain.data.own.transform import UserTransform
 from hvdtrain.data.split import Collate
 from hvdtrain.errors import HvdtrainError, InputError
-from hvdtrain.inference import evaluate
+from hvdtrain.inference import evaluate, folds
 from hvdtrain.models.outputs import Loss
 from hvdtrain.plan.steps import Step
 from hvdtrain.results import FitResult, ValidationResult
 from hvdtrain.run.assembly import Components
-from hvdtrain.run.startup import join, working
+from hvdtrain.run.startup import Worker, join, working
 from hvdtrain.run.training import Training, start_training
 from hvdtrain.step.overrides import OptimizerFactory, Overrides, SchedulerFactory, StepFunction
 from hvdtrain.step.parameters import learning, set_learning
@@ -136,7 +136,7 @@ class Trainer:
         requires_grad_at_start = {} if overrides.model is None else learning(overrides.model)
         self._components = self._training = None
 
-        def attempt() -> FitResult:
+        def fit_one(config: TrainConfig, worker: Worker) -> tuple[FitResult, Components]:
             # After a regrouping, the model must be as a worker that has just joined has it.
             if self._components and self._components.modes:
                 set_learning(self._components.model, requires_grad_at_start)
@@ -146,11 +146,15 @@ class Trainer:
                 training = start_training(config, overrides, self._callbacks, worker, cleanup)
                 self._training, self._components = training, training.components
                 _train(self, training)
-                if training.is_test_due:
-                    training.test()
-            return training.result
+                training.finish()
+            return training.result, training.components
+
+        def attempt() -> FitResult:
+            return folds.fit(config, overrides, worker, fit_one) if config.folds else fit_one(config, worker)[0]
 
         with working(config, self._team) as worker:
+            if config.folds:
+                folds.require_foldable(config, overrides, self._callbacks)
             result = self._team.cluster.run(attempt)
         self._config = config.replace(output=result.output)
         return result
@@ -169,6 +173,8 @@ class Trainer:
     def _scoring(self) -> Iterator[tuple[Components, Notices]]:
         if self._training and self._training.train_step.is_open:
             raise InputError("validate() and predict() cannot be called during fit(). Use Callback.on_validation.")
+        if self._config.folds and self._config.fold is None:
+            raise InputError("With folds there are several models. Use hvdtrain.load() on a fold's folder.")
         notices = Notices()  # they are not shown, since validate() and predict() print nothing
         with ending.reported_once(), seeding.preserved(), watching(self._team.cluster, self._config.stall_timeout):
             if not self._components:

@@ -34,6 +34,7 @@ def upgrade(saved: Mapping[str, Any]) -> dict[str, Any]:
             "unlogged": None,
             "measures_divisors": False,
             "unreadable": [],
+            "margins": None,
             "held_out": "",
             "target_scale": None,
             "image_sizes": {},

@@ -53,6 +53,10 @@ class ImageSplit(Split):
     def name(self, index: int) -> str:
         return self.source.name(self.row(index))
 
+    def keys(self) -> list[bytes]:
+        names = list(self.source.relative_names())
+        return names if self.rows is None else [names[row] for row in self.rows.tolist()]
+
     def read(self, index: int) -> tuple[Picture, int]:
         return next(self.readers(BatchRequest(np.array([index]))))()
 
@@ -138,7 +142,7 @@ class ImageSplit(Split):
             if self.distortion:
                 self.distortion(pixels[done], int(seeds[place]))
 
-        return self.batch_of(pixels, *self.read_each(request, prepare))
+        return self.batch_of(request, pixels, *self.read_each(request, prepare))
 
     def read_each(
         self, request: BatchRequest, prepare: Callable[[Picture, int, int], None]
@@ -158,13 +162,14 @@ class ImageSplit(Split):
                 skipped[place] = self.skip(index, reason)
         return targets, skipped
 
-    def batch_of(self, pixels: Pixels, targets: list[int], skipped: dict[int, str]) -> Batch:
+    def batch_of(self, request: BatchRequest, pixels: Pixels, targets: list[int], skipped: dict[int, str]) -> Batch:
         """Makes a batch of the first images in `pixels`, one for each target."""
         size = len(targets)
         inputs = torch.from_numpy(pixels[:size])
         if self.is_training and size == 1 and skipped:  # BatchNorm needs two images, and a copy changes no mean
             inputs, targets = inputs.repeat(2, 1, 1, 1), targets * 2
-        return Batch(inputs, self.batch_targets(targets), size, tuple(skipped.values()), tuple(skipped))
+        rows = np.delete(request.indices, list(skipped)) if skipped else request.indices
+        return Batch(inputs, self.batch_targets(targets), size, tuple(skipped.values()), tuple(skipped), rows=rows)
 
     def fingerprint(self) -> str:
         # No validation image's content is in it, since replacing a damaged one must not stop a resume.

@@ -31,6 +31,7 @@ class Batch(NamedTuple):
     skipped: tuple[str, ...] = ()  # unreadable images, each with its reason
     gaps: tuple[int, ...] = ()  # their places in the request
     has_negative_target: bool = False  # such as -100, which tells torch's losses to ignore a sample
+    rows: NDArray[np.int64] | None = None  # the indices of the readable ones, if they are hvdtrain's own images
 
 
 class Loadable(ABC):
@@ -66,6 +67,11 @@ class Split(Loadable):
 
     def name(self, index: int) -> str:
         return str(index)
+
+    def keys(self) -> list[bytes]:
+        """Returns a name for each sample by which another run on the same data knows it, wherever the data lies."""
+        data = self.fingerprint().encode()
+        return [b"%s:%d" % (data, index) for index in range(len(self))]
 
     def targets(self) -> NDArray[np.int64]:
         """Returns the class of every sample, or for images its target's code, without loading the samples."""

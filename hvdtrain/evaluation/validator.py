@@ -4,14 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hvdtrain.cluster import rows
 from hvdtrain.cluster.stopping import StopRequests
+from hvdtrain.data.formats.groups import NO_GROUP
+from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.own.streams import Stream
-from hvdtrain.data.split import Batch, Split
+from hvdtrain.data.split import Batch, Data, Split
 from hvdtrain.data.targets.findings import Findings
+from hvdtrain.data.targets.outcomes import Integers
 from hvdtrain.evaluation.loop import EvaluationLoop
 from hvdtrain.exact.total import digits, total
 from hvdtrain.metrics import Sum
@@ -33,6 +37,7 @@ class Scores(NamedTuple):
     findings: Findings
     model_digest: str
     split: Split
+    twins: Integers | None = None
 
     def event(self, step: int, epoch: int, classes: list[str], **more: Any) -> Validated:
         """Returns the event that tells the reporters of this validation. `more` sets further fields of it."""
@@ -46,9 +51,30 @@ class Scores(NamedTuple):
             labels=self.findings.labels,
             mistakes=self.findings.mistakes,
             estimates=self.findings.estimates,
+            outcomes=self.findings.outcomes,
+            twins=self.twins,
             images=None if isinstance(self.split, Stream) else self.split,  # a stream cannot look up a sample
             **more,
         )
+
+
+def result_of(findings: Findings, twins: Integers | None = None, *, total: int, **counted: Any) -> ValidationResult:
+    """Sums up a scorer's findings. `twins` are the rows that have a near-duplicate in training."""
+    outcomes = findings.outcomes
+    others = outcomes.only(~np.isin(outcomes.rows, twins)) if outcomes and twins is not None else None
+    twin_count = len(outcomes.rows) - len(others.rows) if outcomes and others else 0
+    return ValidationResult(
+        total=total,
+        correct_top1=findings.correct_top1,
+        correct_top5=findings.correct_top5,
+        unlabelled=total - findings.labelled,
+        class_metrics=findings.metrics,
+        regression_metrics=findings.regression_metrics,
+        interval=outcomes.interval() if outcomes else None,
+        twins=twin_count,
+        without_twins=others.score if others and twin_count and len(others.rows) else None,
+        **counted,
+    )
 
 
 @dataclass(frozen=True)
@@ -59,6 +85,7 @@ class Validator:
     task: Task
     metrics: Mapping[str, Any]
     classes: Sequence[str] = ()  # the names of the model's outputs
+    data: Data | None = None  # which says what validation images are alike
 
     def validate(self, split: Split, stop: StopRequests | None = None) -> Scores:
         """Scores the whole split. All workers must call it together, and all get the same result."""
@@ -66,8 +93,17 @@ class Validator:
         with self.loop.team.guard():
             digest = EarlyDigest(self.loop.model) if self.loop.team.is_leader else None
         self.loop.run(self.loop.my_share(split), tally.add, stop)
-        result, findings = tally.finish(split)
-        return Scores(result, findings, self.loop.team.lead(lambda: digest.result() if digest else ""), split)
+        twins = self.data.twins if self.data and split is self.data.val else None
+        result, findings = tally.finish(split, self._groups(split), twins)
+        return Scores(result, findings, self.loop.team.lead(lambda: digest.result() if digest else ""), split, twins)
+
+    def _groups(self, split: Split) -> Integers | None:
+        if self.data and split is self.data.val:
+            return self.data.val_groups
+        if not (isinstance(split, ImageSplit) and (groups := split.source.groups())):
+            return None
+        codes = (groups.of_images if split.rows is None else groups.of_images[split.rows]).astype(np.int64)
+        return np.where(codes == NO_GROUP, -1 - np.arange(len(codes)), codes)
 
     def new_tally(self) -> "Tally":
         return Tally(self.loop, self.task, self.metrics, self.classes)
@@ -113,7 +149,9 @@ class Tally:
         first = number * self._loop.batch_size
         return [first + place for place in range(batch.size + len(batch.skipped)) if place not in batch.gaps]
 
-    def finish(self, split: Split) -> tuple[ValidationResult, Findings]:
+    def finish(
+        self, split: Split, groups: Integers | None = None, twins: Integers | None = None
+    ) -> tuple[ValidationResult, Findings]:
         """Sums the tallies of all workers into the validation's result. All workers must call it together."""
         team = self._loop.team
         counts = torch.tensor([self._samples, self._skipped, *self._counts.values()], dtype=torch.int64, device="cpu")
@@ -126,19 +164,9 @@ class Tally:
             team.fail_together("There is no readable sample to validate on. `hvdtrain check-data` says why.")
         totals = dict(zip(self._summed, zip(value_sums, value_counts, strict=True), strict=True))
         custom = self._users_metrics(totals, split)
-        findings = self._scorer.finish(team)
-        result = ValidationResult(
-            total=samples,
-            correct_top1=findings.correct_top1,
-            correct_top5=findings.correct_top5,
-            loss=(loss_sum + self._divisors.correction(team)) / samples,
-            skipped=skipped,
-            unlabelled=samples - findings.labelled,
-            custom=custom,
-            class_metrics=findings.metrics,
-            regression_metrics=findings.regression_metrics,
-        )
-        return result, findings
+        findings = self._scorer.finish(team).with_groups(groups)
+        loss = (loss_sum + self._divisors.correction(team)) / samples
+        return result_of(findings, twins, total=samples, loss=loss, skipped=skipped, custom=custom), findings
 
     def _users_metrics(self, totals: dict[str, tuple[float, int]], split: Split) -> dict[str, float]:
         """Computes the user's metrics on rank 0 alone, so that all workers agree on the best model to the last bit."""

@@ -16,7 +16,7 @@ from hvdtrain.inference import class_order
 from hvdtrain.models.outputs import as_rows
 from hvdtrain.models.weights import load_state
 from hvdtrain.reporting import classes, mistakes
-from hvdtrain.reporting.console import errors, scores
+from hvdtrain.reporting.console import errors, scores, uncertainty
 from hvdtrain.reporting.records import METRICS, Records
 from hvdtrain.results import ValidationResult
 from hvdtrain.run import summary
@@ -119,7 +119,7 @@ def _print_scores(config: TrainConfig, components: Components, scored: Scores, n
     is_order_assumed = not components.origin.classes
     if is_order_assumed and not config.classes:
         class_order.require_plausible(confusion, names)
-    say(scores(scored.result))
+    say("\n".join([scores(scored.result), *uncertainty(scored.result)]))
     if scored.findings.estimates and len(names) > 1:
         for name, result in zip(names, scored.findings.estimates.results, strict=True):
             say(f"  {name}  {errors(result._asdict())}")

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
+from hvdtrain.reporting.outcomes import TITLES, worded
 from hvdtrain.results import ValidationResult
 from hvdtrain.system.terminal import duration, is_live, note, say
 
@@ -32,6 +33,20 @@ def scores(result: ValidationResult) -> str:
         f"top-1 {metrics['acc1']:.2f}% ({result.correct_top1:,} of {result.total - result.unlabelled:,})  "
         f"top-5 {metrics['acc5']:.2f}% ({result.correct_top5:,})  {shares}loss {result.loss:.4f}{own}{left_out}"
     )
+
+
+def uncertainty(result: ValidationResult, title: str = "") -> list[str]:
+    """Words the interval of a validation's score, and the score without the images that have a twin in training."""
+    metric = "mae" if result.regression_metrics else "micro_f1" if "micro_f1" in result.class_metrics else "acc1"
+    name, lines = f"{title}{TITLES[metric]}", []
+    if result.interval:
+        low, high = (worded(metric, end) for end in result.interval)
+        lines.append(f"{name} {worded(metric, result.metrics[metric])}, with a 95% interval of {low} to {high}")
+    if result.twins:
+        line = f"{result.twins:,} of {result.total:,} validation images have a near-duplicate in training"
+        rest = "" if result.without_twins is None else f"; without them, {worded(metric, result.without_twins)}"
+        lines.append(line + rest)
+    return lines
 
 
 class Console(Reporter):

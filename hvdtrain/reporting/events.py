@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from hvdtrain.data.targets.findings import Estimates, LabelResult, Mistake
+from hvdtrain.data.targets.outcomes import Integers, Outcomes
 from hvdtrain.reporting.mistakes import Images
 from hvdtrain.results import ValidationResult
 
@@ -58,6 +59,8 @@ class Validated:
     labels: Sequence[LabelResult] = ()
     mistakes: Sequence[Mistake] = ()
     estimates: Estimates | None = None
+    outcomes: Outcomes | None = None
+    twins: Integers | None = None  # the rows that have a near-duplicate in training
     images: Images | None = None  # the split whose rows the mistakes name
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from hvdtrain.data.targets.findings import LabelResult
 from hvdtrain.errors import InputError
-from hvdtrain.reporting import classes, estimates, mistakes
+from hvdtrain.reporting import classes, estimates, mistakes, outcomes, suspects
 from hvdtrain.reporting.estimates import TargetPoints
 from hvdtrain.reporting.records import METRICS, STARTS, STATUS, batches
 from hvdtrain.reporting.series import Series
@@ -99,6 +99,8 @@ class History:
     mistakes: tuple[int, list[Record]] = (0, [])  # their number, and the worst
     classes: list[str] = field(default_factory=list)
     confusion_step: int = 0
+    scored: outcomes.Stored | None = None
+    suspects: list[Record] = field(default_factory=list)
 
     def of(self, event: str) -> Events:
         """Returns the run's records of one kind. Those that `eval` has written are used only if training wrote none."""
@@ -160,4 +162,7 @@ def read(folder: Path) -> History:
         history.mistakes = mistakes.read(folder)
     with contextlib.suppress(*_DAMAGED):
         history.targets = estimates.read(folder)
+    with contextlib.suppress(*_DAMAGED):
+        history.suspects = suspects.read(folder)
+    history.scored = outcomes.read(folder)
     return history

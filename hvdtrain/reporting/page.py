@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from hvdtrain.reporting import charts, classes, history
+from hvdtrain.reporting import charts, classes, history, outcomes
 from hvdtrain.reporting.divergence import divergence
 from hvdtrain.reporting.history import History
 from hvdtrain.system.outputs import Output, beginning
@@ -16,7 +16,7 @@ _MOST_ROWS, _FEW_CLASSES = 10, 25
 
 
 def write(folders: Sequence[Path], path: Path, addresses: Mapping[Path, str] | None = None) -> list[str]:
-    """Writes the report on some runs, and returns for each run after the first a line on where it departs from that.
+    """Writes the report on some runs, and returns for each run after the first lines on how it differs from that.
 
     `addresses` names the folders that are local copies of runs in a bucket.
     """
@@ -32,6 +32,8 @@ def write(folders: Sequence[Path], path: Path, addresses: Mapping[Path, str] | N
         divergence(folders[0], folder, runs[0].name, run.name)
         for folder, run in zip(folders[1:], runs[1:], strict=True)
     ]
+    compared = (outcomes.comparison(runs[0].scored, run.scored, runs[0].name, run.name) for run in runs[1:])
+    comparisons = list(filter(None, compared))
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     page = jinja2.Template(template, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
         runs=[_facts(run) | _drawn(run, number) for number, run in enumerate(runs)],
@@ -39,9 +41,10 @@ def write(folders: Sequence[Path], path: Path, addresses: Mapping[Path, str] | N
         settings=settings,
         differing=differing,
         divergences=divergences,
+        comparisons=comparisons,
     )
     output.write_text(page)
-    return divergences
+    return comparisons + divergences
 
 
 def _is_report(path: Path) -> bool:
@@ -52,6 +55,20 @@ def _is_report(path: Path) -> bool:
 def _drawn(run: History, number: int) -> dict[str, Any]:
     plots = [charts.answers_against_targets(target, number) for target in run.targets[:_MOST_ROWS]]
     return {"colour": charts.colour(number), "plots": plots}
+
+
+def _score(scored: outcomes.Stored) -> dict[str, Any]:
+    found, others = scored.outcomes, scored.outcomes.only(~scored.is_twin)
+    twins = len(found.rows) - len(others.rows)
+    return {
+        "metric": outcomes.TITLES.get(found.metric, found.metric),
+        "value": outcomes.worded(found.metric, found.score),
+        "interval": " to ".join(outcomes.worded(found.metric, end) for end in found.interval() or ()),
+        "images": len(found.rows),
+        "groups": None if found.groups is None else len(set(found.groups.tolist())),
+        "twins": twins,
+        "without_twins": outcomes.worded(found.metric, others.score) if twins and len(others.rows) else "",
+    }
 
 
 def _facts(run: History) -> dict[str, Any]:
@@ -81,6 +98,8 @@ def _facts(run: History) -> dict[str, Any]:
         "matrix": classes.matrix(run.confusion, run.classes)
         if run.confusion and len(run.classes) <= _FEW_CLASSES
         else [],
+        "score": _score(run.scored) if run.scored else None,
+        "suspects": run.suspects,
         "mistakes": run.mistakes[0],
         "worst_images": run.mistakes[1],
         "confused": classes.most_confused(run.confusion, run.classes, _MOST_ROWS),

@@ -1,18 +1,19 @@
 """Writes and reads metrics.jsonl, which has each step once, however often the run was resumed."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from pydantic_core import from_json
 
-from hvdtrain.reporting import classes, estimates, mistakes
+from hvdtrain.reporting import classes, estimates, mistakes, outcomes
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
 from hvdtrain.system import files, heartbeat, limits
 
@@ -24,6 +25,7 @@ class Records(Reporter):
 
     def __init__(self, folder: Path, tables: Path | None = None) -> None:
         self._folder, self._path, self._tables = folder, folder / METRICS, tables or folder
+        self._keys: Callable[[Any], Any] = functools.lru_cache(1)(outcomes.keys_of)
 
     @heartbeat.doing("working", "reading the records")
     def started(self, event: Started) -> None:
@@ -58,9 +60,14 @@ class Records(Reporter):
         place = {"event": event.kind, "step": event.step, "epoch": event.epoch}
         values = dataclasses.asdict(event.result) | event.result.metrics
         del values["custom"], values["class_metrics"], values["regression_metrics"]
+        if not values["twins"]:
+            del values["twins"], values["without_twins"]
         _append(self._path, place | values | place | {"command": event.command, "model_digest": event.model_digest})
         if not (event.is_best or event.command == "eval"):
             return
+        if event.outcomes and event.images:
+            self._tables.mkdir(exist_ok=True)
+            outcomes.write(self._tables, event.outcomes, self._keys(event.images)[event.outcomes.rows], event.twins)
         if event.estimates and event.images:
             self._tables.mkdir(exist_ok=True)
             estimates.write(self._tables, event.estimates, event.images, list(event.classes), event.step)

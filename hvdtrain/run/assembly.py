@@ -162,7 +162,7 @@ def assemble(
         model=model,
         task=task,
         evaluation=evaluation,
-        validator=Validator(evaluation, task, overrides.metrics, data.classes),
+        validator=Validator(evaluation, task, overrides.metrics, data.classes, data),
         origin=origin,
         fingerprints=fingerprints,
         image_sizes=image_sizes,

@@ -203,6 +203,12 @@ class RunFolder:
             self._unshare_logs()
             return self.path / self._unused_name("eval") if self._files.has_training() else self.path
 
+    def describe(self, config: TrainConfig) -> None:
+        """Writes config.yaml into a folder that holds the runs of --folds, and has no training of its own."""
+        with self.writing():
+            self._is_new = False
+            self._write_config(yaml_file.dump(config))
+
     def _make_room(self) -> None:
         """Sets aside a folder's earlier records for a new run, and refuses if another job has just saved there."""
         if self._files.present(CHECKPOINTS):
@@ -211,6 +217,8 @@ class RunFolder:
                 "Choose another --output, or run the command again to resume that run."
             )
         self._files.require_room_for_a_new_run()
+        if self._has(f"fold-0/{STATUS}"):
+            raise InputError(f"{self.shown} holds the runs of --folds. Give that again, or choose another --output.")
         outdated = self._files.present(run_files.TABLES)  # they describe another model
         if self._files.has_training():
             outdated += self._files.present(run_files.DASHBOARD_IDS)

@@ -38,6 +38,12 @@ class Recorder:
                 for reporter in self._reporters:
                     tell(reporter)
 
+    def write(self, into: Callable[[Path], None], unless: str | None = None) -> None:
+        """Has `into` write files into the run's folder, unless that has a file of this name."""
+        if self._folder and not (unless and (self._folder.path / unless).exists()):
+            with self._team.guard(), self._folder.writing():
+                into(self._folder.path)
+
     def show_notice(self, text: str) -> None:
         self.report(lambda reporter: reporter.notice(text))
 

@@ -13,7 +13,7 @@ from hvdtrain import checkpoint
 from hvdtrain.config import TrainConfig
 from hvdtrain.config.inputs import input_paths
 from hvdtrain.errors import InputError
-from hvdtrain.reporting import classes, mistakes
+from hvdtrain.reporting import classes, mistakes, outcomes, suspects
 from hvdtrain.reporting.profile import TRACE
 from hvdtrain.reporting.records import METRICS, STARTS, STATUS
 from hvdtrain.system import files, limits, outputs
@@ -21,7 +21,11 @@ from hvdtrain.system.address import Address
 
 CONFIG = "config.yaml"
 CHECKPOINTS = (checkpoint.LAST, checkpoint.PREVIOUS, checkpoint.BEST)
-TABLES = (classes.TABLE, classes.CONFUSION, mistakes.TABLE, mistakes.WORST)
+OUT_OF_FOLD = "out-of-fold.csv"
+TABLES = (
+    *(classes.TABLE, classes.CONFUSION, mistakes.TABLE, mistakes.WORST),
+    *(outcomes.FILE, suspects.TABLE, suspects.WORST, OUT_OF_FOLD),
+)
 RECORDS = (*TABLES, METRICS, STARTS, STATUS)
 DASHBOARD_IDS = ("wandb-id", "mlflow-id")
 ALL_BUT_CHECKPOINTS = (CONFIG, TRACE, *DASHBOARD_IDS, *RECORDS)

@@ -18,7 +18,7 @@ from hvdtrain.data.own.streams import Stream
 from hvdtrain.data.own.transform import TransformedImages
 from hvdtrain.data.split import Data, Split
 from hvdtrain.plan.steps import Plan, Progress, even_batch_size
-from hvdtrain.reporting.console import scores
+from hvdtrain.reporting.console import scores, uncertainty
 from hvdtrain.results import FitResult
 from hvdtrain.run.assembly import Components
 from hvdtrain.step.lr import LearningRate
@@ -217,6 +217,8 @@ def outcome(result: FitResult) -> list[str]:
         lines.append(f"best  {result.output / 'best.pt'}  {scores(result.best)}")
     if result.test:
         lines.append(f"test  {scores(result.test)}")
+    for title, scored in (("The best ", result.best), ("The test's ", result.test)):
+        lines += uncertainty(scored, title) if scored else []
     return [*lines, f"model_digest  {result.model_digest}"]
 
 

@@ -29,9 +29,10 @@ from hvdtrain.models import weights
 from hvdtrain.models.digest import model_digest
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import Step
+from hvdtrain.reporting import suspects
 from hvdtrain.reporting.events import Trained
 from hvdtrain.results import FitResult
-from hvdtrain.run import consistency, defaults, epoch_files, summary
+from hvdtrain.run import consistency, defaults, epoch_files, summary, suspect_labels
 from hvdtrain.run.assembly import Components, assemble
 from hvdtrain.run.best import BestTracker, criterion
 from hvdtrain.run.bottleneck import Bottleneck
@@ -116,6 +117,9 @@ class Training:
         self._callbacks = _by_checkpoint_key(callbacks)
         self._scores, self._bottleneck, self._learning = BestTracker(), Bottleneck(), LearningCheck()
         self._unreadable: set[str] = set()
+        self._margins = suspect_labels.margins_of(components)
+        if self._margins:
+            train_step.after_pass.append(self._margins.add)
         self._unlogged: tuple[Step, float] | None = None  # the last step and its learning rate, until they are logged
         if self._config.checkpoint_format and self._team.is_leader and not session.is_resumed:
             self._adopt_epoch_file(self._config.checkpoint_format)
@@ -192,6 +196,8 @@ class Training:
     def begin_step(self, step: Step, my_micro_batches: Iterable[LoadedMicroBatch]) -> Iterable[LoadedMicroBatch]:
         """Prepares the loss and the model's mode for a step, and returns the micro-batches to train on."""
         self.components.task.losses.begin_step(self._stepper.plan, step)
+        if self._margins:
+            self._margins.begin_step()
         if not step.before.consumed:
             with self._team.guard():
                 self.train_step.modes.train()
@@ -210,6 +216,8 @@ class Training:
         """Counts a finished step, logs it if that is due, and lets an adaptive batch change its size."""
         self._stepper.advance(step)
         self._unlogged = step, lr
+        if self._margins:
+            self._margins.end_step(step.after.step, step.images)
         self.session.recorder.report(lambda reporter: reporter.stepped(step.after.step))
         # The first step's record shows early that the run works, and keeps start-up out of the next one.
         if step.after.step % self._config.log_every == 0 or step.after.step == 1:
@@ -362,6 +370,15 @@ class Training:
 
     # The end.
 
+    def finish(self) -> None:
+        """Scores the test split if that is due, and writes what is made only once."""
+        if self.is_test_due:
+            self.test()
+        if self._margins:
+            write = functools.partial(suspect_labels.write, margins=self._margins, components=self.components)
+            self.session.recorder.write(write, unless=None if self.session.is_running else suspects.WORST)
+        self._team.check()
+
     @functools.cached_property
     def result(self) -> FitResult:
         """What `Trainer.fit` returns. It is worked out once, so read it only when the run is over."""
@@ -404,6 +421,8 @@ class Training:
         # When a run is saved depends on clocks and signals, and the records of an exact run must not.
         self._log(carries_on=self._config.exact and self._stepper.progress.consumed > 0)
         self.train_step.merge()
+        if self._margins:
+            self._margins.exchange()
 
     def models(self, snapshot: Checkpoint) -> list[tuple[nn.Module, StateDict]]:
         return [(self.components.model, snapshot["state_dict"])]
@@ -417,6 +436,7 @@ class Training:
             target_scale=scale._asdict() if scale else None,
             unreadable=sorted(self._unreadable),
             unknown_preprocessing=list(self.components.unknown_preprocessing),
+            margins=copy(self._margins.state_dict()) if self._margins else None,
             held_out=self.components.data.held_out,
             image_sizes=self.components.image_sizes,
             sampled_targets=self.components.sampled_targets,
@@ -439,6 +459,8 @@ class Training:
             if state := saved["callbacks"].get(name):
                 callback.load_state_dict(checkpoint.copied(state))
                 self.train_step.modes.after_user_code()
+        if self._margins:
+            self._margins.load_state_dict(saved["margins"])
         self._unreadable = set(saved["unreadable"])
         self._scores = BestTracker.of(saved)
 

@@ -65,6 +65,7 @@ class TrainStep:
         self._before_step: buffers.Snapshot | None = None
         self._is_first_step = True
         self.before_update: list[Callable[[], None]] = []
+        self.after_pass: list[Callable[[Batch, Batch, Tensor | None], None]] = []  # get it unmixed, mixed, and scored
         self.meter = Meter(team.cluster, hardware.device)
         self.statistics = statistics
         self.ema = Ema(update.parameters, statistics) if settings.ema_decay else None
@@ -147,7 +148,10 @@ class TrainStep:
                     return
                 loss = self._divisors.weighed(loss, means, batch.size)
                 self._update.backward(loss, batch.size, is_last=is_last)
-        self.meter.add(batch, self._task.scores(outputs), loss.detach())
+        scores = self._task.scores(outputs)
+        self.meter.add(batch, scores, loss.detach())
+        for observe in self.after_pass:
+            observe(batch, mixed, scores)
 
     def _eager_loss(self, batch: Batch, means: Means) -> tuple[Tensor, Any]:
         return self._task.loss(self._model, batch, training=True, means=means)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
@@ -101,7 +102,9 @@ def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
         return type(tree)([map_tensors(change, part) for part in tree])
     if isinstance(tree, tuple) and hasattr(tree, "_make"):
         return tree._make([map_tensors(change, part) for part in tree])
-    return tree if tree is None or isinstance(tree, int | str) else pytree.tree_map_only(Tensor, change, tree)
+    return (
+        tree if tree is None or isinstance(tree, int | str | np.ndarray) else pytree.tree_map_only(Tensor, change, tree)
+    )
 
 
 def moved(tree: T, device: torch.device) -> T:

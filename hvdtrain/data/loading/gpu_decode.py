@@ -128,7 +128,7 @@ class DecodedOnDevice(Split):
                     crop(picture, draws, images.ready[place])
         except Unreadable:
             return self.split.load(request)
-        return Batch(images, self.split.batch_targets(targets), len(targets))
+        return Batch(images, self.split.batch_targets(targets), len(targets), rows=request.indices)
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
         if isinstance(images := batch.inputs, _Undecoded):

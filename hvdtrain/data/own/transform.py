@@ -49,7 +49,8 @@ class TransformedImages(SeededSplit, ImageSplit):
                 )
 
         targets, skipped = self.read_each(request, prepare)
-        return self.batch_of(np.stack(results) if results else np.empty((0, 1, 1, 1), np.float32), targets, skipped)
+        pixels = np.stack(results) if results else np.empty((0, 1, 1, 1), np.float32)
+        return self.batch_of(request, pixels, targets, skipped)
 
     def _applied(self, pixels: Pixels) -> Any:
         if self._is_albumentations:

@@ -194,6 +194,19 @@ class ClassTargets(Targets):
 
     @classmethod
     @abstractmethod
+    def doubts(cls, scores: Tensor, targets: Tensor, mixed_in: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns how far each sample's scores contradict its target, from -1 to 1, and the class that does so most.
+
+        Classes that only the target `mixed_in` has are left out, since that image was blended with this one.
+        """
+
+    @classmethod
+    @abstractmethod
+    def corrected(cls, classes: list[int], rival: int) -> list[int]:
+        """Returns a target's classes as they would be if the class that `doubts` has named were right."""
+
+    @classmethod
+    @abstractmethod
     def probabilities(cls, scores: Tensor) -> Tensor:
         """Turns a batch's logits into a probability for each class."""
 

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from hvdtrain.data.targets.outcomes import Outcomes
 
 
 class Mistake(NamedTuple):
@@ -69,3 +71,10 @@ class Findings:
     mistakes: Sequence[Mistake] = ()  # the most confident first
     regression_metrics: dict[str, float] = field(default_factory=dict)
     estimates: Estimates | None = None
+    outcomes: Outcomes | None = None
+
+    def with_groups(self, groups: NDArray[np.int64] | None) -> "Findings":
+        """Tells the outcomes which samples belong together. `groups` has a code for each sample of the split."""
+        if groups is None or not self.outcomes:
+            return self
+        return replace(self, outcomes=self.outcomes._replace(groups=groups[self.outcomes.rows]))

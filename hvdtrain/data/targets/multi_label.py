@@ -26,6 +26,7 @@ from hvdtrain.data.targets.base import (
     binary_cross_entropy,
 )
 from hvdtrain.data.targets.findings import Findings, LabelResult, Mistake
+from hvdtrain.data.targets.outcomes import Outcomes, row_codes
 from hvdtrain.errors import InputError
 from hvdtrain.system import heartbeat, limits
 from hvdtrain.system.text import is_number, some
@@ -136,6 +137,15 @@ class MultiLabel(ClassTargets):
         return Baseline("mAP", metrics["mAP"] / 100, chance=float(counts.mean()) / samples)
 
     @classmethod
+    def doubts(cls, scores: Tensor, targets: Tensor, mixed_in: Tensor) -> tuple[Tensor, Tensor]:
+        errors, rivals = (scores.sigmoid() - targets).abs().masked_fill_(mixed_in > targets, 0).max(1)
+        return 2 * errors - 1, rivals
+
+    @classmethod
+    def corrected(cls, classes: list[int], rival: int) -> list[int]:
+        return sorted({*classes} ^ {rival})
+
+    @classmethod
     def probabilities(cls, scores: Tensor) -> Tensor:
         return scores.sigmoid()
 
@@ -188,7 +198,8 @@ class RankingScorer:
             if team.is_leader and len(theirs[0]):
                 parts.append(theirs)
         found = team.each(lambda: _rank(*map(torch.cat, zip(*parts, strict=True))) if parts else Findings())
-        found.labelled, found.metrics = team.cluster.broadcast((found.labelled, found.metrics))
+        shared = team.cluster.broadcast((found.labelled, found.metrics, found.outcomes and tuple(found.outcomes)))
+        found.labelled, found.metrics, found.outcomes = shared[0], shared[1], shared[2] and Outcomes(*shared[2])
         return found
 
 
@@ -217,4 +228,7 @@ def _rank(rows: Tensor, logits: Tensor, multi_hot: Tensor) -> Findings:
         )
         for image in ranked
     ]
-    return Findings(labelled=len(rows), metrics=metrics, labels=labels, mistakes=mistakes)
+    gained, possible = 2.0 * (truths & answers).sum(1), (truths.sum(1) + answers.sum(1)).astype(float)
+    outcomes = Outcomes("micro_f1", rows.numpy(), row_codes(np.packbits(truths, 1)), gained, possible)
+    in_order = outcomes.only(np.argsort(outcomes.rows))
+    return Findings(labelled=len(rows), metrics=metrics, labels=labels, mistakes=mistakes, outcomes=in_order)

@@ -25,6 +25,7 @@ from hvdtrain.data.targets.base import (
     binary_cross_entropy,
 )
 from hvdtrain.data.targets.findings import Findings, Mistake
+from hvdtrain.data.targets.outcomes import Outcomes
 from hvdtrain.errors import InputError
 from hvdtrain.metrics import true_classes
 
@@ -119,6 +120,21 @@ class OneLabel(ClassTargets):
         return Baseline("balanced accuracy", metrics["balanced_acc"] / 100, chance=1 / present)
 
     @classmethod
+    def doubts(cls, scores: Tensor, targets: Tensor, mixed_in: Tensor) -> tuple[Tensor, Tensor]:
+        own, other = targets[:, None], mixed_in[:, None]
+        of_label = scores.gather(1, own)
+        probabilities = scores.scatter(1, other, -math.inf).scatter_(1, own, of_label).softmax(1)
+        if scores.shape[1] == 2:  # without the class that was mixed in, no rival would be left
+            probabilities = scores.softmax(1)
+        of_label = probabilities.gather(1, own)[:, 0]
+        of_rival, rivals = probabilities.scatter_(1, own, -1).max(1)
+        return of_rival - of_label, rivals
+
+    @classmethod
+    def corrected(cls, classes: list[int], rival: int) -> list[int]:
+        return [rival]
+
+    @classmethod
     def probabilities(cls, scores: Tensor) -> Tensor:
         return scores.softmax(1)
 
@@ -164,20 +180,19 @@ class ConfusionScorer:
 
     def finish(self, team: Team) -> Findings:
         table = torch.cat(self._batches).cpu().numpy() if self._batches else np.empty((0, 4))
-        truths, answers, confidences, top5_hits = table.T
-        is_labelled = truths >= 0  # torch's losses ignore -100
-        pairs = Counter(zip(*(x[is_labelled].astype(int).tolist() for x in (truths, answers)), strict=True))
-        wrong = np.stack([self._rows, truths, answers, confidences], 1)[is_labelled & (truths != answers)]
-        all_pairs, all_top5_hits, all_wrong = zip(*team.gather((pairs, int(top5_hits.sum()), wrong)), strict=True)
-        confusion: Counter[tuple[int, int]] = Counter()
-        for of_worker in all_pairs:
-            confusion.update(of_worker)
-        wrong = np.concatenate(all_wrong) if team.is_leader else wrong[:0]
+        table = np.concatenate(team.gather(np.column_stack([self._rows, table])[table[:, 0] >= 0]))  # -100 is ignored
+        table = table[np.argsort(table[:, 0])]
+        rows, truths, answers = table[:, :3].astype(np.int64).T
+        pairs, counts = np.unique(truths << 32 | answers, return_counts=True)
+        confusion = Counter({divmod(pair, 1 << 32): n for pair, n in zip(pairs.tolist(), counts.tolist(), strict=True)})
+        is_right = truths == answers
+        wrong = table[~is_right, :4] if team.is_leader else table[:0, :4]
         ranked = wrong[np.lexsort((wrong[:, 0], -wrong[:, 3]))].tolist()
         return Findings(
             labelled=confusion.total(),
-            correct_top1=sum(count for (truth, answer), count in confusion.items() if truth == answer),
-            correct_top5=sum(all_top5_hits),
+            correct_top1=int(is_right.sum()),
+            correct_top5=int(table[:, 4].sum()),
+            outcomes=Outcomes("acc1", rows, truths, is_right.astype(float), np.ones(len(rows))) if len(rows) else None,
             metrics=class_metrics(confusion),
             confusion=confusion,
             mistakes=[

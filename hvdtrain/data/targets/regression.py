@@ -14,6 +14,7 @@ from torch import Tensor
 from hvdtrain.cluster.team import Team
 from hvdtrain.data.targets.base import Answer, Baseline, Integers, LossSettings, LossWeights, Scorer, Targets
 from hvdtrain.data.targets.findings import Estimates, Findings, TargetResult
+from hvdtrain.data.targets.outcomes import Outcomes, row_codes
 from hvdtrain.data.targets.scale import as_columns
 from hvdtrain.errors import InputError
 from hvdtrain.system.text import some
@@ -145,4 +146,5 @@ class ErrorScorer:
             # Hosts may add in different orders, and all workers must agree on the best model.
             regression_metrics=team.cluster.broadcast(means),
             estimates=Estimates(rows=rows[order], truths=truths, answers=answers, results=results),
+            outcomes=Outcomes("mae", rows[order], row_codes(truths), abs(answers - truths).mean(1), np.ones(len(rows))),
         )

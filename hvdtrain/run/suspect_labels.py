@@ -1,0 +1,37 @@
+"""Watches a run's training images for wrong labels, and writes what it has found when the run ends."""
+
+from pathlib import Path
+
+from hvdtrain.data.images import ImageSplit
+from hvdtrain.data.loading.gpu_decode import DecodedOnDevice
+from hvdtrain.data.targets.base import ClassTargets
+from hvdtrain.reporting import suspects
+from hvdtrain.run.assembly import Components
+from hvdtrain.step.margins import Margins
+
+
+def _images(components: Components) -> ImageSplit | None:
+    train = components.data.train
+    train = train.split if isinstance(train, DecodedOnDevice) else train
+    return train if isinstance(train, ImageSplit) else None
+
+
+def margins_of(components: Components) -> Margins | None:
+    """Returns what keeps the margins, if the run trains classes on images that have names."""
+    images, form = _images(components), components.task.form
+    return Margins(len(images), form, components.team) if images and issubclass(form, ClassTargets) else None
+
+
+def write(folder: Path, margins: Margins, components: Components) -> None:
+    images, classes, found = _images(components), components.data.classes, margins.suspects()
+    assert images and isinstance(images.encoding, ClassTargets)
+    codes, listed = images.targets(), []
+
+    def spelt(indices: list[int]) -> str:
+        return "|".join(classes[index] if index < len(classes) else str(index) for index in indices)
+
+    for row, score, rival in zip(*(part[: suspects.MOST_ROWS].tolist() for part in found), strict=True):
+        own = images.encoding.values_of(int(codes[row]))
+        listed.append(suspects.Suspect(row, spelt(own), spelt(images.encoding.corrected(own, rival)), score))
+    if listed:
+        suspects.write(folder, listed, images, doubted=int((found.scores > 0).sum()))
