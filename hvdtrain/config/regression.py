@@ -36,5 +36,7 @@ def settled(config: TrainConfig, asked: Collection[str], *, own_lr: bool) -> Tra
         raise InputError(f"--loss {config.loss} is for classes. With --regression, choose one of {', '.join(LOSSES)}.")
     if not (own_lr or config.recipe or "optimizer" in asked):
         config = layered([_OPTIMIZER, given(config)])
+    if "auto_augment" not in asked:  # its rotations and shifts would change angles and places
+        config = config.replace(auto_augment=None)
     loss = config.loss if config.loss in LOSSES else "mse"
     return config.replace(loss=loss, **dict.fromkeys(_NEEDS_CLASSES))

@@ -1,6 +1,5 @@
 """Settles what a regression model's outputs are: the targets' names, their order in each split, and their scale."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +8,8 @@ from numpy.typing import NDArray
 from hvdtrain.data.classes import Known
 from hvdtrain.data.discovery.layout import DataSettings
 from hvdtrain.data.formats import label_lists, numeric_labels
-from hvdtrain.data.formats.numeric_labels import are_unnamed, asked_columns, numbered_names
-from hvdtrain.data.formats.parquet_columns import title
+from hvdtrain.data.formats.arrays import ArrayImages
+from hvdtrain.data.formats.numeric_labels import are_unnamed, asked_columns, numbered_names, places_by_title
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.manifest import Manifest, Part
@@ -34,7 +33,7 @@ class NumericOutputs:
     def __init__(
         self, manifest: Manifest, settings: DataSettings, known: Known, notices: Notices, *, training: bool
     ) -> None:
-        self._manifest, self._notices = manifest, notices
+        self._manifest, self._notices, self._training = manifest, notices, training
         self._asked = None if settings.label_pattern else settings.label_column
         self._read: dict[Source, _Columns] = {}
         self.scale: TargetScale | None = known.target_scale
@@ -57,9 +56,8 @@ class NumericOutputs:
                     f"Every training image of {self._manifest.description} has the same {name}, {column[0]:.15g}, so "
                     "there is nothing to learn. Name another column with --label-column."
                 )
-        if known.target_scale and known.classes == self.names and known.target_scale.suits(scale):
-            return known.target_scale
-        return scale
+        learnt = known.target_scale and known.target_scale.of_targets(self.names, known.classes or [])
+        return learnt if learnt and learnt.suits(scale) else scale
 
     def check_training(self, train: ImageSplit, where: str) -> None:
         """Says how the targets are standardised. Any fault in them has been refused when they were read."""
@@ -74,57 +72,67 @@ class NumericOutputs:
 
     def _places(self, theirs: list[str], split: str) -> list[int]:
         """Finds the model's targets among a split's by name, or by position if no name is on both sides."""
-        found = _found(self.names, theirs)
+        found = places_by_title(self.names, theirs)
         if len(set(found)) == len(self.names):
             return found
         is_either_unnamed = are_unnamed(theirs) or are_unnamed(self.names)
-        if len(theirs) != len(self.names) or (found and not is_either_unnamed):
+        may_be_renamed = is_either_unnamed or not self._training  # when scoring, the user has named the other columns
+        if len(theirs) != len(self.names) or found or not may_be_renamed:
             raise InputError(
                 f"The model has the targets {some(self.names, 9)}, but the {split} data has {some(theirs, 9)}. "
                 "Give its columns the same titles, and name them with --label-column A,B."
             )
-        if len(theirs) > 1 or not is_either_unnamed:
-            self._notices.add(f"The {split} data's {some(theirs, 9)} are taken for {some(self.names, 9)}, in order.")
+        self._notices.add(f"The {split} data's {some(theirs, 9)} are taken for {some(self.names, 9)}, in order.")
         return list(range(len(theirs)))
 
     def _columns(self, source: Source) -> _Columns:
         if source not in self._read:
             values = _values(source)
-            self._read[source] = self._those_asked_for(_Columns(self._names(source, values.shape[1]), values))
+            self._read[source] = self._those_asked_for(source, _Columns(self._names(source, values.shape[1]), values))
         return self._read[source]
 
     def _names(self, source: Source, count: int) -> list[str]:
         """Takes the titles that came with the numbers. Beside any other labels, a source's `classes` are classes."""
         if not label_lists.is_list(source.label_names[0]):
             return numbered_names(count)
-        is_in_a_pack = self._manifest.pixels.packed_side and not source.tables and source.archive_names()
-        titles = list(source.classes or (self._manifest.classes if is_in_a_pack else ()))
+        titles = list(source.classes or (self._manifest.classes if self._is_a_pack(source) else ()))
         if not titles and self._asked and not source.tables:  # the keys in each image's own JSON
             titles = asked_columns(self._asked, ())
         if len(titles) == count and not all(map(is_number, titles)):
             return titles
         return numbered_names(count, titles[0] if len(titles) == 1 and not is_number(titles[0]) else "value")
 
-    def _those_asked_for(self, columns: _Columns) -> _Columns:
+    def _is_a_pack(self, source: Source) -> bool:
+        return bool(self._manifest.pixels.packed_side and not source.tables and source.archive_names())
+
+    def _those_asked_for(self, source: Source, columns: _Columns) -> _Columns:
         """Applies --label-column to data that brings its own targets, as a pack does."""
-        asked = asked_columns(self._asked, columns.names) if self._asked else []
-        if not asked or are_unnamed(columns.names) or are_unnamed(asked) or any(map(is_number, asked)):
+        names = columns.names
+        asked = asked_columns(self._asked, names) if self._asked else []
+        has_own_targets = self._is_a_pack(source) or isinstance(source, ArrayImages)
+        if not asked or (not has_own_targets and any(map(is_number, asked))):  # they have counted a table's columns
             return columns
-        places = _found(asked, columns.names)
-        if len(places) == len(asked):
-            return _Columns([columns.names[place] for place in places], columns.values[:, places])
-        if all(_found([name, f"{name}_1"], columns.names) for name in asked):  # a column holds lists
+        found = [_places_of(name, names) for name in asked]
+        if all(found):
+            places = [place for own in found for place in own]
+            return _Columns([names[place] for place in places], columns.values[:, places])
+        has_no_titles = names == numbered_names(len(names))
+        may_be_renamed = has_no_titles or (not self._training and (are_unnamed(names) or are_unnamed(asked)))
+        is_all_of_them = len(asked) == len(names) and not any(found) and not any(map(is_number, asked))
+        are_lists_in_samples = has_no_titles and not has_own_targets and not (source.tables and source.classes)
+        if are_lists_in_samples or (may_be_renamed and is_all_of_them):
             return columns
         raise InputError(
             f"--label-column {self._asked}: the targets of {self._manifest.description} are "
-            f"{some(columns.names, 9)}. Name some of those."
+            f"{some(names, 9)}. Name some of those."
         )
 
 
-def _found(wanted: Sequence[str], names: list[str]) -> list[int]:
-    """Returns the place among `names` of each wanted one that is there, however it is spaced or capitalised."""
-    places = {title(name): place for place, name in enumerate(names)} | {name: n for n, name in enumerate(names)}
-    return [place for name in wanted if (place := places.get(name, places.get(title(name)))) is not None]
+def _places_of(asked: str, names: list[str]) -> list[int]:
+    """Returns the place of the target with this number from 1 or this title, or those of a list with this title."""
+    if is_number(asked):
+        return [int(asked) - 1] if 1 <= int(asked) <= len(names) else []
+    return places_by_title([asked], names) or places_by_title(numbered_names(len(names), asked), names)
 
 
 def _values(source: Source) -> NDArray[np.float64]:

@@ -63,7 +63,7 @@ def export(config: TrainConfig, output: Path) -> None:
         **components.config.model_dump(include={"model_kwargs", "multi_label", "hold_out"}, exclude_defaults=True),
         **({"held_out": components.origin.held_out} if components.origin.held_out and write is _safetensors else {}),
         "classes": components.data.classes,
-        **({"regression": True, "target_scale": scale._asdict()} if scale else {}),
+        **({"regression": True, "target_scale": scale._asdict(), **components.origin.label_flags} if scale else {}),
         "preprocessing": {name: value for name, value in preprocessing._asdict().items() if name not in unknown},
     }
     shape = (preprocessing.channel_count, *sides(preprocessing.image_size))

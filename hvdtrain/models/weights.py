@@ -41,6 +41,7 @@ class Origin:
     settings: dict[str, Any] = field(default_factory=dict)  # that describe the model and its preprocessing
     classes: list[str] | None = None
     target_scale: dict[str, list[float]] | None = None  # of a regression model, whose targets `classes` names
+    label_flags: dict[str, str] = field(default_factory=dict)  # with which its run has found the labels
     step: int = 0
     epoch: int = 0
     is_average: bool = False  # whether the weights are the moving average of a run
@@ -104,6 +105,10 @@ def read(path: str, ema: bool | None = None, *, flag: str = "--weights") -> tupl
     raise InputError(f"{flag} {path} holds no state dict, at the top or under {' or '.join(_CONTAINERS[:2])}.")
 
 
+def _label_flags(settings: Mapping[str, Any]) -> dict[str, str]:
+    return {name: settings[name] for name in ("label_column", "label_pattern") if settings.get(name)}
+
+
 def _origin(saved: Mapping[str, Any], ema: bool | None) -> Origin:
     settings = {name: value for name, value in saved["settings"].items() if name in _DESCRIBE_THE_MODEL}
     for form in ("multi_label", "regression"):
@@ -114,6 +119,7 @@ def _origin(saved: Mapping[str, Any], ema: bool | None) -> Origin:
         epoch=Progress(saved["epoch"], saved["consumed"]).last_epoch,
         classes=saved["classes"],
         target_scale=saved["target_scale"],
+        label_flags=_label_flags(saved["settings"]),
         step=saved["step"],
         is_average=bool(saved["ema_is_better"]) if ema is None else ema,
         unknown_preprocessing=tuple(saved["unknown_preprocessing"]),
@@ -175,6 +181,7 @@ def _load_safetensors(path: Path, shown: str) -> dict[str, Tensor] | _Exported:
         settings=settings,
         classes=about["classes"],
         target_scale=about.get("target_scale"),
+        label_flags=_label_flags(about),
         held_out=about.get("held_out", ""),
         predates_pixel_range=upgrade.predates_pixel_range(settings),
     )

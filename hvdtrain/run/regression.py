@@ -3,14 +3,14 @@
 from typing import Any
 
 from hvdtrain.config.schema import TrainConfig
-from hvdtrain.data.formats.numeric_labels import are_unnamed, numbered_names
+from hvdtrain.data.formats.numeric_labels import asked_columns, numbered_names
 from hvdtrain.data.split import Data
 from hvdtrain.data.targets.regression import Regression, metrics_of_targets
 from hvdtrain.data.targets.scale import TargetScale
 from hvdtrain.errors import InputError
 from hvdtrain.models.weights import Origin
 from hvdtrain.step.overrides import Overrides
-from hvdtrain.system.text import some
+from hvdtrain.system.text import is_number, some
 
 _OWN_LOSS = "Leave regression out, and train on the numbers as they are with a loss of your own, such as nn.MSELoss()."
 
@@ -35,12 +35,16 @@ def inherited(config: TrainConfig, overrides: Overrides, origin: Origin, *, trai
 
 def _learnt_columns(origin: Origin) -> str | None:
     """Returns the titles of the columns that the weights have learnt, as --label-column takes them, if they had any."""
-    names, run = origin.classes or [], origin.run_settings
-    if not origin.target_scale or are_unnamed(names) or run.get("label_pattern"):
+    if not (origin.target_scale and origin.classes):
         return None
+    names, asked = origin.classes, origin.label_flags.get("label_column")
+    if "label_pattern" in origin.label_flags:  # on other files the pattern may find other numbers, so it is not reused
+        return ",".join(names)
+    if asked and not any(map(is_number, asked_columns(asked, names))):
+        return asked
     if len(names) > 1 and names == numbered_names(len(names), names[0].removesuffix("_1")):
-        return run.get("label_column")  # they may have been a list in one column
-    return ",".join(names)
+        return asked  # they may have been a list in one column
+    return ",".join(names) if asked or names != numbered_names(1) else None
 
 
 def require_usable(config: TrainConfig, overrides: Overrides, origin: Origin, *, training: bool) -> None:
@@ -67,7 +71,10 @@ def require_usable(config: TrainConfig, overrides: Overrides, origin: Origin, *,
 
 def has_other_outputs(origin: Origin, data: Data) -> bool:
     """Returns whether the weights' head is of no use to a fine-tune, since it is for another kind or scale."""
-    return TargetScale.stored(origin.target_scale) != data.target_scale
+    scale = TargetScale.stored(origin.target_scale)
+    if not (scale and data.target_scale):
+        return scale != data.target_scale
+    return scale.of_targets(data.classes, origin.classes or []) != data.target_scale
 
 
 def require_known_metric(config: TrainConfig, overrides: Overrides, data: Data) -> None:

@@ -107,6 +107,13 @@ def test_a_cell_that_is_not_plainly_a_number_is_refused_with_its_line(cells, mes
         ("file,a,b\n0.png,1,2\n1.png,3,4", "a,a", "twice"),
         ("file,a,b\n0.png,1,2\n1.png,3,4", None, "--label-column.* put commas between them"),
         ("file,a,note\n0.png,1,\n1.png,3,5,", "a", "line 3 has 4 cells"),
+        ("file a b\n0.png 1 2\n1.png  4\n2.png 5 6", "a", "line 3 has 2 cells under 3 titles"),
+        ("file name a b\n0.png 1 2\n1.png 3 4", "a", "line 2 has 3 cells under 4 titles"),
+        ("file,a,note\n0.png,1\n1.png,20,5\n2.png,3,dark", "a", "line 3 .* 20,5 may be one number"),
+        ("file,label,value\n0.png,0,2.5\n1.png,1,4", None, "label, value .* could each be"),
+        ("file,label,target\n0.png,0,2.5\n1.png,1,4", None, "label, target .* could each be"),
+        ("file,NO2,temp\n0.png,41,2\n1.png,17,4\n2.png,30,5", None, "2 columns that could be the label"),
+        ("file,年龄,temp\n0.png,41,2\n1.png,17,4\n2.png,30,5", None, "2 columns that could be the label"),
         ("file,a\n0.png,1\n1.png,3\n1.png,4", "a", "line 4: 1.png had another value"),
     ],
 )
@@ -248,3 +255,91 @@ def test_a_test_split_without_its_numbers_is_left_out(placeholder):
     rows = [f"{n}.png,{age},train" for n, age in enumerate(AGES[:4])] + [f"{n}.png,{placeholder},test" for n in (4, 5)]
     data = opened(IMAGES | {"labels.csv": "\n".join(["file,age,split", *rows])})
     assert (loaded(data.train), data.val, data.test) == ([[age] for age in AGES[:4]], None, None)
+
+
+def split_tables(train, val):
+    return IMAGES | {"train.csv": f"file,{train}\n0.png,1,50\n1.png,2,60", "val.csv": f"file,{val}\n2.png,70,3"}
+
+
+@pytest.mark.parametrize(("titles", "asked"), [("weight,age", "2,3"), ("Weight,Age", "age,weight")])
+def test_the_tables_of_one_folder_are_joined_by_their_titles(titles, asked):
+    data = opened(split_tables("age,weight", titles), label_column=asked)
+    assert (data.classes, loaded(data.train), loaded(data.val)) == (["age", "weight"], [[1, 50], [2, 60]], [[3, 70]])
+
+
+def test_splits_with_other_targets_are_refused():
+    with pytest.raises(InputError, match=r"train.csv has the targets age, but .*val.csv has weight"):
+        opened(split_tables("age,weight", "weight,age"), label_column="2")
+    pictures.write("e", {f"{split}/{name}": image for split in ("train", "val") for name, image in IMAGES.items()})
+    pictures.write("e", {"train.csv": lines("file,age", ",{}".format), "val.csv": lines("file,weight", ",{}".format)})
+    with pytest.raises(InputError, match="has the targets age, but the validation data has weight"):
+        opened(data="e")
+
+
+def by_year(files):
+    return {f"{2019 + int(name[0]) % 2}/{name}": content for name, content in files.items()}
+
+
+@pytest.mark.parametrize("name", ["probability", "probe_depth", "defect_probability", "predators"])
+def test_a_target_that_sounds_like_a_prediction_goes_before_numbered_folders(name):
+    assert_ages(opened(by_year(IMAGES) | {"data.csv": lines(f"file,{name}", ",{}".format)}), name)
+
+
+def test_numbered_folders_go_only_before_a_table_that_is_plainly_predicted():
+    with pytest.raises(InputError, match=r"data.csv may hold the targets"):
+        opened(by_year(IMAGES) | {"data.csv": lines("file,confidence", ",{}".format)})
+    assert_ages(opened(label_column="confidence"), "confidence")
+    assert loaded(opened({"data.csv": lines("file,predicted_value", ",{}".format)}).train) == [[2019], [2020]] * 3
+
+
+def test_numbers_beside_each_image_go_before_numbered_folders():
+    assert_ages(opened(by_year(sidecars({"target": age} for age in AGES))), "value")
+    pictures.write("e", by_year(sidecars({"age": age} for age in AGES)))
+    with pytest.raises(InputError, match="--label-column age"):
+        opened(data="e")
+    pictures.write("f", sidecars({"label": 1, "target": age} for age in AGES))
+    with pytest.raises(InputError, match="label, target could each be"):
+        opened(data="f")
+
+
+def test_lines_may_leave_out_a_note_at_their_end():
+    rows = "file,age,count,note\n0.png,20,5\n1.png,30,6,dark"
+    assert loaded(opened(IMAGES | {"labels.csv": rows}, label_column="age").train) == [[20], [30]]
+
+
+@pytest.mark.parametrize("data", ["d", "d/labels.csv"])
+def test_the_title_in_the_same_letter_case_goes_first(data):
+    files = IMAGES | {"labels.csv": lines("file,r,R", ",1,{}".format)}
+    assert_ages(opened(files, data=data, label_column="R"), "R")
+    pictures.write("d", {"labels.csv": lines("file,r,R", ",x,{}".format, "ababab")})
+    assert opened(data=data, label_column="R", regression=False).classes == ["a", "b"]
+
+
+def test_a_column_that_was_named_is_never_taken_for_row_numbers():
+    files = IMAGES | {"labels.csv": lines("file,NO2,temp", ",{0},{0}.5".format, range(6))}
+    assert loaded(opened(files, label_column="NO2").train) == [[n] for n in range(6)]
+    assert opened().classes == ["temp"]
+
+
+def test_parquet_with_a_label_and_a_target_is_refused():
+    with pytest.raises(InputError, match="label, target could each be"):
+        opened({"train.parquet": parquet(label=[0, 1] * 3, target=AGES)})
+
+
+def test_one_target_of_a_pack_or_an_array_is_chosen_by_title_or_number():
+    pictures.write("d", IMAGES | {"labels.csv": lines("file,target_1,target_2", lambda x: f",{10 - x},{x}")})
+    assert main(["pack", "d", "pack", "--regression", "--label-column", "2,3", "--hold-out", "0", "--raw"]) == 0
+    for asked in ("target_2", "2"):
+        assert_ages(opened(data="pack", label_column=asked), "target_2")
+    np.savez("two", train_images=np.arange(6 * 64, dtype=np.uint8).reshape(6, 8, 8), train_labels=BOTH)
+    data = opened(data="two.npz", label_column="2")
+    assert (data.classes, data.target_scale.mean) == (["value_2"], pytest.approx([10 - np.mean(AGES)]))
+    for data in ("pack", "two.npz"):
+        for asked in ("3", "target_3", "age"):
+            with pytest.raises(InputError, match="Name some of those"):
+                opened(data=data, label_column=asked)
+
+
+def test_each_named_group_of_a_pattern_is_a_target():
+    files = {f"{n}_{age}_{left}_.png": IMAGES[f"{n}.png"] for n, (age, left) in enumerate(BOTH)}
+    assert_both(opened(files, label_pattern=r"^(\d)_(?P<age>[^_]+)_(?P<left>[^_]+)_"))

@@ -114,6 +114,47 @@ def test_eval_on_other_data_needs_no_flag_and_keeps_the_runs_scale(trained, caps
     assert "has the targets age, taken, but the validation data has age, height" in capsys.readouterr().err
 
 
+def scored_truths(weights, *words):
+    shutil.rmtree("scored", ignore_errors=True)
+    assert main(["eval", "--weights", weights, "--loader-workers", "0", "--output", "scored", *words]) == 0
+    rows = table("scored/mistakes.csv")
+    return {float(cell) for row in rows for name, cell in row.items() if name.startswith("true_")}
+
+
+AGES = {f"{n % 2}/{n + 60.5}_x.png": n + 60.5 for n in range(8)}
+
+
+def write_ages(folder, header=None):
+    pictures.write(folder, {name: measured.picture(int(age), 0) for name, age in AGES.items()})
+    if header:
+        Path(folder, "labels.csv").write_text("\n".join([header, *(f"{x},{x[0]},{age}" for x, age in AGES.items())]))
+
+
+def test_eval_takes_the_learnt_column_though_it_is_called_value():
+    for folder in ("d", "other"):
+        write_ages(folder, "file,label,value")
+    fit("d", label_column="value", max_steps=1, hold_out=0.25)
+    assert main(["export", "--weights", "run/last.pt", "--output", "model.safetensors"]) == 0
+    for weights in ("run/last.pt", "model.safetensors"):
+        assert scored_truths(weights, "--val-dir", "other") == set(AGES.values())
+
+
+@pytest.mark.parametrize(("group", "name"), [("?P<age>", "age"), ("", "value")])
+def test_eval_takes_neither_folders_nor_ids_for_numbers_that_were_learnt_from_names(group, name, capsys):
+    pattern = rf"^({group}[\d.]+)_"
+    write_ages("d")
+    write_ages("folders")
+    write_ages("table", f"file,label,{name}")
+    fit("d", label_column=None, label_pattern=pattern, max_steps=1, hold_out=0.25)
+    assert main(["export", "--weights", "run/last.pt", "--output", "model.safetensors"]) == 0
+    assert scored_truths("run/last.pt", "--data", "d") < set(AGES.values())
+    assert scored_truths("run/last.pt", "--val-dir", "folders", "--label-pattern", pattern) == set(AGES.values())
+    for weights in ("run/last.pt", "model.safetensors"):
+        assert scored_truths(weights, "--val-dir", "table") == set(AGES.values())
+        assert main(["eval", "--weights", weights, "--val-dir", "folders"]) == 2
+        assert "give --label-pattern" in capsys.readouterr().err
+
+
 def test_a_pack_trains_and_scores_without_flags(trained):
     assert main(["pack", str(trained.data), "pack", "--regression", "--label-column", "age,taken"]) == 0
     assert main(["eval", "--data", "pack", "--weights", trained.best, "--output", "scored"]) == 0
@@ -222,6 +263,11 @@ def test_a_fine_tune_keeps_head_and_scale_only_for_like_targets(trained):
     fit("like", output="kept", **still)
     assert torch.equal(head("kept/last.pt"), head(trained.best))
     assert jobs.load("kept/last.pt")["target_scale"] == jobs.load(trained.best)["target_scale"]
+    for asked, rows in (("taken,age", [1, 0]), ("taken", [1])):
+        fit("like", output=asked, label_column=asked, **still)
+        assert torch.equal(head(f"{asked}/last.pt"), head(trained.best)[rows])
+        means = [jobs.load(path)["target_scale"]["mean"] for path in (f"{asked}/last.pt", trained.best)]
+        assert means[0] == [means[1][row] for row in rows]
     values = measured.write("swapped", 60, 10)
     Path("swapped/labels.csv").write_text(Path("like/labels.csv").read_text().replace("age,taken", "taken,age"))
     fit("swapped", output="afresh", **still)
@@ -281,6 +327,7 @@ def test_a_recipes_settings_for_classes_are_dropped_and_its_config_repeats_the_r
     digest = fit(trained.data, recipe="rsb-a2", **small).model_digest
     settings = jobs.load("run/last.pt")["settings"]
     assert [settings[name] for name in ("loss", "cutmix_alpha", "mixup_alpha")] == ["mse", 0, 0.1]
+    assert settings["auto_augment"] == "none"
     assert main(["--config", "run/config.yaml", "--output", "again"]) == 0
     assert jobs.records("again", "validation")[-1]["model_digest"] == digest
 
@@ -292,6 +339,13 @@ def test_a_recipes_settings_for_classes_are_dropped_and_its_config_repeats_the_r
 def test_the_optimizer_is_adamw_unless_another_is_asked_for(asked, expected):
     config = resolve(TrainConfig(regression=True, **asked), {}, 1, own_lr=False)
     assert [config.optimizer, config.lr] == expected
+
+
+def test_the_users_own_auto_augment_is_kept_even_across_a_resume(trained):
+    fit(trained.data, auto_augment="trivial", max_steps=1)
+    fit(trained.data, max_steps=2)
+    saved = jobs.load("run/last.pt")
+    assert (saved["step"], saved["settings"]["auto_augment"]) == (2, "trivial")
 
 
 def test_what_would_miss_the_standardising_is_refused(trained):

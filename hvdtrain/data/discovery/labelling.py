@@ -183,8 +183,11 @@ class _Labelling:
             if request.columns.regression and request.columns.label_column:
                 listing.unexplained.append(
                     f"No table or JSON file of {self._where} has {request.columns.label_column}. Name the table with "
-                    f"{request.flag_prefix}-labels. If the folders' names are the numbers, add --class-folders top."
+                    f"{request.flag_prefix}-labels. If the images' names hold the numbers, give --label-pattern. If "
+                    "the folders' names are the numbers, add --class-folders top."
                 )
+            elif request.columns.regression:
+                self._note_numbers_beside_folders()
             elif request.split == "train" and request.columns.label_column:
                 listing.unexplained.append(
                     f"--label-column {request.columns.label_column}: no table or JSON file of {self._where} has that "
@@ -199,6 +202,23 @@ class _Labelling:
             self._check_tables_of_folders(by_folders)
         order = in_order_of_ids(listing.names_by_id) if self._splits.of_images else []
         return by_folders._replace(classes=order if set(by_folders.of_images) <= {None, *order} else [])
+
+    def _note_numbers_beside_folders(self) -> None:
+        """Folders may be numbered by year or by batch, so they are the targets only if nothing else could be."""
+        listing, keep = self._listing, "If the folders' names are the numbers, add --class-folders top."
+        for file in self._opened:
+            if file.is_for_testing or file.file in self._tables.joined or not file.columns.label_candidates():
+                continue
+            flag = f"{self._request.flag_prefix}-labels {shlex.quote(str(file.file))}"
+            if file.columns.says_predicted:
+                listing.notices.append(f"The numbers are the folders. To take them from {file.file}, add {flag}")
+            else:
+                listing.unexplained.append(f"{file.file} may hold the targets. Take those with {flag}. {keep}")
+        if self._sidecars.are_beside_most_images and (key := self._sidecars.number_key):
+            listing.unexplained.append(
+                f"The files beside the images, such as {self._sidecars.example}, may hold the targets. Name their key, "
+                f"as in --label-column {shlex.quote(key)}. {keep}"
+            )
 
     def _check_tables_of_folders(self, by_folders: Labels) -> None:
         opened = {file.file for file in self._opened}

@@ -9,25 +9,30 @@ from hvdtrain.errors import InputError
 from hvdtrain.system.text import composed
 
 
-def _found(paths: Sequence[str], pattern: str) -> list[str | None]:
-    """Returns what the pattern's first group finds in each file's name, or in its path if the pattern has a slash."""
+def _matches(paths: Sequence[str], pattern: str) -> list[re.Match[str] | None]:
+    """Searches each file's name for the pattern, or its path if the pattern has a slash."""
     search = re.compile(composed(pattern)).search
     if "/" not in re.sub(r"\[.+?\]", "", pattern):  # the slash in [^/] does not count
         paths = [path.rpartition("/")[2] for path in paths]
     elif pattern.startswith("/"):
         paths = [f"/{path}" for path in paths]
-    return [match[1] or None if (match := search(composed(path))) else None for path in paths]
+    return [search(composed(path)) for path in paths]
 
 
 def numbers(paths: Sequence[str], pattern: str) -> tuple[list[str | None], list[str]]:
-    """Returns each image's label for --regression, and the target's name if the pattern's first group has one."""
-    names = [name for name, group in re.compile(pattern).groupindex.items() if group == 1]
-    return [text and numeric_labels.label([text]) for text in _found(paths, pattern)], names
+    """Returns each image's label for --regression, and the targets' names.
+
+    Each named group is a target. If there is none, the first group is.
+    """
+    named = re.compile(pattern).groupindex
+    groups = list(named.values()) or [1]
+    found = ([match[group] for group in groups] if match else [] for match in _matches(paths, pattern))
+    return [numeric_labels.label(texts) if any(texts) else None for texts in found], list(named)
 
 
 def labels(paths: Sequence[str], pattern: str) -> list[str | None]:
     """Returns each image's class, and refuses two spellings of one."""
-    found = _found(paths, pattern)
+    found = [match[1] or None if match else None for match in _matches(paths, pattern)]
     if spellings := cells.two_spellings(filter(None, dict.fromkeys(found))):
         raise InputError(
             f"--label-pattern finds both {spellings[0]!r} and {spellings[1]!r}, as in "

@@ -48,6 +48,11 @@ class Sidecars:
         """A key such as `class` that may hold the labels, in files that lack the one that was looked for."""
         return next((sample.other_key for sample in self._sample if sample.other_key), None)
 
+    @property
+    def number_key(self) -> str | None:
+        """A key that holds numbers, in files that lack the one that --regression has looked for."""
+        return next((sample.number_key for sample in self._sample if sample.number_key), None)
+
     @cached_property
     def _all(self) -> list[SampleLabel]:
         return self._read_all(self._fields)

@@ -11,11 +11,13 @@ from hvdtrain.data.discovery import table_files
 from hvdtrain.data.discovery.nearby_tables import NearbyTables
 from hvdtrain.data.discovery.request import Request
 from hvdtrain.data.discovery.table_splits import Splits, several_tables
+from hvdtrain.data.formats import label_lists
 from hvdtrain.data.formats.listing import Listing
+from hvdtrain.data.formats.numeric_labels import places_by_title
 from hvdtrain.data.tables import cells
 from hvdtrain.data.tables.label_file import LabelFile, Labels
 from hvdtrain.errors import InputError
-from hvdtrain.system.text import is_number
+from hvdtrain.system.text import is_number, some
 
 FEWEST_FOR_A_PATTERN = 5  # rows, before labels that are all alike or all different mean something
 
@@ -91,6 +93,8 @@ class TableLabels:
 
     def merged(self, chosen: dict[LabelFile, Labels]) -> Labels:
         """Joins the labels of a list for each split. Of other tables, one must say all that the others say."""
+        if self._request.columns.regression:
+            chosen = _with_the_same_targets(chosen)
         first, *others = chosen.values()
         merged = first.of_images
         for labels in others:
@@ -160,6 +164,27 @@ class TableLabels:
             )
         else:
             self._listing.notices.append(f"The classes are the folders. To take them from {file.file}, add {flag}")
+
+
+def _with_the_same_targets(chosen: dict[LabelFile, Labels]) -> dict[LabelFile, Labels]:
+    """Gives all tables' numbers the order and the titles of the first with a header, and refuses other targets."""
+    titled = {file: labels for file, labels in chosen.items() if labels.classes}
+    if len(titled) < 2:
+        return chosen
+    first, *others = titled
+    names, alike = titled[first].classes, dict(chosen)
+    for file in others:
+        labels = titled[file]
+        places = places_by_title(names, labels.classes)
+        if not len(set(places)) == len(names) == len(labels.classes):
+            raise InputError(
+                f"{first.file} has the targets {some(names, 9)}, but {file.file} has {some(labels.classes, 9)}. "
+                "Give their columns the same titles, or leave one file out with --exclude."
+            )
+        numbers = {label: label_lists.parts(label) for label in labels.of_images if label}
+        in_order = {label: label_lists.joined(own[place] for place in places) for label, own in numbers.items()}
+        alike[file] = Labels([label and in_order[label] for label in labels.of_images], names)
+    return alike
 
 
 def _announces_labels(name: str) -> bool:

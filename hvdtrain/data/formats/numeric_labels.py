@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from hvdtrain.data.formats import label_lists
+from hvdtrain.data.formats.vocabulary import NUMBER_TITLES
 from hvdtrain.errors import InputError
+from hvdtrain.system.text import some
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -46,6 +48,27 @@ def numbered_names(count: int, stem: str = "value") -> list[str]:
 def are_unnamed(names: Sequence[str]) -> bool:
     """Returns whether names such as `value` and `label` say nothing about what the targets are."""
     return all(map(_UNNAMED.fullmatch, names))
+
+
+def places_by_title(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
+    """Returns the place among `names` of each wanted one that is there, however it is spaced or capitalised."""
+
+    def plain(name: str) -> str:
+        return "".join(filter(str.isalnum, name.lower()))
+
+    places = {plain(name): place for place, name in enumerate(names)} | {name: n for n, name in enumerate(names)}
+    return [place for name in wanted if (place := places.get(name, places.get(plain(name)))) is not None]
+
+
+def unasked_column(titles: Sequence[str], where: str) -> str | None:
+    """Returns the column or key that is called `label` or `target`, and refuses several, or a `value` beside it."""
+    titled = [name for name in titles if name.strip().lower() in NUMBER_TITLES]
+    rivals = [*titled, *(name for name in titles if name.lower() == "value")]
+    if titled and len(rivals) > 1:
+        raise InputError(
+            f"In {where}, {some(rivals)} could each be the target. Choose one, as in --label-column {rivals[-1]}"
+        )
+    return next(iter(titled), None)
 
 
 def parse_column(texts: Sequence[str], where: Callable[[int], str], *, is_typed: bool = False) -> list[float]:

@@ -4,8 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hvdtrain.data.formats.numeric_labels import asked_columns
-from hvdtrain.data.formats.vocabulary import NUMBER_TITLES
+from hvdtrain.data.formats.numeric_labels import asked_columns, unasked_column
 from hvdtrain.errors import InputError
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system.text import some
@@ -99,7 +98,7 @@ def number_columns(schema: Any, asked: str | None, file: Tree) -> list[str]:
     noted = features(schema)
     usable = [x.name for x in schema if _holds_numbers(x.type) and noted.get(x.name, {}).get("_type") != "ClassLabel"]
     if not asked:
-        return list(filter(None, [by_title(usable, (*NUMBER_TITLES, "y"))]))
+        return list(filter(None, [unasked_column(usable, str(file)) or by_title(usable, ["y"])]))
     chosen = []
     for name in asked_columns(asked, schema.names):
         column = _asked_for(name, schema.names)

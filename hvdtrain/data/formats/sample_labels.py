@@ -31,6 +31,7 @@ class SampleLabel(NamedTuple):
     label: str | None = None
     groups: dict[str, str] | None = None  # by key. The sample's split is among them, if it states one
     other_key: str | None = None  # one that may hold the label, if the sample has none under the key that was asked for
+    number_key: str | None = None  # with --regression, any key of such a sample that holds a number
 
 
 def read(content: bytes, extension: str, fields: Fields) -> SampleLabel:
@@ -46,6 +47,8 @@ def read(content: bytes, extension: str, fields: Fields) -> SampleLabel:
     if not isinstance(record, dict):
         return SampleLabel()
     wanted = fields.label or "label"
+    if fields.regression and not fields.label:
+        wanted = numeric_labels.unasked_column(list(record), "the JSON beside an image") or wanted
     asked = numeric_labels.asked_columns(wanted, record) if fields.regression else [wanted]
     keys = [_key(record, name) for name in asked]
     key = next(filter(None, keys), None)
@@ -54,6 +57,9 @@ def read(content: bytes, extension: str, fields: Fields) -> SampleLabel:
     other_key = None if key else next((name for name in record if _may_be_a_label(name, record[name])), None)
     if key and fields.regression:
         return SampleLabel(numeric_labels.label(map(record.get, keys)), groups or None)
+    if fields.regression:
+        numbers = (name for name in record if name not in grouping and type(record[name]) in (int, float))
+        return SampleLabel(None, groups or None, other_key, next(numbers, None))
     return SampleLabel(_text(record[key]) if key else None, groups or None, other_key)
 
 

@@ -16,6 +16,9 @@ from hvdtrain.data.tables.split_column import SplitColumn, marked_split
 from hvdtrain.system.text import is_number
 
 _ROW_NUMBER_TITLES = ("", "unnamed", "index", "idx", "row", "no", "nr", "level")  # as pandas, R and people add them
+_INDEX_TITLE = re.compile(r"(?i)unnamed\W*[\d.]*|index|idx|level_0")  # those of them that no measurement has
+_PREDICTED = re.compile(r"pred(?!at|nis)")  # but not `predator` or `prednisone`
+_PROBABILITY = re.compile(r"prob(?!e|lem|and|iot|osc)")  # but not `probe`, `problem` or `proband`
 _TAG_TITLES = ("tags", "labels", "classes", "categories", "attributes", "tag")
 
 
@@ -54,14 +57,20 @@ class Columns:
             return True
         if title(heading) not in _ROW_NUMBER_TITLES or is_number(heading):
             return False
+        if {heading.casefold(), str(column + 1)} & set(map(str.casefold, self.asked_labels())):
+            return False
         values = self.table.counts(column)
-        return len(values) == len(self.table.rows) > 2 and all(map(is_number, values))
+        if not (len(values) == len(self.table.rows) > 2 and all(map(is_number, values))):
+            return False
+        if self._flags.regression and not _INDEX_TITLE.fullmatch(heading):  # NO2 and `level` may be measurements
+            return max(map(float, values)) - min(map(float, values)) == len(values) - 1
+        return True
 
     def called(self, name: str) -> int | None:
-        """Returns the column with this title, in any letter case, or with this number from 1."""
-        for column in self.others:
-            if self.table.heading(column).casefold() == name.strip().casefold():
-                return column
+        """Returns the column with this title, or else with it in another letter case, or with this number from 1."""
+        alike = [column for column in self.others if self.table.heading(column).casefold() == name.strip().casefold()]
+        if alike:
+            return next((column for column in alike if self.table.heading(column) == name.strip()), alike[0])
         return int(name) - 1 if is_number(name) and int(name) - 1 in self.others else None
 
     def _find_split(self) -> SplitColumn | None:
@@ -109,8 +118,22 @@ class Columns:
     @property
     def holds_predictions(self) -> bool:
         """Whether a title such as `confidence` shows that the table is a model's output, and not the truth."""
-        titles = (word for heading in self.table.header for word in words(heading))
-        return any(word.startswith(("confidence", "prob", "pred")) for word in titles)
+        found = self._words_in_titles()
+        # With --regression, a probability may be the target, unless it stands beside a label.
+        may_be_the_target = self._flags.regression and not self.titled_labels()
+        has_probabilities = not may_be_the_target and any(map(_PROBABILITY.match, found))
+        return self.says_predicted or has_probabilities or any(word.startswith("confidence") for word in found)
+
+    @property
+    def says_predicted(self) -> bool:
+        """Whether a title such as `predicted_age` leaves no doubt that the table is a model's output."""
+        return any(map(_PREDICTED.match, self._words_in_titles()))
+
+    def _words_in_titles(self) -> list[str]:
+        """Returns the words in the header, apart from those of the targets that were named for --regression."""
+        targets = set(map(self.called, self.asked_labels())) if self._flags.regression else set()
+        headings = (heading for column, heading in enumerate(self.table.header) if column not in targets)
+        return [word for heading in headings for word in words(heading)]
 
     def titled_labels(self) -> list[int]:
         """Returns the columns called `label`, `class` or the like, in the order of LABEL_TITLES."""
@@ -145,6 +168,9 @@ class Columns:
         """Returns the further columns that are called like labels, and sort the images into other classes."""
         titled = [] if self._flags.label_column else self.titled_labels()
         column = self.table.column
+        if self._flags.regression and titled:  # 0, 1, 2 and three measurements correspond, and are other numbers
+            values = [c for c in self.others if self.table.heading(c).lower() == "value"]
+            return [c for c in (*titled[1:], *values) if column(c) != column(titled[0])]
         return [c for c in titled[1:] if not cells.correspond(zip(column(titled[0]), column(c), strict=True))]
 
     def label_candidates(self) -> list[int]:

@@ -117,6 +117,8 @@ def _table(file: Tree) -> Table:
 
 
 def _column(table: Table, name: str) -> int | None:
+    if name.strip() in table.header:
+        return table.header.index(name.strip())
     titles = [heading.casefold() for heading in table.header]
     if name.strip().casefold() in titles:
         return titles.index(name.strip().casefold())
@@ -165,7 +167,7 @@ def _labels(table: Table, flags: ColumnFlags, notes: Notes) -> list[str | None]:
 def _numbers(table: Table, flags: ColumnFlags, notes: Notes) -> number_columns.NumberColumns:
     """Reads the columns that --label-column names, or else `label`, whose numbers the notes may name."""
     asked = numeric_labels.asked_columns(flags.label_column or "label", [*table.header, *notes.classes])
-    are_in_label = notes.regression and all(_column(table, name) is None for name in asked)
+    are_in_label = notes.regression and all(_column(table, name) is None and not is_number(name) for name in asked)
     columns = [_required(table, name) for name in (["label"] if are_in_label else asked)]
     found = number_columns.read(table, columns)
     if None in found.of_rows:

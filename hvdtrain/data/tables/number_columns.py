@@ -1,14 +1,16 @@
 """Reads the columns of a table that hold the targets of --regression."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from hvdtrain.data.formats import numeric_labels
-from hvdtrain.data.tables.reader import Table
+from hvdtrain.data.tables.reader import SPACES, Table
 from hvdtrain.errors import InputError
 from hvdtrain.system.csv_files import original_text
 
 BETWEEN = "|"  # the numbers of a list in one cell
+_CUT_NUMBER = re.compile(r"[-+]?\d+,\d+")
 
 
 class NumberColumns(NamedTuple):
@@ -23,6 +25,7 @@ def read(table: Table, columns: Sequence[int]) -> NumberColumns:
     _require_no_split_numbers(table, max(columns))
     cells = [list(map(original_text, table.column(column))) for column in columns]
     filled = [row for row, own in enumerate(zip(*cells, strict=True)) if not all(map(numeric_labels.is_missing, own))]
+    _require_cells_in_place(table, filled, max(columns))
     names: list[str] = []
     numbers: list[list[float]] = []
     for column, own in zip(columns, cells, strict=True):
@@ -50,6 +53,27 @@ def _numbers(table: Table, column: int, rows: list[int], cells: list[str]) -> li
             )
     texts = ([text.strip() for text in target] for target in zip(*lists, strict=True))
     return [numeric_labels.parse_column(own, where, is_typed=table.separator is None) for own in texts]
+
+
+def _require_cells_in_place(table: Table, rows: list[int], last_column: int) -> None:
+    """Where rows are shorter than the header, refuses one whose cells may stand under the wrong titles."""
+    shortest = min((len(table.rows[row]) for row in rows), default=0)
+    if shortest >= len(table.header):
+        return
+    for row in rows:
+        own = table.rows[row]
+        if table.separator == SPACES and len(own) < len(table.header):
+            raise InputError(
+                f"{table.where(row)} has {len(own)} cells under {len(table.header)} titles, and spaces do not show "
+                "which belongs to which. Put commas or tabs between the cells."
+            )
+        if table.separator == "," and len(own) > shortest and own[-1].isdecimal():
+            pairs = (",".join(own[place : place + 2]) for place in range(last_column + 1))
+            if cut := next(filter(_CUT_NUMBER.fullmatch, pairs), None):
+                raise InputError(
+                    f"{table.where(row)} has more cells than other lines, so {cut} may be one number. Write the "
+                    "numbers with a decimal point, and give every line a cell for each title."
+                )
 
 
 def _require_no_split_numbers(table: Table, last_column: int) -> None:

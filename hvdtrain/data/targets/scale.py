@@ -1,7 +1,7 @@
 """Converts numeric targets between their own units and the standardised ones in which a model learns them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -31,6 +31,13 @@ class TargetScale(NamedTuple):
     def stored(cls, entry: Mapping[str, Any] | None) -> Self | None:
         """Reads the `target_scale` of a checkpoint or an export, which is None for a classifier."""
         return cls(list(entry["mean"]), list(entry["std"])) if entry else None
+
+    def of_targets(self, wanted: Sequence[str], names: Sequence[str]) -> "TargetScale | None":
+        """Returns the scale of the `wanted` targets in their order, or None if this scale's `names` lack one."""
+        if not set(wanted) <= set(names):
+            return None
+        places = list(map(names.index, wanted))
+        return TargetScale([self.mean[place] for place in places], [self.std[place] for place in places])
 
     def suits(self, other: "TargetScale") -> bool:
         """Returns whether targets of the `other` scale are still of a moderate size when this one standardises them."""
