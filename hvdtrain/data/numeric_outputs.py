@@ -98,6 +98,8 @@ class NumericOutputs:
         titles = list(source.classes or (self._manifest.classes if self._is_a_pack(source) else ()))
         if not titles and self._asked and not source.tables:  # the keys in each image's own JSON
             titles = asked_columns(self._asked, ())
+            if isinstance(source, ArrayImages) and (len(titles) != count or are_unnamed(titles)):
+                titles = []  # they choose among an array's columns, and do not name them
         if len(titles) == count and not all(map(is_number, titles)):
             return titles
         return numbered_names(count, titles[0] if len(titles) == 1 and not is_number(titles[0]) else "value")

@@ -332,8 +332,9 @@ def test_one_target_of_a_pack_or_an_array_is_chosen_by_title_or_number():
     for asked in ("target_2", "2"):
         assert_ages(opened(data="pack", label_column=asked), "target_2")
     np.savez("two", train_images=np.arange(6 * 64, dtype=np.uint8).reshape(6, 8, 8), train_labels=BOTH)
-    data = opened(data="two.npz", label_column="2")
-    assert (data.classes, data.target_scale.mean) == (["value_2"], pytest.approx([10 - np.mean(AGES)]))
+    for asked in ("value_2", "2"):
+        data = opened(data="two.npz", label_column=asked)
+        assert (data.classes, data.target_scale.mean) == (["value_2"], pytest.approx([10 - np.mean(AGES)]))
     for data in ("pack", "two.npz"):
         for asked in ("3", "target_3", "age"):
             with pytest.raises(InputError, match="Name some of those"):
