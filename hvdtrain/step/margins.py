@@ -108,7 +108,7 @@ class Margins:
             self._totals[rows] += weights * doubts
             self._weights[rows] += weights
             # Boyer and Moore's majority vote, which needs no count for each class.
-            votes = weights * (1 + doubts) ** 2
+            votes = weights * (1 + doubts) ** 4  # so that a clear contradiction outweighs many near ties
             leads = self._leads[rows] + np.where(self._rivals[rows] == rivals, votes, -votes)
             self._rivals[rows], self._leads[rows] = np.where(leads > 0, self._rivals[rows], rivals), abs(leads)
 

@@ -121,13 +121,11 @@ class OneLabel(ClassTargets):
 
     @classmethod
     def doubts(cls, scores: Tensor, targets: Tensor, mixed_in: Tensor) -> tuple[Tensor, Tensor]:
-        own, other = targets[:, None], mixed_in[:, None]
-        of_label = scores.gather(1, own)
-        probabilities = scores.scatter(1, other, -math.inf).scatter_(1, own, of_label).softmax(1)
-        if scores.shape[1] == 2:  # without the class that was mixed in, no rival would be left
-            probabilities = scores.softmax(1)
-        of_label = probabilities.gather(1, own)[:, 0]
-        of_rival, rivals = probabilities.scatter_(1, own, -1).max(1)
+        probabilities = scores.softmax(1)
+        of_label = probabilities.gather(1, targets[:, None])[:, 0]
+        if scores.shape[1] > 2:  # or no rival would be left
+            probabilities.scatter_(1, mixed_in[:, None], -1)
+        of_rival, rivals = probabilities.scatter_(1, targets[:, None], -1).max(1)
         return of_rival - of_label, rivals
 
     @classmethod

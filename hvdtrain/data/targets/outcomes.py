@@ -59,7 +59,7 @@ class Outcomes(NamedTuple):
         """Returns the 95% interval of the score, or None if there are fewer than two images or groups.
 
         A percentage gets Wilson's interval. With groups, that takes the number of independent images that would
-        have the same variance (Korn and Graubard, 1998).
+        have the jackknife's variance (Korn and Graubard, 1998).
         """
         pulls = self.by_group(self.influences()) / self._unit
         if (count := len(pulls)) < 2 or not self.possible.any():
@@ -68,10 +68,11 @@ class Outcomes(NamedTuple):
             return _wilson(self._ratio, count)
         from scipy.special import stdtrit
 
-        t, variance = float(stdtrit(count - 1, _UPPER_QUANTILE)), float(np.square(pulls).sum()) * count / (count - 1)
+        sizes, t = self.by_group(self.possible), float(stdtrit(count - 1, _UPPER_QUANTILE))
+        without_each = pulls / (1 - sizes / sizes.sum()).clip(1e-9)  # how far the score moves if a group is left out
+        variance = float(np.square(without_each).sum()) * (count - 1) / count
         if not self.is_percentage:
             return max(0.0, self.score - t * math.sqrt(variance)), self.score + t * math.sqrt(variance)
-        sizes = self.by_group(self.possible)
         if 0 < self._ratio < 1 and variance:
             images = min(sizes.sum(), self._ratio * (1 - self._ratio) / variance)
         else:  # nothing shows how alike a group's images are, so they count as one
