@@ -31,6 +31,7 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--output", "-o", dest="file", type=Path, default=default, help=f".csv or .jsonl ({default})")
     parser.add_argument("--top-k", type=whole_number(1, 1000), default=1, metavar="N", help="classes in a row (1)")
     parser.add_argument("--embeddings", type=Path, metavar="FILE", help="also each image's features: .npz or .parquet")
+    parser.add_argument("--heatmaps", type=Path, metavar="DIR", help="also a picture of where the model looked in each")
     config, options = parser.parse_settings(words, _SETTINGS)
     images, features = options["images"] or options["flagged"], options["embeddings"]
     if not images:
@@ -46,7 +47,8 @@ def main(words: Sequence[str]) -> int:
         from hvdtrain.cluster.team import Team
         from hvdtrain.inference.predict import Outputs, predict
 
+    outputs = Outputs(options["file"], options["top_k"], embeddings=features, heatmaps=options["heatmaps"])
     team = Team(connect(device=config.device, stall_timeout=config.stall_timeout))
     with watching(team.cluster, config.stall_timeout):
-        predict(config, public(images), Outputs(options["file"], options["top_k"], features), team)
+        predict(config, public(images), outputs, team)
     return 0

@@ -62,32 +62,32 @@ class Unlabelled(Split):
         self.preprocessing = preprocessing
         self.passed_over = passed_over([source])
         self._root = os.path.join(str(source.root), "")
-        self._images = preparing.for_scoring(source, OneLabel(np.zeros(1, np.int64)), preprocessing, skips=True)
+        self.images = preparing.for_scoring(source, OneLabel(np.zeros(1, np.int64)), preprocessing, skips=True)
 
     def __len__(self) -> int:
-        return len(self._images)
+        return len(self.images)
 
     def name(self, row: int) -> str:
-        return self._images.name(row).removeprefix(self._root)
+        return self.images.name(row).removeprefix(self._root)
 
     @property
     def cache(self) -> Cache | None:
-        return self._images.cache
+        return self.images.cache
 
     def pieces(self, request: BatchRequest) -> Iterable[Piece]:
-        return self._images.pieces(request)
+        return self.images.pieces(request)
 
     def fingerprint(self) -> str:
-        return self._images.fingerprint()
+        return self.images.fingerprint()
 
     def load(self, request: BatchRequest) -> Batch:
         rows = request.indices.tolist()
-        singles = [self._images.load(BatchRequest(np.array([row]))) for row in rows]
+        singles = [self.images.load(BatchRequest(np.array([row]))) for row in rows]
         problems = [
-            single.skipped[0].removeprefix(f"{self._images.name(row)}: ") if single.skipped else None
+            single.skipped[0].removeprefix(f"{self.images.name(row)}: ") if single.skipped else None
             for row, single in zip(rows, singles, strict=True)
         ]
         return Batch(torch.cat([single.inputs for single in singles]), (rows, problems), problems.count(None))
 
     def to_device(self, batch: Batch, device: torch.device) -> Batch:
-        return self._images.to_device(batch, device)
+        return self.images.to_device(batch, device)

@@ -19,7 +19,7 @@ from hvdtrain.reporting import classes, mistakes
 from hvdtrain.reporting.console import errors, scores
 from hvdtrain.reporting.records import METRICS, Records
 from hvdtrain.results import ValidationResult
-from hvdtrain.run import summary
+from hvdtrain.run import mistake_maps, summary
 from hvdtrain.run.assembly import Components, assemble
 from hvdtrain.run.bucket_folder import run_folder
 from hvdtrain.run.folder import RunFolder, new_default_folder
@@ -106,7 +106,7 @@ def evaluate(config: TrainConfig, team: Team) -> None:
 
     def report() -> None:
         _print_scores(config, components, scored, notices)
-        _record_scores(config, components, scored, output_folder())
+        _record_scores(config, components, scored, output_folder(), notices)
 
     with cleanup, loading(components, split, notices):
         team.lead(announce)
@@ -131,11 +131,14 @@ def _print_scores(config: TrainConfig, components: Components, scored: Scores, n
         say("worst classes  " + ", ".join(f"{one.name} ({one.correct} of {one.total})" for one in worst))
 
 
-def _record_scores(config: TrainConfig, components: Components, scored: Scores, folder: RunFolder) -> None:
+def _record_scores(
+    config: TrainConfig, components: Components, scored: Scores, folder: RunFolder, notices: Notices
+) -> None:
     tables = folder.begin_scoring(config)
     with folder.writing():
         event = scored.event(components.origin.step, components.origin.epoch, components.data.classes, command="eval")
         Records(folder.path, tables).validated(event)
+        mistake_maps.add_for_scored(components, tables, notices)
     by_class, wrong = (tables.relative_to(folder.path) / name for name in (classes.TABLE, mistakes.TABLE))
     noun = components.task.form.output_noun
     say(f"Recorded in {folder.shown / METRICS}, each {noun} in {by_class}, and the mistakes in {wrong}")

@@ -3,6 +3,7 @@
 The images are cut into chunks, which the workers take in turn. So none holds more than one chunk's results.
 """
 
+import base64
 import codecs
 import contextlib
 import itertools
@@ -27,8 +28,10 @@ from hvdtrain.data.formats import shard_index
 from hvdtrain.data.split import Batch, Data
 from hvdtrain.data.targets.base import Answer
 from hvdtrain.data.unlabelled import Unlabelled
+from hvdtrain.errors import InputError
+from hvdtrain.evaluation.explaining import Explainer
 from hvdtrain.evaluation.loop import NumberedBatch
-from hvdtrain.inference import embeddings, evaluate
+from hvdtrain.inference import embeddings, evaluate, heatmaps
 from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
 from hvdtrain.run import summary
@@ -42,15 +45,18 @@ from hvdtrain.system.outputs import Output, beginning
 from hvdtrain.system.terminal import note, say
 
 _LARGEST_CHUNK = 2048  # images
+_LARGEST_CHUNK_WITH_MAPS = 128
 _COLUMNS = re.compile(r"(?s)file((,labels)?,class,confidence(,class_\d+,confidence_\d+)*|,predicted_.*),error")
 
 Row = dict[str, Any]
+_MAP = "heat map"  # under this key a row carries its picture to rank 0, in base64
 
 
 class Outputs(NamedTuple):
     table: Path
     top_k: int
     embeddings: Path | None = None
+    heatmaps: Path | None = None
 
 
 def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> None:
@@ -82,6 +88,7 @@ def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> N
     evaluate.share_model(components)
     split = components.data.val
     assert isinstance(split, Unlabelled)
+    maps = team.each(lambda: _map_folder(outputs, images, split) if team.is_leader else None)
     team.lead(lambda: say("\n".join(summary.data_and_workers(components, team.cluster, names_splits=False))))
     unreadable = 0
     with contextlib.ExitStack() as cleanup, evaluate.loading(components, split, notices):
@@ -89,6 +96,9 @@ def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> N
         for rows, features in _chunks(components, split, outputs):
             unreadable += sum(bool(row["error"]) for row in rows)
             with team.guard():
+                if maps:
+                    for row in rows:
+                        maps.add(row["file"], base64.b64decode(row.pop(_MAP, "")))
                 if write:
                     write(rows, features)
         team.check()
@@ -100,13 +110,26 @@ def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> N
         say(f"Wrote {summary.count(len(split), 'row')} to {outputs.table}")
         if outputs.embeddings:
             say(f"Wrote {summary.count(len(split) - unreadable, 'embedding')} to {outputs.embeddings}")
+        if outputs.heatmaps:
+            say(f"Wrote {summary.count(len(split) - unreadable, 'heat map')} to {outputs.heatmaps}")
+
+
+def _map_folder(outputs: Outputs, images: str, split: Unlabelled) -> heatmaps.MapFolder | None:
+    if not outputs.heatmaps:
+        return None
+    if any(path and files.is_same(path, outputs.heatmaps) for path in (outputs.table, outputs.embeddings)):
+        raise InputError(f"--heatmaps {outputs.heatmaps} is the name of another output. Name a folder for the maps.")
+    folder = heatmaps.MapFolder(outputs.heatmaps, images)
+    folder.require_free(map(split.name, range(len(split))))
+    return folder
 
 
 def _chunks(components: Components, split: Unlabelled, outputs: Outputs) -> Iterator[tuple[list[Row], Tensor]]:
     """Yields the table's rows and the embeddings for one chunk of images after another, in the folder's order."""
     team, cluster, loop = components.team, components.team.cluster, components.evaluation
     numbers = range(loop.batch_count(split))
-    length = max(1, min(_LARGEST_CHUNK // loop.batch_size, math.ceil(len(numbers) / cluster.size)))
+    largest = _LARGEST_CHUNK_WITH_MAPS if outputs.heatmaps else _LARGEST_CHUNK
+    length = max(1, min(largest // loop.batch_size, math.ceil(len(numbers) / cluster.size)))
     chunks = [numbers[start : start + length] for start in range(0, len(numbers), length)]
     # One request for all of this worker's chunks, so that the loaders read ahead from each into the next.
     my_batches = loop.load(split, [number for chunk in chunks[cluster.rank :: cluster.size] for number in chunk])
@@ -120,18 +143,23 @@ def _chunks(components: Components, split: Unlabelled, outputs: Outputs) -> Iter
             in_this_round = chunks[first : first + cluster.size]
             batch_count = len(in_this_round[cluster.rank]) if cluster.rank < len(in_this_round) else 0
             batches = itertools.islice(my_batches, batch_count)
-            rows, features = _predict_chunk(components, split, batches, outputs.top_k, last_features)
+            rows, features = _predict_chunk(components, split, batches, outputs, last_features)
             for root in range(len(in_this_round)):
                 text, their_features = cluster.broadcast((json.dumps(rows), features), root)
                 yield json.loads(text), their_features
 
 
 def _predict_chunk(
-    components: Components, split: Unlabelled, batches: Iterable[NumberedBatch], top_k: int, last_features: list[Tensor]
+    components: Components,
+    split: Unlabelled,
+    batches: Iterable[NumberedBatch],
+    wanted: Outputs,
+    last_features: list[Tensor],
 ) -> tuple[list[Row], Tensor]:
     """Returns a table row for each image in the batches, and the embeddings of those that could be read."""
     classes, form = components.data.classes, components.task.form
-    top_k = min(top_k, len(classes))
+    top_k = min(wanted.top_k, len(classes))
+    explainer = Explainer(components.model, form, len(classes), split.images)
     rows: list[Row] = []
     features: list[Tensor] = []
 
@@ -140,12 +168,18 @@ def _predict_chunk(
         if batch.size:
             outputs = components.task.in_own_units(components.model(batch.inputs))
             found = form.answers(logits(outputs, len(classes)), len(classes), top_k)
-        of_readable = iter(found)
+        of_readable, first = iter(found), len(rows)
         for index, problem in zip(*batch.targets, strict=True):
             columns = form.answer_columns(None if problem else next(of_readable), classes, top_k)
             rows.append({"file": split.name(index), **columns, "error": problem})
         if last_features:
             features.append(last_features.pop().cpu())
+        if wanted.heatmaps:
+            readable = [row for row in rows[first:] if not row["error"]]
+            for row, image in zip(readable, batch.inputs, strict=True):
+                heartbeat.beat()
+                row[_MAP] = base64.b64encode(heatmaps.encoded(explainer.picture(image))).decode()
+            last_features.clear()  # which the passes for the maps have filled again
 
     components.evaluation.run(batches, predict_batch)
     return rows, torch.cat(features) if features else torch.empty(0)

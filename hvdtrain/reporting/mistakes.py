@@ -1,11 +1,11 @@
-"""Stores the images that a validation got wrong: all of them in a table, and the worst as thumbnails."""
+"""Stores the images that a validation got wrong: all of them in a table, and the worst as thumbnails and heat maps."""
 
 import base64
 import contextlib
 import io
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -43,10 +43,24 @@ def thumbnail(images: Images, row: int) -> str:
     """Returns a small JPEG of an image in base64, or an empty string if that fails, which must not end a run."""
     with contextlib.suppress(Exception):
         if image := images.thumbnail(row, _SIDE):
-            image.info.clear()
-            image.save(content := io.BytesIO(), "JPEG", quality=80)
-            return base64.b64encode(content.getvalue()).decode()
+            return _as_text(image)
     return ""
+
+
+def _as_text(image: Any) -> str:
+    image.info.clear()
+    image.save(content := io.BytesIO(), "JPEG", quality=80)
+    return base64.b64encode(content.getvalue()).decode()
+
+
+def add_heat_maps(folder: Path, pictures: Mapping[str, Any]) -> None:
+    """Stores each picture beside the thumbnail of the mistake whose file it is named after."""
+    content = json.loads((folder / WORST).read_bytes())
+    for one in content["worst"]:
+        if picture := pictures.get(one["file"]):
+            picture.thumbnail((_SIDE, _SIDE))
+            one["heatmap"] = _as_text(picture)
+    files.write_text(folder / WORST, json.dumps(content))
 
 
 def read(folder: Path) -> tuple[int, list[dict[str, Any]]]:
@@ -56,5 +70,6 @@ def read(folder: Path) -> tuple[int, list[dict[str, Any]]]:
     worst: list[dict[str, Any]] = []
     for one in content["worst"]:
         confidence = None if one["confidence"] is None else float(one["confidence"])  # a number has none
-        worst.append({key: str(one[key]) for key in texts} | {"confidence": confidence})
+        others = {"confidence": confidence, "heatmap": str(one.get("heatmap", ""))}
+        worst.append({key: str(one[key]) for key in texts} | others)
     return int(content["count"]), worst

@@ -1,5 +1,6 @@
 """Passes what happens in a run to the screen, the log files, the dashboards and status.json."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -23,6 +24,11 @@ class Recorder:
         """The folder in which rank 0 has the run's files. If --output is an address, they are uploaded from there."""
         assert self._folder
         return self._folder.path
+
+    def writing(self) -> contextlib.AbstractContextManager[None]:
+        """Checks that the job still owns its folder before rank 0 writes there. An error stays on this worker."""
+        assert self._folder
+        return self._folder.writing()
 
     def open(self, config: TrainConfig, progress: Progress, event: Started, *, has_bar: bool) -> None:
         """Marks the run as running, and starts the reporters that its settings ask for."""
