@@ -195,6 +195,7 @@ def fit(data, output="run", *, model=None, watching=contextlib.nullcontext, **se
         return Trainer(TrainConfig(data=data, output=output, **settings), model=model).fit()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("settings", [{}, {"ema_decay": 0.5, "best_metric": "loss", "best_mode": "max"}])
 def test_a_runs_maps_are_those_of_its_best_weights(trained, settings):
     fit(trained / "data", epochs=4, **settings)
@@ -220,6 +221,7 @@ def state_of(model):
     return copy.deepcopy((values, modes, random.getstate(), np.random.get_state()[1:3][1]))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("settings", [{}, {"exact": True}, {"grad_checkpointing": True}])
 def test_the_maps_leave_no_trace_in_the_model_or_the_random_numbers(trained, settings):
     model = Noisy(*small_cnn(3))
@@ -262,6 +264,7 @@ def test_a_failure_or_tables_of_another_step_cost_only_the_maps(trained, damage,
     assert ("have no heat maps" in "".join(capsys.readouterr())) == (damage == "best.pt")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("form", ["bands", "grey", "multi_label", "regression"])
 def test_every_kind_of_input_and_target_gets_maps(trained, form):
     data, settings = trained / "data", {}
@@ -280,4 +283,6 @@ def test_every_kind_of_input_and_target_gets_maps(trained, form):
     assert {"heatmap" in one for one in stored("run")} == {True}
     assert predict(data, "--weights", "run/best.pt", "--loader-workers", 0, "--heatmaps", "maps") == 0
     assert len(contents("maps")) == len(contents(data))
-    assert {Image.open(path).size for path in Path("maps").rglob("*.png")} == {(192, 128) if form == "grey" else (160, 160)}
+    assert {Image.open(path).size for path in Path("maps").rglob("*.png")} == {
+        (192, 128) if form == "grey" else (160, 160)
+    }
