@@ -23,7 +23,7 @@ SIDE, RADIUS = 112, 14
 IMAGES = {"train": 300, "val": 30, "new": 200}
 MODELS = {
     "timm:resnet18.a1_in1k": ["--epochs", "3", "--lr", "0.004"],
-    "hf:facebook/dinov2-small": ["--epochs", "1"],
+    "hf:facebook/dinov2-small": ["--epochs", "3"],
 }
 PATTERNS = {
     "stripes": lambda y, x: y // 4 % 2 == 0,

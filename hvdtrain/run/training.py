@@ -32,7 +32,7 @@ from hvdtrain.plan.steps import Step
 from hvdtrain.reporting import suspects
 from hvdtrain.reporting.events import Trained
 from hvdtrain.results import FitResult
-from hvdtrain.run import consistency, defaults, epoch_files, summary, suspect_labels
+from hvdtrain.run import consistency, defaults, epoch_files, mistake_maps, summary, suspect_labels
 from hvdtrain.run.assembly import Components, assemble
 from hvdtrain.run.best import BestTracker, criterion
 from hvdtrain.run.bottleneck import Bottleneck
@@ -374,6 +374,7 @@ class Training:
         """Scores the test split if that is due, and writes what is made only once."""
         if self.is_test_due:
             self.test()
+        mistake_maps.add_for_best(self.session, self.components)
         if self._margins:
             write = functools.partial(suspect_labels.write, margins=self._margins, components=self.components)
             self.session.recorder.write(write, unless=None if self.session.is_running else suspects.WORST)
