@@ -6,12 +6,13 @@ from pathlib import Path
 
 from hvdtrain.cli.parsing import DATA_SETTINGS, Parser, settings_of
 from hvdtrain.config.inputs import input_paths
-from hvdtrain.config.schema import given, layered
+from hvdtrain.config.schema import TrainConfig, given, layered
 from hvdtrain.errors import InputError
 from hvdtrain.system.address import require_local
+from hvdtrain.system.files import is_same
 from hvdtrain.system.terminal import say
 
-_SETTINGS = ("test_dir", *DATA_SETTINGS, "recipe", "image_size")
+_SETTINGS = ("test_dir", *DATA_SETTINGS, "near_duplicates", "recipe", "image_size")
 
 
 def main(words: Sequence[str]) -> int:
@@ -24,12 +25,14 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--sheet", type=Path, default=sheet, metavar="FILE", help=f"augmented samples ({sheet})")
     text = "write each image's file, label, split and group to a CSV file, which --data takes back"
     parser.add_argument("--manifest", type=Path, metavar="FILE", help=text)
+    text = "write each pair of near-duplicates to a CSV file, as `file` and `other`"
+    parser.add_argument("--duplicates", type=Path, metavar="FILE", help=text)
     of_the_run = [name for name in settings_of("train") if name not in ("data", *_SETTINGS)]
     config, options = parser.parse_settings(words, _SETTINGS, unlisted=of_the_run)
     from PIL import Image
 
     from hvdtrain.cli.data_tools import opened
-    from hvdtrain.data.tools import write_manifest
+    from hvdtrain.data.tools import list_duplicates, write_manifest
     from hvdtrain.data.tools.check import check
     from hvdtrain.storage.access import Storage
 
@@ -40,8 +43,25 @@ def main(words: Sequence[str]) -> int:
         if manifest.suffix.lower() != ".csv":
             raise InputError(f"--manifest {manifest} should end in .csv.")
         write_manifest.output(manifest).require_free(input_paths(config))
+    if table := options["duplicates"]:
+        _require_usable(table, manifest, config)
+        list_duplicates.output(table).require_free(input_paths(config))
     config = layered([given(config), {"data": options["folder"], "skip_unreadable": True}])
     with opened(config, Storage(config.cache_size)) as (data, processes):
         if manifest:
             say(f"Wrote {' and '.join(map(str, write_manifest.write(data, manifest, config.data)))}")
-        return 1 if check(data, sheet, processes) else 0
+        pairs = None if config.near_duplicates is False else list_duplicates.find(data)
+        if table:
+            list_duplicates.write(pairs or [], data, table)
+            say(f"Wrote {table}")
+        return 1 if check(data, sheet, processes, pairs) else 0
+
+
+def _require_usable(table: Path, manifest: Path | None, config: TrainConfig) -> None:
+    require_local(table, "--duplicates")
+    if table.suffix.lower() != ".csv":
+        raise InputError(f"--duplicates {table} should end in .csv.")
+    if manifest and is_same(manifest, table):
+        raise InputError(f"--duplicates and --manifest both name {table}. Give each its own file.")
+    if config.near_duplicates is False:
+        raise InputError("--duplicates lists what --no-near-duplicates rules out. Leave out one of them.")

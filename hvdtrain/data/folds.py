@@ -8,6 +8,7 @@ import numpy as np
 from hvdtrain.data import hold_out
 from hvdtrain.data.classes import Known
 from hvdtrain.data.discovery.layout import DataSettings
+from hvdtrain.data.duplicates.neighbours import Indices
 from hvdtrain.data.hold_out import OF_A_FOLD, Integers
 from hvdtrain.data.manifest import Manifest, Part
 from hvdtrain.errors import InputError
@@ -76,24 +77,29 @@ def without_own_validation(manifest: Manifest, settings: DataSettings, known: Kn
     return manifest.with_notice("The fold of the weights' run is not here, so the validation split is scored.")
 
 
-def with_fold(manifest: Manifest, settings: DataSettings, known: Known, *, training: bool, by_class: bool) -> Manifest:
+def with_fold(
+    manifest: Manifest, settings: DataSettings, known: Known, copies: Indices | None, *, training: bool, by_class: bool
+) -> Manifest:
     """Makes a fold the validation split. A run that is resumed or scored gets the images that it has recorded."""
     assert manifest.train
     assert settings.folds
     is_the_folds_run = known.held_out.startswith(OF_A_FOLD) and (known.is_resumed or not training)
     if is_the_folds_run and hold_out.has_recorded_images(manifest.train, known):
-        manifest = hold_out.with_hold_out(manifest, 0, known, training=training, by_class=by_class)
+        manifest = hold_out.with_hold_out(manifest, 0, known, None, training=training, by_class=by_class)
         return dataclasses.replace(manifest, held_out=known.held_out)
     source, rows, fold = manifest.train.source, manifest.train.all_rows, settings.fold or 0
     labels = source.labels()[rows] if by_class else np.zeros(len(rows), int)
     groups, column = hold_out.groups_of(source, rows)
     _require_enough(manifest, groups, column, settings.folds)
-    is_held = assign(labels, groups, settings.folds) == fold
+    together, kind = hold_out.with_copies(groups, column, copies, len(rows))
+    if together is not None and hold_out.group_codes(together).max() + 1 < settings.folds:
+        together, kind = groups, column  # near-duplicates alone are no reason to refuse
+    is_held = assign(labels, together, settings.folds) == fold
     val = Part(source, rows[is_held])
     record = OF_A_FOLD + hold_out.record(val, column)
     notice = f"Fold {fold} (of 0 to {settings.folds - 1}) is held out: {int(is_held.sum()):,} of {len(rows):,} images"
-    if groups is not None:
-        notice += f", with all images of one {column} on one side"
+    if together is not None:
+        notice += f", with all images of one {kind} on one side"
     has_seen_the_data = known.is_the_runs_data or hold_out.has_recorded_images(manifest.train, known)
     if has_seen_the_data and known.held_out != record and not known.is_resumed:
         manifest = manifest.with_notice(_MAY_BE_TRAINED_ON)

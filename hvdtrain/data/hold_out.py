@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdtrain.data.classes import Known
+from hvdtrain.data.duplicates import clusters
+from hvdtrain.data.duplicates.neighbours import Indices
 from hvdtrain.data.formats.groups import NO_GROUP
 from hvdtrain.data.formats.source import Source
 from hvdtrain.data.manifest import Manifest, Part
@@ -87,10 +89,13 @@ def _nearest_to_share(members: Integers, sizes: Integers, share: float) -> Integ
     return members[order[:count]]
 
 
-def with_hold_out(manifest: Manifest, share: float, known: Known, *, training: bool, by_class: bool) -> Manifest:
+def with_hold_out(
+    manifest: Manifest, share: float, known: Known, copies: Indices | None, *, training: bool, by_class: bool
+) -> Manifest:
     """Adds a validation split if there is none: the images that a run has recorded if most are here, or a new draw.
 
     Sets of labels and numbers are too many and too rare for a share of each, so those are not drawn `by_class`.
+    A new draw keeps the `copies`, which are pairs of training images, on one side.
     """
     if manifest.val:
         return _checked_against_the_record(manifest, known)
@@ -100,7 +105,8 @@ def with_hold_out(manifest: Manifest, share: float, known: Known, *, training: b
     labels = source.labels()[rows] if by_class else np.zeros(len(rows), int)
     groups, column = groups_of(source, rows)
     if known.predates_groups:
-        groups, column = None, ""
+        groups, column, copies = None, "", None
+    together, kind = with_copies(groups, column, copies, len(rows))
     is_held, recorded, recorded_column = _find(known.held_out, source, rows)
     found = int(is_held.sum())
     is_drawn = not found or 2 * found < recorded
@@ -108,15 +114,17 @@ def with_hold_out(manifest: Manifest, share: float, known: Known, *, training: b
         return manifest
     if is_drawn:
         manifest = _without_the_record(manifest, known) if recorded else manifest
-        is_held = _draw(labels, groups, share)
-        notice = _notice_of_a_draw(manifest, is_held, share, groups, column, training=training, by_class=by_class)
+        is_held = _draw(labels, together, share)
+        if not is_held.any():  # near-duplicates alone are no reason to go without validation
+            is_held, together, kind = _draw(labels, groups, share), groups, column
+        notice = _notice_of_a_draw(manifest, is_held, share, together, kind, training=training, by_class=by_class)
     else:
         if groups is not None and recorded_column == column:  # a new photo of a held-out patient is held out too
             is_held |= np.isin(groups, groups[is_held]) & (groups != NO_GROUP)
         if not training:
             _require_the_runs_flags(known)
         elif share and not known.is_resumed:
-            added = _share_of_new_classes(labels, groups, is_held, share)
+            added = _share_of_new_classes(labels, together, is_held, share)
             if recorded - found < added.sum():
                 is_held |= added
             elif added.any():
@@ -194,6 +202,17 @@ def groups_of(source: Source, rows: Integers) -> tuple[Integers | None, str]:
     groups = found.of_images[rows]
     is_repeated = np.bincount(groups[groups != NO_GROUP], minlength=1).max() > 1
     return groups if is_repeated else None, found.column
+
+
+def with_copies(
+    groups: Integers | None, column: str, copies: Indices | None, count: int
+) -> tuple[Integers | None, str]:
+    """Returns the groups of `count` images once pairs of near-duplicates have joined them, and what to call one."""
+    if copies is None or not len(copies):
+        return groups, column
+    if groups is None:
+        return clusters.joined(np.arange(count), copies), "cluster of near-duplicates"
+    return clusters.joined(group_codes(groups), copies), f"{column} or cluster of near-duplicates"
 
 
 def _draw(labels: Integers, groups: Integers | None, share: float) -> Mask:

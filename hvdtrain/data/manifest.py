@@ -53,6 +53,8 @@ class Manifest:
     held_out: str = ""  # the record of the validation images, if they lie among the training images
     overlap: str = ""  # the message, if training and validation share images or groups
     is_drawn: bool = False  # the validation images were drawn just now, since neither the data nor a run named any
+    val_groups: NDArray[np.int64] | None = None  # as in `Data`
+    twins: NDArray[np.int64] | None = None  # as in `Data`
 
     @property
     def sources(self) -> list[Source]:
@@ -105,7 +107,8 @@ class ManifestReader:
     @property
     def _needs_training_images(self) -> bool:
         has_classes = self.knows_classes or self.layout.classes
-        return self.training or self.is_folded or not self._has_own_val or not has_classes
+        is_compared = self.is_folded or self.settings.near_duplicates
+        return self.training or is_compared or not self._has_own_val or not has_classes
 
     def read(self) -> Manifest:
         layout = self.layout

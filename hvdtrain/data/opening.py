@@ -5,11 +5,8 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from hvdtrain.cluster.team import Team
-from hvdtrain.data import checks, folds, hold_out, pixel_checks, preparing
+from hvdtrain.data import checks, folds, hold_out, leakage, pixel_checks, preparing
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.augmentation.transforms import Augmentation
 from hvdtrain.data.class_outputs import ClassOutputs
@@ -54,13 +51,20 @@ def read_manifest(settings: DataSettings, storage: Storage, known: Known, *, tra
     manifest = checks.with_everything_explained(manifest, settings, known)
     if layout.is_named_as_validation and not training and _is_new_to_the_model(manifest, settings, known):
         notice = "The folder is named as a validation set, so all of it is scored."
-        return manifest.with_notice(notice, train=None, val=manifest.train, test=None)
+        manifest = manifest.with_notice(notice, train=None, val=manifest.train, test=None)
+        return leakage.with_validation_marked(manifest, None)
     by_class = target_form(settings).has_one_class
+    found = leakage.near_duplicates(manifest, settings, known, training=training)
+    copies = found.within(manifest.train) if found and manifest.train else None
     if settings.folds:
-        manifest = folds.with_fold(manifest, settings, known, training=training, by_class=by_class)
+        manifest = folds.with_fold(manifest, settings, known, copies, training=training, by_class=by_class)
     else:
-        manifest = hold_out.with_hold_out(manifest, settings.hold_out, known, training=training, by_class=by_class)
+        share = settings.hold_out
+        manifest = hold_out.with_hold_out(manifest, share, known, copies, training=training, by_class=by_class)
+    if training and (settings.folds or manifest.is_drawn):
+        manifest = leakage.with_notice_of_no_search(manifest, settings)
     manifest = checks.with_splits_apart(manifest, settings, known, training=training)
+    manifest = leakage.with_validation_marked(manifest, found)
     return hold_out.with_record(manifest) if training else manifest
 
 
@@ -125,13 +129,9 @@ def open_data(
         overlap=manifest.overlap,
         is_numbered=outputs.is_numbered,
         held_out=manifest.held_out if training else known.held_out,
-        val_groups=_validation_groups(manifest),
+        val_groups=manifest.val_groups,
+        twins=manifest.twins,
     )
-
-
-def _validation_groups(manifest: Manifest) -> NDArray[np.int64] | None:
-    groups = hold_out.groups_of(manifest.val.source, manifest.val.all_rows)[0] if manifest.val else None
-    return None if groups is None else hold_out.group_codes(groups)
 
 
 class _Splits:

@@ -15,6 +15,7 @@ from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.shapes import OBLONG, is_oblong
 from hvdtrain.data.split import Data
 from hvdtrain.data.targets.regression import Regression
+from hvdtrain.data.tools.list_duplicates import Pair
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest, validation_requests
@@ -50,7 +51,7 @@ class _Inspector(ImageWork):
 
 
 @heartbeat.doing("working", "checking the data")
-def check(data: Data[ImageSplit], sheet: Path, processes: int) -> int:
+def check(data: Data[ImageSplit], sheet: Path, processes: int, near_duplicates: list[Pair] | None = None) -> int:
     """Decodes every image and prints what it has found. Returns the number of unreadable images."""
     splits, output = data.splits, Output(sheet, "--sheet", "a contact sheet", _is_sheet)
     image_files = (split.name(index) for split in splits.values() for index in range(len(split)))
@@ -72,9 +73,19 @@ def check(data: Data[ImageSplit], sheet: Path, processes: int) -> int:
     leaked, contradictory = _duplicates(splits, seen)
     _list("validation images that are also training images", leaked)
     _list("identical training images with different labels", contradictory)
+    if near_duplicates is not None:
+        _list_near_duplicates(near_duplicates)
     _draw_sheet(next(iter(splits.values())), data.classes, output)
     say(f"Samples as the model sees them: {sheet}")
     return len(unreadable)
+
+
+def _list_near_duplicates(pairs: list[Pair]) -> None:
+    """Prints the pairs that join two splits, which raise a score, and then the others."""
+    between = [f"{pair.file} ~ {pair.other}" for pair in pairs if pair.split != pair.other_split]
+    within = [f"{pair.file} ~ {pair.other}" for pair in pairs if pair.split == pair.other_split]
+    _list("pairs of near-duplicates in different splits", between)
+    _list("pairs of near-duplicates within a split", within)
 
 
 def _class_map(splits: dict[str, ImageSplit], classes: list[str]) -> list[str]:
