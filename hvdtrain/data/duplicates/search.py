@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -75,7 +76,8 @@ def _pairs(parts: list[Part]) -> Indices:
     limits.require_memory(count * _BYTES_AN_IMAGE, what, "Add --no-near-duplicates.")
     small, done = np.empty((count, thumbnails.SIDE, thumbnails.SIDE), np.uint8), 0
     threads = min(usable_cores(), _MOST_THREADS)
-    with ThreadPoolExecutor(threads, "thumbnails") as pool, progress(what, count) as show:
+    # The decoders hide their warnings by changing a global, which several threads would leave changed.
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(threads) as pool, progress(what, count) as show:
         for part in parts:
             rows = part.all_rows.tolist()
             batches = [rows[start : start + _AT_ONCE] for start in range(0, len(rows), _AT_ONCE)]

@@ -82,8 +82,8 @@ def check(data: Data[ImageSplit], sheet: Path, processes: int, near_duplicates: 
 
 def _list_near_duplicates(pairs: list[Pair]) -> None:
     """Prints the pairs that join two splits, which raise a score, and then the others."""
-    between = [f"{pair.file} ~ {pair.other}" for pair in pairs if pair.split != pair.other_split]
-    within = [f"{pair.file} ~ {pair.other}" for pair in pairs if pair.split == pair.other_split]
+    between = [f"{pair.file} ~ {pair.other}" for pair in pairs if pair.joins_splits]
+    within = [f"{pair.file} ~ {pair.other}" for pair in pairs if not pair.joins_splits]
     _list("pairs of near-duplicates in different splits", between)
     _list("pairs of near-duplicates within a split", within)
 

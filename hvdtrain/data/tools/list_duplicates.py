@@ -15,6 +15,7 @@ from hvdtrain.system.csv_files import writing_csv
 from hvdtrain.system.outputs import Output, beginning
 
 _FLAG = "--duplicates"
+_HEADER = b'"file","other"\n'
 
 
 class Pair(NamedTuple):
@@ -22,11 +23,7 @@ class Pair(NamedTuple):
 
     file: str
     other: str
-    split: str
-    other_split: str
-
-
-_HEADER = ",".join(f'"{column}"' for column in Pair._fields).encode() + b"\n"
+    joins_splits: bool
 
 
 def output(path: Path) -> Output:
@@ -46,12 +43,13 @@ def find(data: Data[ImageSplit]) -> list[Pair]:
         of_source = list(part.source.unique_names())
         names += [of_source[row] for row in part.all_rows.tolist()]
         titles += [title] * len(part.all_rows)
-    return [Pair(names[later], names[earlier], titles[later], titles[earlier]) for earlier, later in pairs.tolist()]
+    return [Pair(names[later], names[first], titles[later] != titles[first]) for first, later in pairs.tolist()]
 
 
 def write(pairs: list[Pair], data: Data[ImageSplit], path: Path) -> None:
     table = output(path)
     table.require_free(name for split in data.splits.values() for name in split.source.tables)
     with files.writing(path, _FLAG), writing_csv(table.target.parent, table.writing) as add:
-        for row in (Pair._fields, *pairs):
-            add(row)
+        add(["file", "other"])
+        for pair in pairs:
+            add([pair.file, pair.other])
