@@ -81,13 +81,14 @@ def with_fold(
     manifest: Manifest, settings: DataSettings, known: Known, copies: Indices | None, *, training: bool, by_class: bool
 ) -> Manifest:
     """Makes a fold the validation split. A run that is resumed or scored gets the images that it has recorded."""
-    assert manifest.train
+    train = manifest.train
+    assert train
     assert settings.folds
     is_the_folds_run = known.held_out.startswith(OF_A_FOLD) and (known.is_resumed or not training)
-    if is_the_folds_run and hold_out.has_recorded_images(manifest.train, known):
+    if is_the_folds_run and hold_out.has_recorded_images(train, known):
         manifest = hold_out.with_hold_out(manifest, 0, known, None, training=training, by_class=by_class)
         return dataclasses.replace(manifest, held_out=known.held_out)
-    source, rows, fold = manifest.train.source, manifest.train.all_rows, settings.fold or 0
+    source, rows, fold = train.source, train.all_rows, settings.fold or 0
     labels = source.labels()[rows] if by_class else np.zeros(len(rows), int)
     groups, column = hold_out.groups_of(source, rows)
     _require_enough(manifest, groups, column, settings.folds)
@@ -100,7 +101,7 @@ def with_fold(
     notice = f"Fold {fold} (of 0 to {settings.folds - 1}) is held out: {int(is_held.sum()):,} of {len(rows):,} images"
     if together is not None:
         notice += f", with all images of one {kind} on one side"
-    has_seen_the_data = known.is_the_runs_data or hold_out.has_recorded_images(manifest.train, known)
+    has_seen_the_data = known.is_the_runs_data or hold_out.has_recorded_images(train, known)
     if has_seen_the_data and known.held_out != record and not known.is_resumed:
         manifest = manifest.with_notice(_MAY_BE_TRAINED_ON)
     return manifest.with_notice(f"{notice}.", train=Part(source, rows[~is_held]), val=val, held_out=record)

@@ -1,6 +1,7 @@
 """What a run has validated on is what `eval` scores and a fine-tune leaves alone, whatever happens to the folder."""
 
 import shutil
+import zlib
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,9 @@ QUICK = {"arch": "small_cnn", "epochs": 1, "loader_workers": 0, "tensorboard": F
 
 
 def add(folder, *names):
-    pictures.write(folder, {name: pictures.encoded(pictures.photo(8, 8), "PNG") for name in names})
+    """Each image is another photo, since copies of one would be held out together."""
+    photos = {name: pictures.photo(8, 8, zlib.crc32(name.encode())) for name in names}
+    pictures.write(folder, {name: pictures.encoded(photo, "PNG") for name, photo in photos.items()})
 
 
 @pytest.fixture

@@ -123,6 +123,6 @@ def test_a_row_group_is_read_once_and_never_for_one_image(monkeypatch):
     monkeypatch.setattr(parquet, "column", lambda *where: (read.append(where[2]), column(*where))[1])
     config = TrainConfig(data="data", arch="small_cnn", image_size=16, epochs=2, tensorboard=False)
     with pytest.raises(InputError, match=r"Parquet cannot be read an image at a time. Raise --cache-size"):
-        Trainer(config.replace(shuffle="global", cache_size="300KB")).fit()
+        Trainer(config.replace(shuffle="global", cache_size="300KB", near_duplicates=False)).fit()
     Trainer(config.replace(shuffle="global")).fit()
     assert read.count("image.bytes") == 20
