@@ -58,11 +58,11 @@ def ours(parts):
     return [(names[one], names[other]) for one, other in pairs], time.process_time() - began
 
 
-def cleanvision(paths):
-    """Returns all pairs within its sets of exact and near duplicates. It ranks none, so it cannot be asked for more."""
+def cleanvision(paths, hash_size=8):
+    """Returns all pairs within its sets of duplicates. It ranks none, and gives more only with a smaller hash."""
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         lab = importlib.import_module("cleanvision").Imagelab(filepaths=paths)
-        lab.find_issues({"near_duplicates": {}, "exact_duplicates": {}}, n_jobs=1)
+        lab.find_issues({"near_duplicates": {"hash_size": hash_size}, "exact_duplicates": {}}, n_jobs=1)
     sets = lab.info["near_duplicates"]["sets"] + lab.info["exact_duplicates"]["sets"]
     return list({pair for members in sets for pair in itertools.combinations(sorted(members), 2)})
 
@@ -123,6 +123,8 @@ def cifair(folder):
     show("pHash", phash(test, train, len(found)))
     show("cleanvision", of_cleanvision)
     show("hvdtrain's closest, as many as cleanvision's", found[: len(of_cleanvision)])
+    for size in (6, 5):
+        show(f"cleanvision with hash_size {size}", across(cleanvision(test + train, size)))
 
 
 def main():

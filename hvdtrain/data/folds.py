@@ -86,8 +86,9 @@ def with_fold(
     assert settings.folds
     is_the_folds_run = known.held_out.startswith(OF_A_FOLD) and (known.is_resumed or not training)
     if is_the_folds_run and hold_out.has_recorded_images(train, known):
-        manifest = hold_out.with_hold_out(manifest, 0, known, None, training=training, by_class=by_class)
-        return dataclasses.replace(manifest, held_out=known.held_out)
+        again = hold_out.with_hold_out(manifest, 0, known, None, training=training, by_class=by_class)
+        notice = "The fold has the images that the run has recorded."
+        return manifest.with_notice(notice, train=again.train, val=again.val, held_out=known.held_out)
     source, rows, fold = train.source, train.all_rows, settings.fold or 0
     labels = source.labels()[rows] if by_class else np.zeros(len(rows), int)
     groups, column = hold_out.groups_of(source, rows)
