@@ -10,7 +10,7 @@ from typing import Any
 NEEDED_PREPROCESSING = ("image_size", "resize_size", "mean", "std")
 
 # What runs did before each of these settings existed, which is what they must go on doing when they are resumed.
-_EARLIER_INPUT = {"shrink_turned_jpegs": False, "channels": 3, "resize_mode": "crop"}
+_EARLIER_INPUT = {"shrink_turned_jpegs": False, "channels": 3, "resize_mode": "crop", "near_duplicates": False}
 _EARLIER_SETTINGS = {"shuffle": "global", "small_images": False, "fit_schedule": False} | _EARLIER_INPUT
 
 

@@ -171,4 +171,4 @@ def test_the_fine_tuning_example_from_published_weights():
         r"new.jpg: (grey|colour) \(\d+%\)\n", jobs.run([*jobs.interpreter(), ROOT / script, *arguments])
     )
     losses = [record["loss"] for record in jobs.records("runs/photos", "step")]
-    assert losses[-1] < 0.8 * losses[0] and len(commands) == 4
+    assert losses[-1] < 0.8 * losses[0] and len(commands) == 6

@@ -31,7 +31,7 @@ class Suspects(NamedTuple):
     """The training images that have been seen, with the most doubtful labels first."""
 
     rows: NDArray[np.int64]
-    scores: NDArray[np.float32]  # from -1 to 1: the mean of the rival's probability less the label's
+    scores: NDArray[np.float32]  # the mean of the strongest rival's logit less the label's
     rivals: NDArray[np.int32]  # the class that has most contradicted the label
 
 
@@ -108,7 +108,7 @@ class Margins:
             self._totals[rows] += weights * doubts
             self._weights[rows] += weights
             # Boyer and Moore's majority vote, which needs no count for each class.
-            votes = weights * (1 + doubts) ** 4  # so that a clear contradiction outweighs many near ties
+            votes = weights * (np.maximum(doubts, 0) ** 2 + 0.01)  # a clear contradiction outweighs many near ties
             leads = self._leads[rows] + np.where(self._rivals[rows] == rivals, votes, -votes)
             self._rivals[rows], self._leads[rows] = np.where(leads > 0, self._rivals[rows], rivals), abs(leads)
 

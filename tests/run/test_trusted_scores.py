@@ -63,9 +63,9 @@ def test_a_score_is_the_mean_margin_that_the_steps_have_seen():
 
     def step(model, batch):
         outputs = model(batch[0])
-        for image, target, probabilities in zip(*batch, outputs.detach().softmax(1), strict=True):
-            rival = max(probabilities[index] for index in range(3) if index != target)
-            seen.setdefault(float(image.double().square().sum()), []).append(float(rival - probabilities[target]))
+        for image, target, logits in zip(*batch, outputs.detach(), strict=True):
+            rival = max(logits[index] for index in range(3) if index != target)
+            seen.setdefault(float(image.double().square().sum()), []).append(float(rival - logits[target]))
         return torch.nn.functional.cross_entropy(outputs, batch[1]), outputs
 
     whole = {"small_images": False, "resize_mode": "squash", "hflip": 0, "image_size": 8, "arch": "small_cnn"}

@@ -195,7 +195,7 @@ class ClassTargets(Targets):
     @classmethod
     @abstractmethod
     def doubts(cls, scores: Tensor, targets: Tensor, mixed_in: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns how far each sample's scores contradict its target, from -1 to 1, and the class that does so most.
+        """Returns by how many logits each sample's scores contradict its target, and the class that does so most.
 
         Classes that only the target `mixed_in` has are left out, since that image was blended with this one.
         """

@@ -138,8 +138,8 @@ class MultiLabel(ClassTargets):
 
     @classmethod
     def doubts(cls, scores: Tensor, targets: Tensor, mixed_in: Tensor) -> tuple[Tensor, Tensor]:
-        errors, rivals = (scores.sigmoid() - targets).abs().masked_fill_(mixed_in > targets, 0).max(1)
-        return 2 * errors - 1, rivals
+        against, rivals = (scores * (1 - 2 * targets)).masked_fill_(mixed_in > targets, -math.inf).max(1)
+        return against, rivals
 
     @classmethod
     def corrected(cls, classes: list[int], rival: int) -> list[int]:

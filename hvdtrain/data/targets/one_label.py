@@ -121,11 +121,10 @@ class OneLabel(ClassTargets):
 
     @classmethod
     def doubts(cls, scores: Tensor, targets: Tensor, mixed_in: Tensor) -> tuple[Tensor, Tensor]:
-        probabilities = scores.softmax(1)
-        of_label = probabilities.gather(1, targets[:, None])[:, 0]
+        of_label, others = scores.gather(1, targets[:, None])[:, 0], scores.scatter(1, targets[:, None], -math.inf)
         if scores.shape[1] > 2:  # or no rival would be left
-            probabilities.scatter_(1, mixed_in[:, None], -1)
-        of_rival, rivals = probabilities.scatter_(1, targets[:, None], -1).max(1)
+            others.scatter_(1, mixed_in[:, None], -math.inf)
+        of_rival, rivals = others.max(1)
         return of_rival - of_label, rivals
 
     @classmethod
