@@ -197,7 +197,7 @@ class ClassTargets(Targets):
     def doubts(cls, scores: Tensor, targets: Tensor, mixed_in: Tensor) -> tuple[Tensor, Tensor]:
         """Returns by how many logits each sample's scores contradict its target, and the class that does so most.
 
-        Classes that only the target `mixed_in` has are left out, since that image was blended with this one.
+        The first leaves out classes that only the target `mixed_in` has, since that image was blended with this one.
         """
 
     @classmethod

@@ -122,10 +122,10 @@ class OneLabel(ClassTargets):
     @classmethod
     def doubts(cls, scores: Tensor, targets: Tensor, mixed_in: Tensor) -> tuple[Tensor, Tensor]:
         of_label, others = scores.gather(1, targets[:, None])[:, 0], scores.scatter(1, targets[:, None], -math.inf)
-        if scores.shape[1] > 2:  # or no rival would be left
+        rivals = others.argmax(1)  # which may be the class that was mixed in, if the image really is of that class too
+        if scores.shape[1] > 2:  # or no other would be left
             others.scatter_(1, mixed_in[:, None], -math.inf)
-        of_rival, rivals = others.max(1)
-        return of_rival - of_label, rivals
+        return others.amax(1) - of_label, rivals
 
     @classmethod
     def corrected(cls, classes: list[int], rival: int) -> list[int]:
