@@ -17,12 +17,13 @@ from hvdtrain.data.own.transform import UserTransform
 from hvdtrain.data.split import Collate
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.inference import evaluate
+from hvdtrain.lr_search.search import search_lr
 from hvdtrain.models.outputs import Loss
 from hvdtrain.plan.steps import Step
 from hvdtrain.results import FitResult, ValidationResult
 from hvdtrain.run.assembly import Components
 from hvdtrain.run.startup import join, working
-from hvdtrain.run.training import Training, start_training
+from hvdtrain.run.training import Parts, Training, start_training
 from hvdtrain.step.overrides import OptimizerFactory, Overrides, SchedulerFactory, StepFunction
 from hvdtrain.step.parameters import learning, set_learning
 from hvdtrain.step.train_step import TrainStep
@@ -71,15 +72,19 @@ def take_step(
     return votes, train_step.update(step, schedule.lr(epochs_done), is_warming_up=epochs_done < schedule.warmup)
 
 
+def _search_lr(parts: Parts) -> float:
+    return search_lr(parts, take_step)
+
+
 def _validate_if_due(trainer: "Trainer", training: Training) -> None:
     """Validates the model and its moving average. Each worker scores its share of the images, with no padding."""
     components = training.components
     if training.is_validation_due and components.data.val:
-        scores = []
+        scores, split = [], training.features.of(components.data.val)
         with training.scoring():
             for weights in training.train_step.weights_to_validate():
                 with weights:
-                    scores.append(components.validator.validate(components.data.val, training.session.stop))
+                    scores.append(components.validator.validate(split, training.session.stop))
         training.record(*scores)
         training.call("on_validation", trainer, scores[0].result)
         training.commit(save=True)
@@ -143,7 +148,7 @@ class Trainer:
                 self._components.modes.reset()
             self._components = self._training = None  # frees the last attempt's model and optimizer
             with contextlib.ExitStack() as cleanup:
-                training = start_training(config, overrides, self._callbacks, worker, cleanup)
+                training = start_training(config, overrides, self._callbacks, worker, cleanup, choose_lr=_search_lr)
                 self._training, self._components = training, training.components
                 _train(self, training)
                 if training.is_test_due:

@@ -61,6 +61,16 @@ def _not_a_bool(value: Any) -> Any:
     return value
 
 
+def _rate(value: Any) -> Any:
+    if value == "auto":
+        return value
+    try:
+        return _AMOUNT.validate_python(value)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"].removeprefix("Input ").removeprefix("Value error, ")
+        raise ValueError("should be a valid number, or auto" if "unable" in reason else reason) from None
+
+
 def _as_list(value: Any) -> Any:
     words = value if isinstance(value, list | tuple) else [value]
     return [part for word in words for part in (_split(word) if isinstance(word, str) else [word])]
@@ -229,6 +239,8 @@ Repeats = Annotated[Count, _at_most(limits.REPEATS)]
 Loaders = Annotated[Whole, _at_most(limits.LOADERS)]
 Threads = Annotated[Count, _at_most(limits.THREADS)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_a_bool)]
+_AMOUNT: TypeAdapter[float] = TypeAdapter(Amount)
+Rate = Annotated[float | Literal["auto"], BeforeValidator(_rate)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_bool)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_bool)]
 Amounts = Annotated[tuple[Amount, ...], BeforeValidator(_as_list)]

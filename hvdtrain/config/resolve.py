@@ -23,6 +23,7 @@ from hvdtrain.schedule import GOYAL_EPOCHS, LR_PER_256
 from hvdtrain.system.notices import Notices
 
 _SOURCES = ("data", "train_dir", "val_dir", "test_dir")
+_FIRST_TRY = 1e-3  # the --lr-per-256 from which --lr auto starts with an optimizer that has no usual rate
 _NOT_ADAPTIVE = {
     "deterministic": "measured times decide the batch size",
     "drop_last": "what it leaves out would change in the middle of an epoch",
@@ -44,6 +45,9 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
     `defaults` come from the data, the model and the recipe. `own_lr` says that the user's optimizer has its own rate.
     """
     asked = given(config)
+    is_searched = config.lr == "auto"
+    if is_searched:  # the search starts from the rate that the run would have without --lr
+        del asked["lr"]
     fits_schedule = asked.keys().isdisjoint(OVERRULED_BY["fit_schedule"])
     config = regression.settled(layered([defaults, asked]), asked, own_lr=own_lr)
     config = _with_resize_mode(config, asked)
@@ -54,7 +58,7 @@ def resolve(config: TrainConfig, defaults: Mapping[str, Any], workers: int, *, o
     derived: dict[str, Any] = {
         "global_batch_size": config.batch_size * workers * config.batches_per_allreduce,
         "warmup_epochs": min(5, config.epochs / 10),
-        "lr_per_256": None if own_lr else LR_PER_256.get(config.optimizer),
+        "lr_per_256": None if own_lr else LR_PER_256.get(config.optimizer, _FIRST_TRY if is_searched else None),
         "shuffle": "global" if config.sampling == "balanced" else None,
         "resize_size": config.image_size and round(short_side(config.image_size) / 0.875),
     }
@@ -97,6 +101,11 @@ def _with_resize_mode(config: TrainConfig, asked: Mapping[str, Any]) -> TrainCon
                 "Leave it out, or give --resize-mode crop."
             )
     return layered([given(config), whole, {"min_crop_area": asked.get("min_crop_area", 1.0)}])
+
+
+def with_peak(config: TrainConfig, lr: float, *, is_searched: bool = False) -> TrainConfig:
+    """Returns a resolved config with this peak learning rate, in place of any other form of it."""
+    return config.model_copy(update=dict.fromkeys(LR_SETTINGS) | {"lr": lr, "lr_searched": is_searched or None})
 
 
 def _ema_decay(config: TrainConfig) -> float:
@@ -153,6 +162,8 @@ def resumed(config: TrainConfig, saved: Mapping[str, Any], folder: object, notic
     for name in asked.keys() & {"mean", "std"}:
         if len({*asked[name], *getattr(before, name)}) == 1:  # one number stands for all channels
             del asked[name]
+    if config.lr == "auto" and before.lr_searched:
+        del asked["lr"]
     carried = {name: value for name, value in saved.items() if about(name).resume != "free"}
     if asked.keys() & _SOURCES:
         carried = {name: value for name, value in carried.items() if name not in _SOURCES}

@@ -35,6 +35,7 @@ ALTERNATIVES = (LR_SETTINGS, ("warmup_start_lr", "warmup_start_factor"))
 OVERRULED_BY = {
     "milestones_of": ("milestones",),
     "fit_schedule": ("warmup_epochs", "warmup_prefix", "sched_on_updates"),
+    "lr_searched": LR_SETTINGS,
 }
 
 
@@ -189,8 +190,9 @@ class TrainConfig(BaseModel):
         common=True)
     lr_per_256: Amount | None = _schedule(None, "peak learning rate = this x global batch / 256 (0.1 for sgd)", "X")
     base_lr: Amount | None = _schedule(None, "peak learning rate = this x global batch / batch size", "X")
-    lr: Amount | None = _schedule(None, "the peak learning rate itself", "X", common=True,
+    lr: kinds.Rate | None = _schedule(None, "the peak learning rate itself, or auto to try some", "X", common=True,
         old_flags=("--learning-rate",))
+    lr_searched: bool | None = _python(None, "a run's record that --lr auto has chosen its --lr", resume="kept")
     lr_scaling: Literal["linear", "sqrt"] = _schedule("linear", "sqrt scales --lr-per-256 and --base-lr by the square "
         "root of the batch ratio")
     warmup_epochs: Amount | None = _schedule(None, "length of the linear warmup (5, or a tenth of a short run)", "X",

@@ -13,6 +13,7 @@ from hvdtrain.forecast import stand_in, wording
 from hvdtrain.forecast.estimate import Target, estimate
 from hvdtrain.forecast.read_only import read_only_folder
 from hvdtrain.forecast.timed_steps import measure
+from hvdtrain.lr_search.search import announce_search
 from hvdtrain.run import summary
 from hvdtrain.run.startup import join, working
 from hvdtrain.run.training import Training, start_training
@@ -31,7 +32,14 @@ def dry_run(config: TrainConfig, target: Target) -> None:
             neighbours_cores = cleanup.enter_context(stand_in.share_of_cores(planned.cluster.local_size))
         with _refusing_what_does_not_fit():
             training = start_training(
-                config, Overrides(), (), worker, cleanup, open_folder=read_only_folder, planned=planned
+                config,
+                Overrides(),
+                (),
+                worker,
+                cleanup,
+                choose_lr=announce_search,
+                open_folder=read_only_folder,
+                planned=planned,
             )
             if _begin(training):
                 _forecast(training, target, neighbours_cores)

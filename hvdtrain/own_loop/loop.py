@@ -63,6 +63,8 @@ class Loop:
 
     def _open(self) -> tuple[Session, LoopState]:
         team, cluster, notices = self._team, self._team.cluster, Notices()
+        if self._config.lr == "auto":
+            team.fail_together("lr='auto' cannot take trial steps of your own loop. Give a rate, or use Trainer.")
         worker = self._cleanup.enter_context(working(self._config, team))
         default_output = partial(default_path, "loop", cluster.group, self._config)
         start = find_start(self._config, worker, default_output, notices, self._cleanup)

@@ -185,12 +185,15 @@ def _validates_as(config: TrainConfig, origin: weights.Origin) -> bool:
 
 def for_model(config: TrainConfig, asked: Mapping[str, Any], model: nn.Module) -> TrainConfig:
     """Lowers the backbone's rate in `--recipe finetune` for a model that would forget what it has learnt."""
-    is_recipes_rate = config.recipe == "finetune" and asked.keys().isdisjoint(LR_SETTINGS)
+    has_no_rate = asked.get("lr") == "auto" or asked.keys().isdisjoint(LR_SETTINGS)
+    is_recipes_rate = config.recipe == "finetune" and has_no_rate
     if not is_recipes_rate or config.optimizer != "adamw" or config.freeze_backbone:
         return config
     if families.is_batchnorm_network(model):
         return config
-    return config.model_copy(update={name: x for name, x in _FINETUNE_WITHOUT_BATCHNORM.items() if name not in asked})
+    # With --lr auto, the search starts from the lowered rate, and the head keeps its factor.
+    lowered = {name: x for name, x in _FINETUNE_WITHOUT_BATCHNORM.items() if name == "lr" or name not in asked}
+    return config.model_copy(update=lowered)
 
 
 def output(config: TrainConfig, overrides: Overrides, storage: Storage, group: str, *, claims: bool = True) -> Path:

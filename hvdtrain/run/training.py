@@ -8,7 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from torch import nn
 
@@ -18,6 +18,7 @@ from hvdtrain.checkpoint import Checkpoint, StateDict
 from hvdtrain.cluster.base import Regroup
 from hvdtrain.cluster.team import Team, Votes
 from hvdtrain.config import TrainConfig
+from hvdtrain.config.resolve import with_peak
 from hvdtrain.data.loading.steps import LoadedMicroBatch
 from hvdtrain.data.own import checks
 from hvdtrain.data.own.transform import TransformedImages
@@ -36,9 +37,10 @@ from hvdtrain.run.assembly import Components, assemble
 from hvdtrain.run.best import BestTracker, criterion
 from hvdtrain.run.bottleneck import Bottleneck
 from hvdtrain.run.bucket_folder import run_folder
+from hvdtrain.run.feature_cache import FeatureCache
 from hvdtrain.run.learning import LearningCheck
 from hvdtrain.run.session import Session
-from hvdtrain.run.startup import OpenFolder, Worker, find_start
+from hvdtrain.run.startup import OpenFolder, Start, Worker, find_start
 from hvdtrain.run.step_assembly import assemble_step
 from hvdtrain.step.meter import Reading
 from hvdtrain.step.overrides import Overrides
@@ -54,12 +56,14 @@ def start_training(
     worker: Worker,
     cleanup: contextlib.ExitStack,
     *,
+    choose_lr: Callable[["Parts"], float],
     open_folder: OpenFolder = run_folder,
     planned: Team | None = None,
 ) -> "Training":
     """Builds all that `Trainer` needs for one attempt at a run, and writes nothing. All workers call it together.
 
-    A dry run passes a folder that only looks, and for a forecast the team that it is `planned` for.
+    A dry run passes a folder that only looks, and for a forecast the team that it is `planned` for. `choose_lr` is
+    called for a new run with `--lr auto`.
     """
     team, notices = worker.team, Notices()
     default_output = functools.partial(
@@ -78,23 +82,43 @@ def start_training(
         resumed=start.origin,
         planned=worker.team.cluster,
     )
+    features = FeatureCache(components, overrides, notices, has_callbacks=bool(callbacks))
+    parts = Parts(worker, start, components, overrides, features, notices)
+    if start.config.lr == "auto":
+        chosen = with_peak(components.config, choose_lr(parts), is_searched=not worker.is_dry_run)
+        parts = parts._replace(components=dataclasses.replace(components, config=chosen))
+    return parts.build(callbacks, cleanup)
 
-    def build() -> Training:
+
+class Parts(NamedTuple):
+    """All that a `Training` is built from. The trials of `--lr auto` build theirs from the run's parts."""
+
+    worker: Worker
+    start: Start
+    components: Components
+    overrides: Overrides
+    features: FeatureCache
+    notices: Notices
+
+    def build(self, callbacks: Sequence[Callback], cleanup: contextlib.ExitStack) -> "Training":
+        """Builds the session and the training step. All workers call it together."""
+        return self.worker.team.each(lambda: self._build(callbacks, cleanup))
+
+    def _build(self, callbacks: Sequence[Callback], cleanup: contextlib.ExitStack) -> "Training":
+        components, has_own_optimizer = self.components, self.overrides.optimizer is not None
         assert components.data.train
         session = Session(
-            worker,
-            start,
+            self.worker,
+            self.start,
             components.config,
             train_split=components.data.train,
             prefetcher=components.prefetcher,
-            notices=notices,
+            notices=self.notices,
             cleanup=cleanup,
         )
-        train_step = assemble_step(components, overrides, session)
+        train_step = assemble_step(components, self.overrides, session)
         cleanup.callback(train_step.close)
-        return Training(session, components, train_step, callbacks, has_own_optimizer=overrides.optimizer is not None)
-
-    return worker.team.each(build)
+        return Training(session, components, train_step, callbacks, self.features, has_own_optimizer=has_own_optimizer)
 
 
 class Training:
@@ -106,11 +130,12 @@ class Training:
         components: Components,
         train_step: TrainStep,
         callbacks: Sequence[Callback],
+        features: FeatureCache,
         *,
         has_own_optimizer: bool,
     ) -> None:
         self.session, self.components, self.train_step = session, components, train_step
-        self.modules = [components.model]
+        self.modules, self.features = [components.model], features
         self._team, self._config, self._stepper = session.team, components.config, session.stepper
         self._has_own_optimizer = has_own_optimizer
         self._callbacks = _by_checkpoint_key(callbacks)
@@ -138,7 +163,17 @@ class Training:
         """Gives all workers the checkpoint's state, or in a new run rank 0's, and starts the loaders and the logs."""
         restored = self.session.checkpointer.restore(self, self.session.notices)
         self.session.begin(self, restored, has_bar=True)
+        if self.session.is_running and not self._has_trained_enough:
+            try:
+                self.use_cached_features()
+            except Interrupted:
+                self.session.save_and_stop(self)
         self.train_step.meter.restart()
+
+    def use_cached_features(self) -> None:
+        """Trains on a frozen backbone's stored features from now on, if the run allows for that."""
+        self.features.fill(self.session.prefetcher, self.session.stop)
+        self._stepper.loader.split = self.features.of(self._stepper.loader.split)
 
     @property
     def splits(self) -> Sequence[Split]:
@@ -346,7 +381,7 @@ class Training:
         tensors, scores = self._team.lead(read_weights), None
         if tensors:
             with self.scoring(), weights.borrowed(components.model, tensors):
-                scores = components.validator.validate(components.data.test, session.stop)
+                scores = components.validator.validate(self.features.of(components.data.test), session.stop)
         else:
             session.notices.add(f"{session.output / name} is missing, so the test split is not scored.")
         self._scores.record_test(scores.result if scores else None, self._stepper.progress.step)

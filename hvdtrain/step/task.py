@@ -12,6 +12,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.metrics import true_classes
 from hvdtrain.models.outputs import Loss, find_logits, logits, main_output, with_auxiliary_heads
 from hvdtrain.step.distillation import Distillation
+from hvdtrain.step.features import Features
 from hvdtrain.step.losses import Losses
 from hvdtrain.step.means import Means
 from hvdtrain.step.mixing import Augment
@@ -73,6 +74,8 @@ class Task:
         return batch
 
     def outputs(self, model: nn.Module, batch: Batch) -> Any:
+        if isinstance(batch.inputs, Features):
+            return batch.inputs.head(batch.inputs.values)
         arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
         return model(*arguments, **options)
 

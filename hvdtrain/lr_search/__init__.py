@@ -1,0 +1,1 @@
+"""`--lr auto`: chooses the peak learning rate from short trials on the job's own workers."""
