@@ -44,8 +44,17 @@ def next_rung(start: int, losses: Losses) -> int | None:
     return untried[0] if untried else None
 
 
-def chosen_rung(losses: Losses) -> int:
-    """Returns the rung at the bottom of the parabola through the best trial and its two neighbours, or the best."""
+def chosen_rung(losses: Losses, times_as_long: float) -> int:
+    """Returns the rung for a run that is so many times as long as the trials.
+
+    A longer run wants a lower rate, by about the cube root of its length (Bjorck et al., arXiv 2409.19913). That is a
+    rung for each factor of ten, and is trusted for one rung at most.
+    """
+    return round(_bottom(losses) - min(max(math.log10(times_as_long), 0), 1))
+
+
+def _bottom(losses: Losses) -> float:
+    """Returns the lowest place of the parabola through the best trial and its two neighbours, or else the best."""
     best = _best(losses)
     below = max((rung for rung in losses if rung < best), default=None)
     above = min((rung for rung in losses if rung > best), default=None)
@@ -54,4 +63,4 @@ def chosen_rung(losses: Losses) -> int:
     falling = (losses[best] - losses[below]) / (best - below)
     rising = (losses[above] - losses[best]) / (above - best)
     # A parabola's slope is linear, and equals each of these in the middle of its interval.
-    return round((below + best) / 2 + (above - below) / 2 * falling / (falling - rising))
+    return (below + best) / 2 + (above - below) / 2 * falling / (falling - rising)
