@@ -86,7 +86,9 @@ def kept(work, task, model, lr):
 
 
 def print_table(work, cases):
-    print("| Task | Model | Best of the grid | `--lr auto` | Points lost | Search, in runs |\n|---|---|--:|--:|--:|--:|")
+    print(
+        "| Task | Model | Best of the grid | `--lr auto` | Points lost | Search, in runs |\n|---|---|--:|--:|--:|--:|"
+    )
     lost, costs = [], []
     for task, model in cases:
         grid, auto = [kept(work, task, model, lr) for lr in GRIDS[model]], kept(work, task, model, "auto")

@@ -47,8 +47,8 @@ def next_rung(start: int, losses: Losses) -> int | None:
 def chosen_rung(losses: Losses, times_as_long: float) -> int:
     """Returns the rung for a run that is so many times as long as the trials.
 
-    A longer run wants a lower rate, by about the cube root of its length (Bjorck et al., arXiv 2409.19913). That is a
-    rung for each factor of ten, and is trusted for one rung at most.
+    A longer run wants a lower rate, as Bjorck et al. found for language models (arXiv 2409.19913). We take the cube
+    root of the length, which is a rung for each factor of ten, and trust that for one rung at most.
     """
     return round(_bottom(losses) - min(max(math.log10(times_as_long), 0), 1))
 

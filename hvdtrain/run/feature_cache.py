@@ -1,9 +1,7 @@
 """Computes each image's features once, where --freeze-backbone would compute the same ones in every epoch."""
 
-import contextlib
 import dataclasses
 import random
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,12 +20,14 @@ from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.run.assembly import Components
 from hvdtrain.step.features import FeatureSplit
 from hvdtrain.step.overrides import Overrides
+from hvdtrain.step.task import Task
 from hvdtrain.system import limits, seeding
 from hvdtrain.system.device import on_host
 from hvdtrain.system.notices import Notices
 
 _SHARE_OF_FREE_MEMORY = 0.25  # while the features are collected, they take twice this
 _EXAMPLES = 4
+_ROUNDING = 5e-3  # the most by which a GPU's kernels for two batch sizes are taken to differ
 
 
 class FeatureCache:
@@ -40,11 +40,11 @@ class FeatureCache:
         self._components, self._notices = components, notices
         self._is_due = _repeats_its_images(components)
         self._has_users_code = has_callbacks or overrides.loss is not None or overrides.step is not None
-        self._cached: dict[Split, FeatureSplit] = {}
+        self._cached: list[FeatureSplit] = []
 
     def of(self, split: Split) -> Split:
         """Returns the split's features if they are held, and otherwise the split itself."""
-        return self._cached.get(split, split)
+        return next((cached for cached in self._cached if cached.images is split), split)
 
     def fill(self, prefetcher: Prefetcher, stop: StopRequests) -> None:
         """Computes the features at the first call, when all workers have the weights, and ends the idle loaders."""
@@ -62,13 +62,14 @@ class FeatureCache:
             return
         (head,) = _trained_layers(loop.model)
         assert isinstance(head, nn.Linear)
-        self._cached = {split: _features(split, head, loop, stop) for split in splits}
+        self._cached = [_features(split, head, self._components.task, loop, stop) for split in splits]
         self._notices.add(f"The backbone's features are computed once, and take {limits.shown(self._bytes(head))}.")
 
     def _bytes(self, head: nn.Linear) -> int:
         """Returns the memory that the features take, with the targets at their largest."""
         images = sum(map(len, self._components.data.splits.values()))
-        targets = 2 if not self._components.config.multi_label else head.out_features
+        config = self._components.config
+        targets = 2 * (head.out_features if config.multi_label or config.regression else 1)
         return 4 * images * (head.in_features + targets)
 
     def _obstacle(self) -> str | None:
@@ -107,12 +108,19 @@ def _trained_layers(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in model.modules() if any(p.requires_grad for p in layer.parameters(recurse=False))]
 
 
-@contextlib.contextmanager
-def _recording(head: nn.Module) -> Iterator[list[Tensor]]:
-    """Yields a list that receives the head's input at each of its calls, before any hook of the user's changes it."""
+def _head_inputs(model: nn.Module, head: nn.Module, task: Task, images: Tensor) -> Tensor | None:
+    """Runs the model, and returns the head's inputs if the model's scores are the head's outputs and nothing else."""
     inputs: list[Tensor] = []
-    with head.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments), prepend=True):
-        yield inputs
+    outputs: list[tuple[Tensor, int]] = []  # each with its count of changes in place
+    with (
+        head.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments), prepend=True),
+        head.register_forward_hook(lambda _, __, output: outputs.append((output, output._version))),
+    ):
+        scores = task.scores(model(images))
+    if len(inputs) != 1 or inputs[0].ndim != 2 or inputs[0].requires_grad:
+        return None
+    ((output, version),) = outputs
+    return inputs[0] if scores is output and output._version == version else None
 
 
 def _generators(device: torch.device) -> list[Any]:
@@ -129,38 +137,35 @@ def _model_obstacle(components: Components, head: nn.Module) -> str | None:
     if loaded.size < 2:
         return "too few of the first images are readable to try the model"
     batch = next(components.prefetcher.ready(train, [loaded]))
-    fewer = batch._replace(inputs=batch.inputs[1:])
     before, own_buffers = buffers.Snapshot(model), buffers.OtherBuffers(model)
     hardware.choose_kernels(training=False, is_usual=False)
-    with torch.no_grad(), seeding.preserved(), _recording(head) as inputs:
+    with seeding.preserved():
         generators = _generators(hardware.device)
-        scores = task.scores(task.outputs(model, batch))
+        in_training = _head_inputs(model, head, task, batch.inputs)
         is_random = _generators(hardware.device) != generators
         is_stateful = buffers.OtherBuffers(model).differs_from(own_buffers)
         with evaluating(model):
-            task.outputs(model, fewer)
+            in_validation = _head_inputs(model, head, task, batch.inputs[1:])
     before.restore()
     if is_random:
         return "the model draws random numbers in training, as dropout and drop path do"
-    with torch.no_grad():
-        if len(inputs) != 2 or inputs[0].ndim != 2 or scores is None or not torch.equal(scores, head(inputs[0])):
-            return "the model's scores are not simply its last layer's"
-    in_training, in_validation = inputs[0][1:], inputs[1]
-    if is_stateful or (in_training - in_validation).norm() > 1e-3 * in_training.norm():
+    if in_training is None or in_validation is None:
+        return "the model's scores are not simply its last layer's"
+    if is_stateful or (in_training[1:] - in_validation).norm() > _ROUNDING * in_validation.norm():
         return "they depend on the model's mode or state, or on the other images of a batch"
     return None
 
 
-def _features(split: Split, head: nn.Linear, loop: EvaluationLoop, stop: StopRequests) -> FeatureSplit:
+def _features(split: Split, head: nn.Linear, task: Task, loop: EvaluationLoop, stop: StopRequests) -> FeatureSplit:
     """Has each worker run the model on its share of the split, and gives all workers all the features."""
     mine: list[tuple[Tensor, Tensor, dict[int, str]]] = []
 
     def keep(batch: Batch, _number: int) -> None:
-        with _recording(head) as inputs:
-            if batch.size:
-                loop.model(batch.inputs)
-        # The features are copied, since they may be a view of all the tokens of a transformer.
-        features = inputs[0][: batch.size].clone() if batch.size else torch.empty(0, head.in_features)
+        features = torch.empty(0, head.in_features)
+        if batch.size:
+            inputs = _head_inputs(loop.model, head, task, batch.inputs)
+            assert inputs is not None
+            features = inputs[: batch.size].clone()  # they may be a view of all the tokens of a transformer
         skipped = dict(zip(batch.gaps, batch.skipped, strict=True))
         mine.append((on_host(features), on_host(batch.targets[: batch.size]), skipped))
 

@@ -68,6 +68,17 @@ def test_unreadable_images_are_skipped_as_without_the_cache(data):
     assert jobs.load("cached/last.pt")["unreadable"] == jobs.load("plain/last.pt")["unreadable"] != []
 
 
+@pytest.mark.parametrize("target", [{"regression": True}, {"multi_label": True}])
+def test_other_targets_train_the_same_with_the_cache(data, target):
+    paths = sorted(data.glob("train/*/*.png"))
+    rows = [f"{path},{number % 2},{number // 2 % 2},{int(number % 3 > 0)}" for number, path in enumerate(paths)]
+    (table := data.parent / "table.csv").write_text("\n".join(["file,x,y,z", *rows]))
+    more = target | {"label_column": "x,y,z" if "regression" in target else "x"}
+    _, cached_weights, seen = fit(table, "cached", **more)
+    assert seen == TRAIN + TRIED
+    toy.assert_same_state(cached_weights, fit(table, "plain", callbacks=[Callback()], **more)[1])
+
+
 def test_a_resume_goes_on_with_the_same_features(data):
     fit(data, "parts", max_steps=7)
     assert fit(data, "parts")[0].model_digest == fit(data, "whole")[0].model_digest
@@ -96,7 +107,8 @@ def test_the_trials_of_lr_auto_share_the_features(data):
         {"callbacks": [Callback()]},
         {"middle": nn.Dropout(1e-6)},
         {"middle": Centring()},
-        {"last": nn.Tanh()},
+        {"last": nn.Tanh(), "head_init_std": 0},
+        {"last": nn.Hardtanh(inplace=True), "head_init_std": 0},
     ],
     ids=lambda obstacle: next(iter(obstacle)),
 )
