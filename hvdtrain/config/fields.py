@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, TypeAdapter, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 
 from hvdtrain.system import limits
 from hvdtrain.system.address import is_address, public
@@ -239,7 +239,7 @@ Repeats = Annotated[Count, _at_most(limits.REPEATS)]
 Loaders = Annotated[Whole, _at_most(limits.LOADERS)]
 Threads = Annotated[Count, _at_most(limits.THREADS)]
 Amount = Annotated[float, Field(ge=0), BeforeValidator(_not_a_bool)]
-_AMOUNT: TypeAdapter[float] = TypeAdapter(Amount)
+_AMOUNT: TypeAdapter[float] = TypeAdapter(Amount, config=ConfigDict(allow_inf_nan=False))
 Rate = Annotated[float | Literal["auto"], BeforeValidator(_rate)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_a_bool)]
 Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_bool)]

@@ -44,23 +44,10 @@ def next_rung(start: int, losses: Losses) -> int | None:
     return untried[0] if untried else None
 
 
-def chosen_rung(losses: Losses, times_as_long: float) -> int:
-    """Returns the rung for a run that is so many times as long as the trials.
+def chosen_rung(start: int, losses: Losses) -> int:
+    """Returns the run's rung: that of the best trial, or one less if that is above the start.
 
-    A longer run wants a lower rate, as Bjorck et al. found for language models (arXiv 2409.19913). We take the cube
-    root of the length, which is a rung for each factor of ten, and trust that for one rung at most.
+    A short trial gains more from a high rate than the longer run will. The start is already meant for whole runs.
     """
-    return round(_bottom(losses) - min(max(math.log10(times_as_long), 0), 1))
-
-
-def _bottom(losses: Losses) -> float:
-    """Returns the lowest place of the parabola through the best trial and its two neighbours, or else the best."""
     best = _best(losses)
-    below = max((rung for rung in losses if rung < best), default=None)
-    above = min((rung for rung in losses if rung > best), default=None)
-    if below is None or above is None or math.isinf(losses[below] + losses[above]):
-        return best
-    falling = (losses[best] - losses[below]) / (best - below)
-    rising = (losses[above] - losses[best]) / (above - best)
-    # A parabola's slope is linear, and equals each of these in the middle of its interval.
-    return (below + best) / 2 + (above - below) / 2 * falling / (falling - rising)
+    return best - 1 if best > start else best

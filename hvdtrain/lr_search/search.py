@@ -57,7 +57,7 @@ def search_lr(parts: Parts, take_step: TakeStep) -> float:
             "Check the data and the loss, or use --precision bf16 or fp32.",
             HvdtrainError,
         )
-    return ladder.rate_of(ladder.chosen_rung(losses, run.epochs * run.steps_per_epoch / budget.steps))
+    return ladder.rate_of(ladder.chosen_rung(start, losses))
 
 
 def announce_search(parts: Parts) -> float:

@@ -16,7 +16,7 @@ def searched(loss_of, start, trials):
     while len(losses) < trials and (rung := ladder.next_rung(start, losses)) is not None:
         assert rung not in losses
         losses[rung] = loss_of(rung)
-    return ladder.chosen_rung(losses, 1)
+    return ladder.chosen_rung(start, losses)
 
 
 def indices(plan):
@@ -28,14 +28,15 @@ def test_rates_are_round_numbers():
     assert all(ladder.nearest_rung(ladder.rate_of(rung)) == rung for rung in range(-30, 10))
 
 
-@pytest.mark.parametrize("best", range(-13, -5))
-def test_four_trials_find_a_best_rate_near_the_start(best):
-    assert searched(lambda rung: 1 + (rung - best) ** 2, -10, 4 if best > -13 else 5) == best
+@pytest.mark.parametrize("best", range(-18, -1))
+def test_six_trials_come_within_a_rung_of_the_best_rate(best):
+    chosen = searched(lambda rung: 1 + (rung - best) ** 2, -10, 6)
+    assert abs(chosen + (best > -10) - best) <= 1
 
 
-@pytest.mark.parametrize(("times_as_long", "rung"), [(0.5, 0), (2, 0), (5, -1), (1000, -1)])
-def test_a_longer_run_takes_at_most_one_rung_less_than_its_trials(times_as_long, rung):
-    assert ladder.chosen_rung({-2: 2.0, 0: 1.0, 2: 2.0}, times_as_long) == rung
+@pytest.mark.parametrize(("best", "chosen"), [(-2, -2), (0, 0), (2, 1)])
+def test_the_run_takes_a_rung_less_than_a_best_trial_above_the_start(best, chosen):
+    assert ladder.chosen_rung(0, dict.fromkeys((-2, 0, 2), 2.0) | {best: 1.0}) == chosen
 
 
 def test_the_search_leaves_rates_that_diverge():
