@@ -71,7 +71,10 @@ def test_unreadable_images_are_skipped_as_without_the_cache(data):
 @pytest.mark.parametrize("target", [{"regression": True}, {"multi_label": True}])
 def test_other_targets_train_the_same_with_the_cache(data, target):
     paths = sorted(data.glob("train/*/*.png"))
-    rows = [f"{path},{('a|b', 'b|c', 'a')[number % 3]},{number % 2},{number % 5},{number}" for number, path in enumerate(paths)]
+    rows = [
+        f"{path},{('a|b', 'b|c', 'a')[number % 3]},{number % 2},{number % 5},{number}"
+        for number, path in enumerate(paths)
+    ]
     (table := data.parent / "table.csv").write_text("\n".join(["file,tags,x,y,z", *rows]))
     more = target | {"label_column": "x,y,z" if "regression" in target else "tags"}
     _, cached_weights, seen = fit(table, "cached", **more)
