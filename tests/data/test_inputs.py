@@ -289,3 +289,9 @@ def test_masked_values_of_an_array_are_missing_ones():
     fit(data=planted.banded("d"), max_steps=1)
     values = np.ma.masked_equal(np.full((5, 16, 16), 65_535, np.uint16), 65_535)
     assert not hvdtrain.load("run").transform(values).any()
+
+
+def test_an_image_that_is_kept_whole_loses_no_column():
+    whole, picture = RandomCropAndFlip(8, 1, keeps_shape=True), Picture(np.zeros((9, 100, 3), np.uint8))
+    all_draws = np.random.default_rng(0).random((200, whole.draws))
+    assert {whole.choose(picture, draws).box for draws in all_draws} == {(0, 0, 100, 9)}

@@ -131,6 +131,8 @@ class RandomCropAndFlip:
             mode = "bilinear" if _later_bits(draws[-1], 32) < 0.5 else "bicubic"
         across, down = picture.size if self.keeps_shape else sides(self.size)[::-1]
         box = random_box(*picture.size, self.min_area, draws, across / down)
+        if self.keeps_shape and self.min_area == 1:  # rounding could still shave off a row or a column
+            box = Box(0, 0, *picture.size)
         return Crop(box, mode, draws[-1] < self.hflip, _later_bits(draws[-1], 16) < self.vflip)
 
     def __call__(self, picture: Picture, draws: Sequence[float], out: Pixels) -> None:
