@@ -26,6 +26,7 @@ class Known(NamedTuple):
     outputs: int | None = None  # of the head, where no names come with it
     pixel_range: tuple[float, ...] | None = None
     predates_pixel_range: bool = False
+    classes_of_weights: list[str] | None = None  # even if their head is not kept
     channels_of_weights: Channels | None = None
     range_of_weights: tuple[float, ...] | None = None  # `pixel_range` is that too, unless the user has given another
     stated: frozenset[str] = frozenset()  # the settings that the user has given

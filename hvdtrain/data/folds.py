@@ -15,7 +15,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
 
 _OWN_SPLIT_IS_UNUSED = "The folds are cut from the training split, so the data's own validation split is not used."
-_MAY_BE_TRAINED_ON = "If the starting weights were trained on these images, the score of a fold is too high."
+_MAY_BE_TRAINED_ON = "The weights know these classes. If they were trained on these images, the folds score too high."
 
 
 def assign(labels: Integers, groups: Integers | None, count: int) -> Integers:
@@ -102,9 +102,15 @@ def with_fold(
     notice = f"Fold {fold} (of 0 to {settings.folds - 1}) is held out: {int(is_held.sum()):,} of {len(rows):,} images"
     if together is not None:
         notice += f", with all images of one {kind} on one side"
-    has_seen_the_data = known.is_the_runs_data or hold_out.has_recorded_images(train, known)
-    if has_seen_the_data and known.held_out != record and not known.is_resumed:
-        manifest = manifest.with_notice(_MAY_BE_TRAINED_ON)
+    if known.held_out != record and not known.is_resumed:
+        has_names = next(iter(source.relative_names())) != b"0"  # the images of any array are called 0, 1 and so on
+        if known.is_the_runs_data or (has_names and hold_out.has_recorded_images(Part(source), known)):
+            raise InputError(
+                f"The weights were trained on {manifest.description}, so a fold would score images that they have "
+                "seen. Start from the weights that their run began with, or leave out --folds."
+            )
+        if known.classes_of_weights and set(source.label_names) <= set(known.classes_of_weights):
+            manifest = manifest.with_notice(_MAY_BE_TRAINED_ON)
     return manifest.with_notice(f"{notice}.", train=Part(source, rows[~is_held]), val=val, held_out=record)
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,9 +54,23 @@ class ImageSplit(Split):
     def name(self, index: int) -> str:
         return self.source.name(self.row(index))
 
+    def unique_name(self, index: int) -> str:
+        return self._renamed.get(self.row(index)) or self.name(index)
+
+    @functools.cached_property
+    def _renamed(self) -> dict[int, str]:
+        """The source's images whose names need a number. Only those in archives can share a name."""
+        if not self.source.archive_names():
+            return {}
+        both = enumerate(zip(self.source.names(), self.source.unique_names(), strict=True))
+        return {row: unique for row, (name, unique) in both if name != unique}
+
     def keys(self) -> list[bytes]:
-        names = list(self.source.relative_names())
-        return names if self.rows is None else [names[row] for row in self.rows.tolist()]
+        names, seen = [], Counter[bytes]()
+        for name in self.source.relative_names():
+            seen[name] += 1
+            names.append(b"%s#%d" % (name, seen[name]))
+        return [b"%s:%d" % (names[row], self.source.file_size(row)) for row in map(self.row, range(len(self)))]
 
     def read(self, index: int) -> tuple[Picture, int]:
         return next(self.readers(BatchRequest(np.array([index]))))()

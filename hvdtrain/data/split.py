@@ -68,6 +68,10 @@ class Split(Loadable):
     def name(self, index: int) -> str:
         return str(index)
 
+    def unique_name(self, index: int) -> str:
+        """Returns what a manifest calls the sample, so that the tables of a run can be joined to one."""
+        return self.name(index)
+
     def keys(self) -> list[bytes]:
         """Returns a name for each sample by which another run on the same data knows it, wherever the data lies."""
         data = self.fingerprint().encode()

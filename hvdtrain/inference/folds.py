@@ -16,7 +16,7 @@ import numpy as np
 from torch import nn
 
 from hvdtrain.cluster.stopping import StopRequests
-from hvdtrain.config import TrainConfig
+from hvdtrain.config.schema import TrainConfig, about, flag
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.split import Batch
 from hvdtrain.errors import InputError, Stopped
@@ -37,6 +37,8 @@ from hvdtrain.system.address import Address, is_address
 from hvdtrain.system.csv_files import write_csv
 from hvdtrain.system.notices import Notices
 from hvdtrain.system.terminal import say
+
+_OF_EACH_FOLD = ("fold", "mean", "std")  # the last two may be measured on its own training images
 
 Fit = Callable[[TrainConfig, Worker], tuple[FitResult, Components]]
 
@@ -62,7 +64,7 @@ def fit(config: TrainConfig, overrides: Overrides, worker: Worker, fit_one: Fit)
     top = team.lead(
         lambda: str(config.output or defaults.output(config, overrides, worker.storage, team.cluster.group))
     )
-    top = re.sub(r"(^|/)fold-\d+/*$", "", top) or "."  # a stopped fold names its own folder for the resume
+    top = team.lead(lambda: _above_folds(top, config.fold))
 
     def of_fold(fold: int) -> TrainConfig:
         log_dir = config.log_dir and posixpath.join(config.log_dir, f"fold-{fold}")
@@ -88,6 +90,19 @@ def fit(config: TrainConfig, overrides: Overrides, worker: Worker, fit_one: Fit)
     return dataclasses.replace(last, output=cast(Path, output), validation=pooled.result)
 
 
+def _above_folds(output: str, fold: int | None) -> str:
+    """Returns the folder that holds the folds' own, given that or one of theirs, as a stopped fold names it."""
+    found = re.fullmatch(r"(.*/)?fold-(\d+)/*", output)
+    if not found:
+        return output
+    if int(found[2]) != fold:
+        with contextlib.closing(run_folder(output)) as folder:
+            saved = folder.latest(Notices())
+        if not (saved and saved["settings"].get("folds")):
+            return output
+    return (found[1] or ".").rstrip("/")
+
+
 def _require_room(top: str, config: TrainConfig) -> None:
     with contextlib.closing(run_folder(top)) as folder:
         if folder.latest(Notices()):
@@ -103,10 +118,23 @@ class _Pool:
         self._source_rows: list[np.ndarray] = []
         self._groups: list[np.ndarray] = []
         self._images = 0
+        self._first: TrainConfig | None = None
+
+    def _require_like_the_first(self, fold: int, config: TrainConfig) -> None:
+        first = self._first = self._first or config
+        own = {*_OF_EACH_FOLD, *(["lr"] if first.lr_searched and config.lr_searched else [])}
+        for name, value in config:
+            shapes_the_model = about(name).resume == "fixed" or name in ("epochs", "weights", "class_weights")
+            if shapes_the_model and name not in own and value != getattr(first, name):
+                raise InputError(
+                    f"Folds 0 and {fold} were trained with different {flag(name)}, so their scores cannot be pooled. "
+                    "Delete the folder of one, and run the command again."
+                )
 
     def add(self, fold: int, components: Components, stop: StopRequests) -> None:
         split, task, loop = components.data.val, components.task, components.evaluation
         assert isinstance(split, ImageSplit) and split.rows is not None
+        self._require_like_the_first(fold, components.config)
         classes, form, codes, first = components.data.classes, task.form, split.targets(), self._images
         self._scorer = self._scorer or form.scorer(classes)
 
@@ -120,8 +148,8 @@ class _Pool:
             self._scorer.add((first + batch.rows).tolist(), found, batch.targets)
             for row, answer in zip(batch.rows.tolist(), form.answers(found, len(classes), 1), strict=True):
                 label = "|".join(form.spelt(split.encoding.values_of(int(codes[row])), classes))
-                about = {"row": split.row(row), "file": split.name(row), "fold": fold, "label": label}
-                self._rows.append(about | form.answer_columns(answer, classes, 1))
+                cells = {"row": split.row(row), "file": split.unique_name(row), "fold": fold, "label": label}
+                self._rows.append(cells | form.answer_columns(answer, classes, 1))
 
         with evaluate.loading(components, split, Notices()):
             try:
@@ -141,6 +169,12 @@ class _Pool:
         assert isinstance(last, ImageSplit)
         split = copy.copy(last)
         split.rows = np.concatenate(self._source_rows)
+        images = len(last) + len(components.data.train or ())
+        if not len(np.unique(split.rows)) == len(split.rows) == images:
+            team.fail_together(
+                "The folds do not hold each image once, since some were cut with other settings, such as "
+                "--near-duplicates. Use the same settings for all, in a new --output."
+            )
         groups, of_folds = np.concatenate(self._groups), [result.validation for result in results if result.validation]
         findings = self._scorer.finish(team).with_groups(groups if len(np.unique(groups)) < len(groups) else None)
         total = sum(one.total for one in of_folds)

@@ -45,11 +45,13 @@ def _write_images(folder: Path, found: Estimates, images: Images, names: list[st
     order = np.argsort(-np.abs((found.answers - found.truths) / rmse).max(1), kind="stable")
     rows, truths, answers = (values[order].tolist() for values in (found.rows, found.truths, found.answers))
     header = ["file", *(f"true_{name}" for name in names), *(PREDICTED + name for name in names)]
-    lines = ([images.name(row), *truth, *answer] for row, truth, answer in zip(rows, truths, answers, strict=True))
+    lines = (
+        [images.unique_name(row), *truth, *answer] for row, truth, answer in zip(rows, truths, answers, strict=True)
+    )
     write_csv(folder / mistakes.TABLE, itertools.chain([header], lines))
     worst = [
         {
-            "file": images.name(row),
+            "file": images.unique_name(row),
             "class": _in_words(truth),
             "answer": _in_words(answer),
             "confidence": None,

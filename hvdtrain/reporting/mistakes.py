@@ -18,7 +18,7 @@ THUMBNAILS, _SIDE = 24, 160
 
 
 class Images(Protocol):
-    def name(self, index: int) -> str: ...
+    def unique_name(self, index: int) -> str: ...
 
     def thumbnail(self, index: int, side: int) -> Any: ...
 
@@ -28,7 +28,7 @@ def write(folder: Path, wrong: Sequence[Mistake], images: Images, classes: Seque
     def rows(some: Sequence[Mistake]) -> Iterator[tuple[str, str, str, float]]:
         for row, truths, answers, confidence in some:
             truth, answer = ("|".join(classes[n] if n < len(classes) else str(n) for n in x) for x in (truths, answers))
-            yield images.name(row), truth, answer, round(confidence, 6)
+            yield images.unique_name(row), truth, answer, round(confidence, 6)
 
     header = ("file", "class", "answer", "confidence")
     write_csv(folder / TABLE, itertools.chain([header], rows(wrong)))

@@ -3,7 +3,8 @@
 import hashlib
 import math
 import os
-from collections import Counter
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,14 +48,16 @@ def read(folder: Path) -> Stored | None:
 
 
 def keys_of(split: Any) -> NDArray[np.int64]:
-    """Returns a hash of each sample's name. Of samples that share a name, the later ones get a number."""
-    seen = Counter[bytes]()
+    """Returns a hash of each sample's key."""
+    return np.frombuffer(b"".join(hashlib.blake2b(key, digest_size=8).digest() for key in split.keys()), "<i8")  # noqa: SIM118
 
-    def key(name: bytes) -> bytes:
-        seen[name] += 1
-        return hashlib.blake2b(b"%s#%d" % (name, seen[name]), digest_size=8).digest()
 
-    return np.frombuffer(b"".join(map(key, split.keys())), "<i8")
+def by_class_names(outcomes: Outcomes, classes: Sequence[str]) -> Outcomes:
+    """Replaces each class index by a checksum of the class's name, which stays the same when classes are added."""
+    if outcomes.metric != "acc1" or outcomes.truths.max() >= len(classes):
+        return outcomes
+    codes = np.array([zlib.crc32(name.encode(errors="backslashreplace")) for name in classes], np.int64)
+    return outcomes._replace(truths=codes[outcomes.truths])
 
 
 def worded(metric: str, value: float) -> str:

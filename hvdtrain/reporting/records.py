@@ -67,7 +67,8 @@ class Records(Reporter):
             return
         if event.outcomes and event.images:
             self._tables.mkdir(exist_ok=True)
-            outcomes.write(self._tables, event.outcomes, self._keys(event.images)[event.outcomes.rows], event.twins)
+            named = outcomes.by_class_names(event.outcomes, event.classes)
+            outcomes.write(self._tables, named, self._keys(event.images)[event.outcomes.rows], event.twins)
         if event.estimates and event.images:
             self._tables.mkdir(exist_ok=True)
             estimates.write(self._tables, event.estimates, event.images, list(event.classes), event.step)

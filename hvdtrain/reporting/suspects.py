@@ -27,7 +27,7 @@ def write(folder: Path, suspects: Sequence[Suspect], images: Images, doubted: in
     """Writes the suspects, which have the worst first. `doubted` counts all images with a score above 0."""
 
     def cells(one: Suspect) -> tuple[str, str, str, float]:
-        return images.name(one.row), one.label, one.suggested, round(one.score, 6)
+        return images.unique_name(one.row), one.label, one.suggested, round(one.score, 6)
 
     write_csv(folder / TABLE, itertools.chain([_HEADER], map(cells, suspects)))
     shown = [one for one in suspects[:THUMBNAILS] if one.score > 0]

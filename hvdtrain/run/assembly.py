@@ -252,6 +252,7 @@ def _known_of_data(request: _Request, config: TrainConfig, origin: Origin) -> Kn
         classes=of_head.classes,
         target_scale=TargetScale.stored(of_head.target_scale),
         pixel_range=None if "pixel_range" in asked else config.pixel_range,
+        classes_of_weights=origin.classes,
         channels_of_weights=origins.channels_of_weights(origin, config),
         range_of_weights=origins.range_of_weights(origin),
         stated=frozenset(asked),

@@ -109,6 +109,6 @@ def _rows(split: ImageSplit, names: set[str]) -> dict[str, int]:
     """Finds images by their names, and leaves out a name that several have, as members of a tar file can."""
     found = defaultdict(list)
     for row in range(len(split)):
-        if (name := split.name(row)) in names:
+        if (name := split.unique_name(row)) in names:
             found[name].append(row)
     return {name: rows[0] for name, rows in found.items() if len(rows) == 1}

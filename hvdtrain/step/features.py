@@ -46,5 +46,8 @@ class FeatureSplit(Split):
     def name(self, index: int) -> str:
         return self.images.name(index)
 
+    def unique_name(self, index: int) -> str:
+        return self.images.unique_name(index)
+
     def thumbnail(self, index: int, side: int) -> Any:
         return self.images.thumbnail(index, side)

@@ -81,11 +81,12 @@ def test_a_folds_run_is_resumed_and_scored_on_its_own_images_after_others_were_a
     assert all("/val/" in name for name in names(reopened(known, False, val_dir=str(root / "val")).val))
 
 
-def test_weights_that_were_trained_on_the_data_do_not_choose_the_fold_and_get_a_warning(tmp_path):
+def test_weights_that_were_trained_on_the_data_are_refused_and_those_that_may_be_get_a_warning(tmp_path):
     root = str(class_folders(tmp_path / "d", 8))
     known = Known(held_out=opened(data=root, folds=4, fold=0).held_out)
-    data = reopened(known, True, data=root, folds=4, fold=1)
-    assert names(data.val) == names(opened(data=root, folds=4, fold=1).val)
+    with pytest.raises(InputError, match="would score images that they have seen"):
+        reopened(known, True, data=root, folds=4, fold=1)
+    data = reopened(Known(classes_of_weights=["blue", "green", "red"]), True, data=root, folds=4, fold=1)
     assert any("too high" in notice for notice in data.notices)
 
 

@@ -155,3 +155,32 @@ def test_neither_depends_on_the_workers_or_on_a_resume(tmp_path):
         for rank in jobs.results_of("tests.workers.trusted", data, launch=launch, folder=folder):
             found.append((json.dumps(rank), *((folder / name).read_text() for name in files)))
     assert len(set(found)) == 1 and worst_suspects("3/mixed") == WRONG
+
+
+def test_folds_that_do_not_belong_together_are_not_pooled():
+    fit("g", data=colours(), folds=2, fold=0, epochs=1, seed=1)
+    with pytest.raises(InputError, match="Folds 0 and 1 were trained with different --seed"):
+        fit("g", data="d", folds=2, epochs=1)
+    for number in range(12):
+        photo = pictures.photo(40, 40, number)
+        pictures.write("e", {f"{number % 2}/{n}{number}.jpg": pictures.encoded(photo) for n in "ab"})
+    fit("h", data="e", folds=2, fold=0, epochs=1, near_duplicates=False)
+    with pytest.raises(InputError, match="do not hold each image once"):
+        fit("h", data="e", folds=2, epochs=1)
+    assert fit("x/fold-7", data="e", folds=2, epochs=1).output == Path("x/fold-7")
+
+
+def test_weights_that_have_seen_the_images_are_refused_also_through_a_manifest():
+    fit(data=colours(), max_steps=1)
+    assert main(["check-data", "d", "--manifest", "m.csv"]) == 0
+    with pytest.raises(InputError, match="a fold would score images that they have seen"):
+        fit("folds", data="m.csv", folds=2, weights="run/last.pt")
+
+
+def test_a_packs_tables_name_each_image_as_its_manifest_does():
+    assert main(["pack", colours(), "packed", "--hold-out", "0"]) == 0
+    assert main(["check-data", "packed", "--manifest", "m.csv"]) == 0
+    fit(data="packed", epochs=1, folds=2)
+    labels = {Path(row["file"]).name: row["label"] for row in table("m.csv")}
+    assert {Path(row["file"]).name: row["label"] for row in table("run/out-of-fold.csv")} == labels
+    assert all(labels[Path(row["file"]).name] == row["class"] for row in table("run/fold-0/suspect-labels.csv"))
