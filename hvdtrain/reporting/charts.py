@@ -44,6 +44,7 @@ _CHARTS = (
 _ONLY_IF_CHANGING = ("global_batch", "world_size")
 _SHOWN_ELSEWHERE = {
     *("step", "epoch", "epochs_done", "time", "images", "data_wait", "compute", "communication_wait"),
+    *("interval", "twins", "without_twins"),
     *("total", "correct_top1", "correct_top5", "skipped", "unlabelled", "acc5", *(name for _, name, _ in _CHARTS)),
 }
 

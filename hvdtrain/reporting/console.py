@@ -35,13 +35,13 @@ def scores(result: ValidationResult) -> str:
     )
 
 
-def uncertainty(result: ValidationResult, title: str = "") -> list[str]:
+def uncertainty(result: ValidationResult, title: str = "The ") -> list[str]:
     """Words the interval of a validation's score, and the score without the images that have a twin in training."""
     metric = "mae" if result.regression_metrics else "micro_f1" if "micro_f1" in result.class_metrics else "acc1"
     name, lines = f"{title}{TITLES[metric]}", []
     if result.interval:
         low, high = (worded(metric, end) for end in result.interval)
-        lines.append(f"{name} {worded(metric, result.metrics[metric])}, with a 95% interval of {low} to {high}")
+        lines.append(f"{name} is {worded(metric, result.metrics[metric])}, with a 95% interval of {low} to {high}")
     if result.twins:
         line = f"{result.twins:,} of {result.total:,} validation images have a near-duplicate in training"
         rest = "" if result.without_twins is None else f"; without them, {worded(metric, result.without_twins)}"
