@@ -115,8 +115,10 @@ def with_hold_out(
     if is_drawn:
         manifest = _without_the_record(manifest, known) if recorded else manifest
         is_held = _draw(labels, together, share)
-        if not is_held.any():  # near-duplicates alone are no reason to go without validation
-            is_held, together, kind = _draw(labels, groups, share), groups, column
+        plain = is_held if together is groups else _draw(labels, groups, share)
+        # Near-duplicates alone are no reason to go without validation, or to lose much of the training set.
+        if not is_held.any() or is_held.sum() > max(2 * plain.sum(), len(rows) / 4):
+            is_held, together, kind = plain, groups, column
         notice = _notice_of_a_draw(manifest, is_held, share, together, kind, training=training, by_class=by_class)
     else:
         if groups is not None and recorded_column == column:  # a new photo of a held-out patient is held out too

@@ -59,8 +59,8 @@ class ImageSplit(Split):
 
     @functools.cached_property
     def _renamed(self) -> dict[int, str]:
-        """The source's images whose names need a number. Only those in archives can share a name."""
-        if not self.source.archive_names():
+        """The images whose names need a number. Only those in archives can, and streamed ones are not all known."""
+        if not self.source.archive_names() or len(self.source.known_labels()) < len(self.source):
             return {}
         both = enumerate(zip(self.source.names(), self.source.unique_names(), strict=True))
         return {row: unique for row, (name, unique) in both if name != unique}
@@ -120,7 +120,7 @@ class ImageSplit(Split):
         return self.encoding.notices(self.targets, classes, training=self.is_training)
 
     def thumbnail(self, index: int, side: int) -> Image.Image:
-        (image := self.shown(self.read(index)[0].pixels())).thumbnail((side, side))
+        (image := self.shown(self.source.picture(self.row(index), self.decoding).pixels())).thumbnail((side, side))
         return image
 
     def shown(self, pixels: Pixels) -> Image.Image:

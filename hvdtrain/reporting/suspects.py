@@ -17,6 +17,7 @@ _HEADER = ("file", "class", "suggested", "score")
 
 class Suspect(NamedTuple):
     row: int  # in the training split
+    file: str
     label: str
     suggested: str
     score: float
@@ -27,7 +28,7 @@ def write(folder: Path, suspects: Sequence[Suspect], images: Images, doubted: in
     """Writes the suspects, which have the worst first. `doubted` counts all images with a score above 0."""
 
     def cells(one: Suspect) -> tuple[str, str, str, float]:
-        return images.unique_name(one.row), one.label, one.suggested, round(one.score, 6)
+        return one.file, one.label, one.suggested, round(one.score, 6)
 
     write_csv(folder / TABLE, itertools.chain([_HEADER], map(cells, suspects)))
     shown = [one for one in suspects[:THUMBNAILS] if one.score > 0]

@@ -25,13 +25,17 @@ def margins_of(components: Components) -> Margins | None:
 def write(folder: Path, margins: Margins, components: Components) -> None:
     images, classes, found = _images(components), components.data.classes, margins.suspects()
     assert images and isinstance(images.encoding, ClassTargets)
-    codes, listed = images.targets(), []
+    rows = found.rows[: suspects.MOST_ROWS].tolist()
+    labels = images.source.labels_at_hand([images.row(row) for row in rows])
+    names = {row: images.unique_name(row) for row in sorted(rows[: len(labels)])}  # in order, a shard at a time
+    listed = []
 
     def spelt(indices: list[int]) -> str:
         return "|".join(classes[index] if index < len(classes) else str(index) for index in indices)
 
-    for row, score, rival in zip(*(part[: suspects.MOST_ROWS].tolist() for part in found), strict=True):
-        own = images.encoding.values_of(int(codes[row]))
-        listed.append(suspects.Suspect(row, spelt(own), spelt(images.encoding.corrected(own, rival)), score))
+    for row, label, score, rival in zip(rows, labels, found.scores, found.rivals, strict=False):
+        own = images.encoding.values_of(int(images.encoding.code_of_label[label]))
+        suggested = images.encoding.corrected(own, int(rival))
+        listed.append(suspects.Suspect(row, names[row], spelt(own), spelt(suggested), float(score)))
     if listed:
         suspects.write(folder, listed, images, doubted=int((found.scores > 0).sum()))

@@ -231,7 +231,7 @@ def test_the_report_says_where_two_runs_first_differ(capsys):
         toy.trainer(name, exact=True, callbacks=callbacks).fit()
     capsys.readouterr()
     assert main(["report", "a", "b", "<c>"]) == 0
-    assert capsys.readouterr().out.splitlines()[:2] == [
+    assert capsys.readouterr().out.splitlines()[2:4] == [
         "a and b have the same model_digest at every validation that both have, up to step 21.",
         "a and <c> first differ in model_digest at step 14; at step 7 it was the same. "
         "Their losses first differ in the record of step 11.",

@@ -58,7 +58,8 @@ def test_mistakes_name_the_wrong_images_and_the_report_shows_them(run):
     page = Path("page.html").read_text()
     assert "<img src=x" not in page and "&lt;img src=x" in page and "Confusion matrix" in page
     thumbnails = [
-        Image.open(io.BytesIO(base64.b64decode(x))) for x in re.findall(r'src="data:image/jpeg;base64,(.*?)"', page)
+        Image.open(io.BytesIO(base64.b64decode(x)))
+        for x in re.findall(r'<figure><img alt="" src="data:image/jpeg;base64,(.*?)"', page)
     ]
     assert [int(np.mean(x, (0, 1)).argmax()) for x in thumbnails] == [("red", "green").index(x["answer"]) for x in rows]
 

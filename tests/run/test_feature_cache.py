@@ -52,7 +52,7 @@ def test_the_training_is_the_same_with_too_little_memory_for_the_cache(data, mor
     cached, cached_weights, seen = fit(data, "cached", **more)
     assert seen == TRAIN + VAL + TRIED
     monkeypatch.setattr(limits, "free_memory", lambda: 8000)
-    plain, plain_weights, seen = fit(data, "plain", **more)
+    plain, plain_weights, seen = fit(data, "plain", near_duplicates=False, **more)
     assert seen >= 3 * (TRAIN + VAL) and "too much of the free memory" in "".join(capsys.readouterr())
     toy.assert_same_state(cached_weights, plain_weights)
     assert cached.validation.metrics == pytest.approx(plain.validation.metrics, abs=1e-4)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.stats import binomtest
 
 from tests.support import jobs, toy
 from tests.support.plain import plain_loop
@@ -66,5 +67,11 @@ def test_rank_0s_model_scores_and_predicts_each_image_once(ended, workers, size)
         "skipped": 0,
         "unlabelled": 0,
         "custom": {},
+        "regression_metrics": {},
+        "interval": pytest.approx(
+            [100 * end for end in binomtest(int((place < 1).sum()), size).proportion_ci(method="wilson")]
+        ),
+        "twins": 0,
+        "without_twins": None,
     }
     torch.testing.assert_close(got[f"predict {size}"], outputs)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdtrain.data.decoding.decode import Decoding, is_turned
+from hvdtrain.data.decoding.decode import Decoding, Picture, is_turned, picture_of_file
 from hvdtrain.data.formats import shard_index, tars
 from hvdtrain.data.formats.index_cache import code_version
 from hvdtrain.data.formats.indexed import decoded
@@ -28,6 +28,8 @@ from hvdtrain.storage.remote_tree import RemoteTree
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system import files, limits
 from hvdtrain.system.text import extension, is_number
+
+_MOST_FOR_NAMES = 4 << 30  # bytes of shards that are fetched only to name some of their images
 
 
 class ShardLengths(NamedTuple):
@@ -174,6 +176,23 @@ class CountedShards(Source):
 
     def known_labels(self) -> NDArray[np.integer]:
         return np.array([self._label(image) for image in self._sample])
+
+    def labels_at_hand(self, rows: Sequence[int]) -> list[int]:
+        """A host knows the members only of the shards that it has read. It fetches a few more, and then stops."""
+        budget = min(_MOST_FOR_NAMES, int(self.shards().nbytes.sum()) // 10)
+        known: set[int] = set()
+        for place, shard in enumerate(map(self._shard_of, rows)):
+            if shard not in known and not self.cache.has(self._table_of_contents(shard)):
+                budget -= self._files[shard].listed.size
+            if budget < 0:
+                rows = rows[:place]
+                break
+            known.add(shard)
+        by_row = {row: self._label(self._image(row)) for row in sorted(rows)}
+        return [by_row[row] for row in rows]
+
+    def picture(self, row: int, decoding: Decoding) -> Picture:
+        return picture_of_file(self._read(self._image(row), is_one_off=True), decoding)
 
     def digest(self, content_of: Sequence[int]) -> bytes:
         return hashlib.sha256(json.dumps([self._starts, self.shards().nbytes.tolist(), self._sample]).encode()).digest()

@@ -70,6 +70,9 @@ class IndexedImages(Source):
         for content, entry in zip(read_ahead(self._read, entries), entries, strict=True):
             yield partial(decoded, content, entry.label, decoding)
 
+    def picture(self, row: int, decoding: Decoding) -> Picture:
+        return picture_of_file(self._read_one_off(self._index[row]), decoding)
+
     def name(self, row: int) -> str:
         entry = self._index[row]
         return self._path(entry) if entry.archive < 0 else f"{self._path(entry)}:{entry.name}"

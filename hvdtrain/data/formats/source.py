@@ -90,6 +90,14 @@ class Source(ABC):
         """Returns the labels that are at hand without a download: all of them, or those of a few whole shards."""
         return self.labels()
 
+    def labels_at_hand(self, rows: Sequence[int]) -> list[int]:
+        """Returns the labels of these rows, or of as many of the first as can be named without a large download."""
+        return self.labels()[list(rows)].tolist()
+
+    def picture(self, row: int, decoding: Decoding) -> Picture:
+        """Opens one image whose neighbours are not going to be read."""
+        return next(self.readers([row], decoding))()[0]
+
     def pieces(self, rows: Sequence[int]) -> Iterable[Piece]:
         """Returns the pieces of data that the cache should hold before the images in these rows are read."""
         return ()
