@@ -21,6 +21,7 @@ class Suspect(NamedTuple):
     label: str
     suggested: str
     score: float
+    is_at_hand: bool  # whether the image can be read for a thumbnail without a large download
 
 
 @heartbeat.doing("working", "writing the suspect labels")
@@ -32,7 +33,11 @@ def write(folder: Path, suspects: Sequence[Suspect], images: Images, doubted: in
 
     write_csv(folder / TABLE, itertools.chain([_HEADER], map(cells, suspects)))
     shown = [one for one in suspects[:THUMBNAILS] if one.score > 0]
-    worst = [dict(zip(_HEADER, cells(one), strict=True)) | {"thumbnail": thumbnail(images, one.row)} for one in shown]
+    worst = [
+        dict(zip(_HEADER, cells(one), strict=True))
+        | {"thumbnail": thumbnail(images, one.row) if one.is_at_hand else ""}
+        for one in shown
+    ]
     files.write_text(folder / WORST, json.dumps({"format_version": 1, "count": doubted, "worst": worst}))
 
 

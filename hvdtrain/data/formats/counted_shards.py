@@ -179,7 +179,7 @@ class CountedShards(Source):
 
     def labels_at_hand(self, rows: Sequence[int]) -> list[int]:
         """A host knows the members only of the shards that it has read. It fetches a few more, and then stops."""
-        budget = min(_MOST_FOR_NAMES, int(self.shards().nbytes.sum()) // 10)
+        budget = min(_MOST_FOR_NAMES, int(self.shards().nbytes.sum()) // 50)
         known: set[int] = set()
         for place, shard in enumerate(map(self._shard_of, rows)):
             if shard not in known and not self.cache.has(self._table_of_contents(shard)):
