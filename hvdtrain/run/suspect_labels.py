@@ -38,7 +38,7 @@ def write(folder: Path, margins: Margins, components: Components) -> None:
     rows = found.rows[: suspects.MOST_ROWS].tolist()
     labels = images.source.labels_at_hand([images.row(row) for row in rows])
     names = {row: images.unique_name(row) for row in sorted(rows[: len(labels)])}  # in order, a shard at a time
-    listed = []
+    listed: list[suspects.Suspect] = []
 
     def spelt(indices: list[int]) -> str:
         return "|".join(classes[index] if index < len(classes) else str(index) for index in indices)
