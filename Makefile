@@ -35,8 +35,9 @@ lint: setup
 docs: setup
 	$(VENV)/bin/python -m hvdtrain.config.reference > docs/settings.md
 
-install-check:
+install-check: setup
 	PYTHON="$(PYTHON)" scripts/install-from-scratch.sh wheel
+	scripts/install-on-node.sh
 
 bench: setup
 	$(VENV)/bin/python -m benchmarks.training "$(IMAGES)" $(BENCH)

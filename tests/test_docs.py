@@ -278,9 +278,13 @@ def test_the_image_asks_for_the_drivers_jpeg_decoder():
     assert set(capabilities.split(",")) >= {"compute", "utility", "video"}
 
 
-@pytest.mark.parametrize(
-    "code", [pytest.param(code, id=page.name, marks=tier_of(code)) for page, code in blocks("python")]
-)
+def programs():
+    """Returns the manual's programs, except those that test_horovod_page.py runs on 2 workers."""
+    found = [(page, code) for page, code in blocks("python") if page.name != "horovod.md"]
+    return [pytest.param(code, id=page.name, marks=tier_of(code)) for page, code in found]
+
+
+@pytest.mark.parametrize("code", programs())
 def test_a_program(code, stand_ins, monkeypatch, capsys):
     for name in ("imagenet", "photos", "r50"):
         Path(name).symlink_to(stand_ins / name.replace("r50", "runs/r50"))

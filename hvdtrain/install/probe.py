@@ -1,10 +1,12 @@
-"""Examines the installed Horovod in child processes, since a broken one can crash the process that imports it."""
+"""Examines a Horovod in child processes, since a broken one can crash the process that imports it."""
 
 import importlib.metadata
 import importlib.util
 import json
+import os
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 from hvdtrain.install.process import run
 
@@ -25,17 +27,33 @@ def examine() -> Installed | None:
         version = importlib.metadata.version("horovod")
     except importlib.metadata.PackageNotFoundError:
         return None
-    _, output = run(sys.executable, "-m", __name__, "describe")
+    return _examine(version, None)
+
+
+def examine_unpacked(folder: Path) -> Installed:
+    """Examines the Horovod of a wheel that is unpacked in `folder`, in place of the installed one."""
+    return _examine(next(iter(importlib.metadata.distributions(path=[str(folder)]))).version, folder)
+
+
+def _importing_from(folder: Path | None) -> dict[str, str] | None:
+    """Returns the environment of a child process that finds the packages in `folder` before the installed ones."""
+    if folder is None:
+        return None
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
+def _examine(version: str, folder: Path | None) -> Installed:
+    _, output = run(sys.executable, "-m", __name__, "describe", env=_importing_from(folder))
     if _MARK not in output:
         return Installed(version, problem=(output.splitlines() or ["importing it crashes Python"])[-1])
     backends, guarded = json.loads(output.partition(_MARK)[2].splitlines()[0])
     return Installed(version, tuple(backends), guards_its_ports=guarded)
 
 
-def allreduce_problem(controller: str, workers: int = 2) -> str | None:
+def allreduce_problem(controller: str, workers: int = 2, folder: Path | None = None) -> str | None:
     """Runs a test allreduce under horovodrun. Returns None if the sum is right, and otherwise the launcher's output."""
     launcher = (sys.executable, "-m", "horovod.runner.launch", "-np", workers, f"--{controller.lower()}")
-    worked, output = run(*launcher, sys.executable, "-m", __name__, "add", timeout=180)
+    worked, output = run(*launcher, sys.executable, "-m", __name__, "add", timeout=180, env=_importing_from(folder))
     is_right = output.count(f"{_MARK}[{workers * (workers + 1) / 2}]") == workers
     return None if worked and is_right else output or "no output"
 

@@ -21,6 +21,7 @@ _PACKAGES = {
     "cmake": ("cmake", "cmake"),
     "python": (f"python3.{sys.version_info.minor}-dev", f"python3.{sys.version_info.minor}-devel"),
     "mpi": ("openmpi-bin libopenmpi-dev", "openmpi openmpi-devel"),
+    "mpirun": ("openmpi-bin", "openmpi"),
     "nccl": ("libnccl-dev", "libnccl-devel"),
 }
 
