@@ -66,7 +66,8 @@ def build_for_nodes(destination: Path, *, sdist: Path | None, gpu: bool | None, 
     with trial.unpacked(wheel) as folder:
         backends = _require_loading(folder).backends
     say(f"Wrote {wheel.copy_to(destination, backends)}")
-    say(f"It has {', '.join(backends)}, and is for torch {torch.__version__} on Python {sysconfig.get_python_version()}.")
+    python = sysconfig.get_python_version()
+    say(f"It has {', '.join(backends)}, and is for torch {torch.__version__} on Python {python}.")
     if "NCCL" not in backends and gpu is None:
         say("It cannot use GPUs, since this machine has none. For nodes with GPUs, build it with --gpu.")
     say(f"On each node, run: hvdtrain install-horovod --from {shlex.quote(str(destination.absolute()))}")
@@ -157,7 +158,9 @@ def _first_suitable(place: Path, paths: list[Path], *, needs_nccl: bool) -> Whee
         raise refusals[0]
     causes = [f"  - {refusal.path.name} {refusal.cause}" for refusal in refusals]
     remedies = dict.fromkeys(refusal.remedy for refusal in refusals)
-    raise InputError("\n".join([f"No wheel in {place} suits this machine, so nothing was installed:", *causes, *remedies]))
+    raise InputError(
+        "\n".join([f"No wheel in {place} suits this machine, so nothing was installed:", *causes, *remedies])
+    )
 
 
 def _put_in_place(wheel: Wheel) -> None:

@@ -56,7 +56,7 @@ def explain_load_failure(problem: str) -> tuple[str, str]:
             return cause, _mpi_remedy()
         if missing[1].startswith(("libnccl", "libcu", "libnv")):
             return cause, "Put the CUDA and NCCL that it was built with on LD_LIBRARY_PATH, or build it with --no-gpu."
-        return cause, f"Install that library, or put its folder on LD_LIBRARY_PATH. Or else: {BUILD_AGAIN}"
+        return cause, "Install that library, or put its folder on LD_LIBRARY_PATH."
     if too_new := re.search(r"([\w.+-]+): version `([\w.]+)' not found", problem):
         remedy = "Build the wheel again on the oldest system among the nodes, with that system's own compiler."
         return f"needs a newer {too_new[1]} than this machine has, one with {too_new[2]}.", remedy

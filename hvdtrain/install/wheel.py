@@ -19,6 +19,7 @@ from hvdtrain.install import patches
 from hvdtrain.system import files
 
 BUILD_AGAIN = "Build the wheel again, on a machine like this one: hvdtrain install-horovod --wheel DIR"
+_KEEP_THE_NAME = "Keep the name that --wheel gave the file."
 
 
 class Unsuitable(InputError):
@@ -45,16 +46,19 @@ class Wheel:
         except InvalidWheelFilename:
             name = None
         if name != "horovod":
-            raise Unsuitable(path, "is not named as a Horovod wheel is.", "Keep the name that --wheel gave the file.")
+            raise Unsuitable(path, "is not named as a Horovod wheel is.", _KEEP_THE_NAME)
         try:
             with zipfile.ZipFile(path) as archive:
                 if member := archive.testzip():
                     raise zipfile.BadZipFile(f"{member} has a wrong checksum")
                 built_for = json.loads(archive.read("horovod/metadata.json"))
+                has_its_name = f"horovod-{version}.dist-info/METADATA" in archive.namelist()
         except OSError as error:
             raise Unsuitable(path, f"cannot be read: {error.strerror}.", "Check its permissions and disk.") from None
         except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError) as error:
             raise Unsuitable(path, f"is damaged or incomplete ({error}).", "Copy it again.") from None
+        if not has_its_name:
+            raise Unsuitable(path, "holds another version than its name says.", _KEEP_THE_NAME)
         revision = version.local if (version.local or "").startswith("hvdtrain.") else None
         return cls(path, revision=revision, tags=tags, torch_version=built_for.get("pytorch"))
 

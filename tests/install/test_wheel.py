@@ -38,7 +38,7 @@ def pack(folder="wheels", *, version=VERSION, tag=TAG, torch_version=None, chang
     path.parent.mkdir(exist_ok=True)
     with zipfile.ZipFile(path, "w") as archive:
         for name, data in content.items():
-            archive.writestr(name, data)
+            archive.writestr(name.replace(INSTALLED.version, version), data)
     return path
 
 
@@ -137,11 +137,18 @@ def test_a_node_with_a_gpu_takes_a_wheel_without_nccl_only_if_told_to(node, refu
     pip.assert_called_once()
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: data.replace(b"def ", b"fed ", 1)])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[: len(data) // 2], lambda data: data.replace(b"def ", b"fed ", 1)]
+)
 def test_a_damaged_copy_is_refused(node, refusal, damage):
     wheel = pack()
     wheel.write_bytes(damage(wheel.read_bytes()))
     assert "Copy it again" in refusal("--from", str(wheel))
+
+
+def test_a_wheel_does_not_pass_under_another_versions_name(node, refusal):
+    pack(version="0.28.1+hvdtrain.r00000000").rename(f"wheels/horovod-{VERSION}-{TAG}.whl")
+    assert "another version than its name says" in refusal("--from", "wheels")
 
 
 def test_of_several_wheels_the_node_takes_the_one_that_suits_it(node, refusal, pip):

@@ -15,7 +15,9 @@ from hvdtrain.plan.steps import Plan, Progress
 from tests.support import toy
 from tests.support.needs import ROOT
 
-SCRIPT, TRAINER, LOOP, IN_SCRIPT_ORDER = re.findall(r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/horovod.md").read_text())
+SCRIPT, TRAINER, LOOP, IN_SCRIPT_ORDER = re.findall(
+    r"(?ms)^```python\n(.*?)^```", (ROOT / "docs/horovod.md").read_text()
+)
 PROGRAMS = {"script": SCRIPT, "trainer": TRAINER, "loop": LOOP}
 BATCH_SIZE = 32
 
@@ -33,12 +35,16 @@ class Case(NamedTuple):
 SGD = "torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9)"
 ADAM = "torch.optim.Adam(net.parameters(), lr=0.01, eps=1e-3)"  # BatchNorm leaves some biases only rounding as gradient
 SCHEDULE = "learning_rate(epoch + index / len(train_loader))"
+SCHEDULER = "torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)"
 BACKWARD = "F.cross_entropy(net(x.to(device)), y.to(device)).backward()"
 WRAPPING = "named_parameters=net.named_parameters()"
 NO_FIRST_STEP = {"hvd.broadcast_optimizer_state(optimizer, root_rank=0)": ""}
 DECAY = {"momentum=0.9)": "momentum=0.9, weight_decay=0.01)"}
 CONSTANT = {"base_lr=0.01": "lr=0.03", "warmup_epochs=2": "warmup_epochs=0", "milestones=(6, 8)": "schedule='constant'"}
-ACCUMULATING = {"batch_size=32": "batch_size=16, batches_per_allreduce=2", "base_lr=0.01": "lr=0.02, warmup_start_lr=0.01"}
+ACCUMULATING = {
+    "batch_size=32": "batch_size=16, batches_per_allreduce=2",
+    "base_lr=0.01": "lr=0.02, warmup_start_lr=0.01",
+}
 DROP_LAST = {"batch_size=32": "batch_size=32, drop_last=True"}
 
 AS_PRINTED = {"as printed": Case({}, {}, {})}
@@ -47,7 +53,7 @@ AGREEING = {
     "a constant rate that is not multiplied": Case({SCHEDULE: "0.03"}, CONSTANT, CONSTANT),
     "a torch scheduler": Case(
         {
-            "def learning_rate": "scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)\ndef learning_rate",
+            "def learning_rate": f"scheduler = {SCHEDULER}\ndef learning_rate",
             f'optimizer.param_groups[0]["lr"] = {SCHEDULE}': "",
             "            optimizer.step()\n": "            optimizer.step()\n        scheduler.step()\n",
         },
@@ -55,7 +61,7 @@ AGREEING = {
             "base_lr=0.01": "lr=0.01",
             "warmup_epochs=2,": "",
             "milestones=(6, 8)": "scheduler_interval='step'",
-            "model=net": "model=net, scheduler=lambda made: torch.optim.lr_scheduler.ExponentialLR(made, 0.9)",
+            "model=net": f"model=net, scheduler=lambda optimizer: {SCHEDULER}",
         },
     ),
     "weight decay": Case(DECAY | NO_FIRST_STEP, {"weight_decay=0,": "weight_decay=0.01,"}, DECAY),
