@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from hvdtrain.cli.parsing import Parser
-from hvdtrain.system.terminal import say
+from hvdtrain.system.terminal import say_lines
+
+_TEXT_COLUMN = 24
 
 
 def main(words: Sequence[str]) -> int:
@@ -12,8 +14,9 @@ def main(words: Sequence[str]) -> int:
 
     problems = 0
     for finding in examine():
-        say(f"{finding.level:9}{finding.subject:15}{finding.text}")
+        text = f"{finding.level:9}{finding.subject:15}{finding.text}"
         if finding.remedy:
-            say(f"{'':24}remedy: {finding.remedy}")
+            text += f"\n{'':{_TEXT_COLUMN}}remedy: {finding.remedy}"
+        say_lines(text.splitlines(), indent=_TEXT_COLUMN)
         problems += finding.level == "problem"
     return 1 if problems else 0

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from hvdtrain.cli.parsing import Parser, require_alone
 from hvdtrain.system.address import is_address, public
-from hvdtrain.system.terminal import say
+from hvdtrain.system.terminal import say_lines
+from hvdtrain.system.text import quoted
 
 
 def _copy_of_logs(address: str, folder: Path) -> Path:
@@ -34,5 +35,5 @@ def main(words: Sequence[str]) -> int:
         lines = write(
             folders, path, {folder: run for folder, run in zip(folders, runs, strict=True) if is_address(run)}
         )
-    say("\n".join([*lines, f"Wrote {path}"]))
+    say_lines([*lines, f"Wrote {quoted(path)}"])
     return 0

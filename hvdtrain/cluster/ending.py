@@ -76,7 +76,8 @@ class Failure:
         return (InputError if self.exit_code == InputError.exit_code else HvdtrainError)(self.message)
 
     def show(self) -> None:
-        say(f"{self.trace}hvdtrain: error: {self.message}", sys.stderr)
+        say(self.trace, sys.stderr, wraps=False)
+        say(f"hvdtrain: error: {self.message}", sys.stderr)
 
 
 def is_echo(error: BaseException) -> bool:
@@ -147,7 +148,7 @@ class _Excepthook:
             with contextlib.suppress(OSError):  # as on a full disk, which may be the very error to report
                 printed = _output_of(lambda: self._before(kind, error, trace))
                 if not any(word and word in printed for word in (kind.__name__, str(error))):
-                    say(printed, sys.stderr)
+                    say(printed, sys.stderr, wraps=False)
             raise SystemExit(report(error))
 
 

@@ -26,6 +26,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.storage.cache import Cache, Piece
+from hvdtrain.system.text import printable
 
 _SAMPLED_FOR_FINGERPRINT = 8
 
@@ -136,7 +137,7 @@ class ImageSplit(Split):
         """Returns a line that names an unreadable image and the reason, or raises if this split may not skip images."""
         if not self.skips:
             raise InputError(
-                f"The validation image {self.name(index)} cannot be read: {reason}. "
+                f"The validation image {printable(self.name(index))} cannot be read: {reason}. "
                 "Replace it, or leave such images out with --skip-unreadable."
             ) from None
         return f"{self.name(index)}: {reason}"

@@ -1,7 +1,6 @@
 """Interprets what a run's starting weights say about their classes, their split and their preprocessing."""
 
 import dataclasses
-import shlex
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from hvdtrain.models import hub
 from hvdtrain.models.factory import HUB
 from hvdtrain.models.weights import Origin
 from hvdtrain.run import defaults
+from hvdtrain.system.text import quoted
 from hvdtrain.upgrade import NEEDED_PREPROCESSING
 
 _LABEL_SETTINGS = ("train_labels", "label_column", "label_pattern")
@@ -74,7 +74,7 @@ def lacking_label_flags(origin: Origin, config: TrainConfig) -> tuple[str, ...]:
     if any(getattr(config, name) for name in _LABEL_SETTINGS) or (config.data or "").lower().endswith(".csv"):
         return ()
     run = origin.run_settings
-    return tuple(f"{flag(name)} {shlex.quote(run[name])}" for name in _LABEL_SETTINGS if run.get(name))
+    return tuple(f"{flag(name)} {quoted(run[name])}" for name in _LABEL_SETTINGS if run.get(name))
 
 
 def unknown_preprocessing(stated: Collection[str]) -> tuple[str, ...]:

@@ -1,6 +1,10 @@
 """The one place where a command collects its notices: remarks for the user that are no reason to stop."""
 
+import re
 from collections.abc import Callable, Iterable
+
+_FILE = re.compile(r"(?:\S*/\S*|\S+\.[A-Za-z]\w*\S*)(?: (?:\S*/\S*|\S+\.[A-Za-z]\w*\S*))*")
+_MOST_ALIKE = 3
 
 
 class Notices:
@@ -27,4 +31,19 @@ class Notices:
         """Passes the notices that are waiting to `show`, in order, and from now on each new one at once."""
         waiting, self._waiting = self._waiting, []
         self._show = show
-        self.extend(waiting)
+        self.extend(_folded(waiting))
+
+
+def _folded(texts: list[str]) -> list[str]:
+    """Makes one notice of many that differ only in the names of files and in numbers."""
+    alike: dict[str, list[str]] = {}
+    for text in dict.fromkeys(texts):
+        wording, names = _FILE.subn("", text)
+        alike.setdefault(re.sub(r"\d+", "", wording) if names else text, []).append(text)
+    folded = []
+    for group in alike.values():
+        if len(group) > _MOST_ALIKE:
+            folded.append(f"This holds for {len(group):,} files, of which this is the first: {group[0]}")
+        else:
+            folded += group
+    return folded

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shlex
 import statistics
 from collections import Counter
 from collections.abc import Iterable
@@ -20,7 +19,7 @@ from hvdtrain.data.formats.vocabulary import (
 )
 from hvdtrain.errors import InputError
 from hvdtrain.storage.tree import Tree
-from hvdtrain.system.text import composed, some
+from hvdtrain.system.text import composed, quoted, some
 
 Paths = dict[str, list[str]]  # for each folder with images, the names on the way to it that could be its class
 
@@ -165,7 +164,7 @@ class _TopFolders:
     def _use_only(self, top: str) -> str:
         folder = self._folders[top][0]
         names = folder.split("/")[: composed(folder).split("/").index(top) + 1]
-        return f"use {self._flag}-dir {shlex.quote(str(self._root / '/'.join(names)))}"
+        return f"use {self._flag}-dir {quoted(self._root / '/'.join(names))}"
 
     def _listed(self, without: str | None = None) -> str:
         return some([f"{top}/" for top in self._inner if top != without])
@@ -187,7 +186,7 @@ class _TopFolders:
 
         if top := masks.among_top_folders(self._root, list(self._inner), images_in):
             rest = [other for other in self._inner if other != top and not says_only_annotations(other)]
-            remedy = f"leave it out with --exclude {shlex.quote(top)}"
+            remedy = f"leave it out with --exclude {quoted(top)}"
             if len(rest) == 1 and self._inner[rest[0]] == {""}:
                 remedy = f"{self._use_only(rest[0])}, and {self._give_labels}"
             raise self._refusal(f"{top}/ holds masks of the images in {self._listed(top)}, so it is no class", remedy)

@@ -1,12 +1,10 @@
 """Accounts for the columns and values of a label file that the user might have expected to count."""
 
-import shlex
-
 from hvdtrain.data.discovery.request import Request
 from hvdtrain.data.formats.listing import Listing
 from hvdtrain.data.formats.vocabulary import title
 from hvdtrain.data.tables.label_file import LabelFile
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 
 def note_unused(listing: Listing, request: Request, file: LabelFile) -> None:
@@ -14,7 +12,7 @@ def note_unused(listing: Listing, request: Request, file: LabelFile) -> None:
     columns, table = file.columns, file.table
     if columns.fold is not None and not (listing.splits or request.only or request.columns.val_split):
         fold, first = table.heading(columns.fold), min(filter(None, table.counts(columns.fold)))
-        flag = f"--val-split {shlex.quote(f'{fold}={first}')}"
+        flag = f"--val-split {quoted(f'{fold}={first}')}"
         listing.notices.append(f"The {fold} column of {file.file} is not used. To validate on one, add {flag}")
     if request.label_pattern:
         return
@@ -22,7 +20,7 @@ def note_unused(listing: Listing, request: Request, file: LabelFile) -> None:
         names = [table.heading(column) for column in (columns.titled_labels()[0], *rivals)]
         listing.unexplained.append(
             f"The columns {some(names, 9)} of {file.file} could each be the label. "
-            f"Choose one, as in --label-column {shlex.quote(names[0])}"
+            f"Choose one, as in --label-column {quoted(names[0])}"
         )
     if not (request.columns.multi_label and columns.titled_label() is None and columns.one_hot()):
         return

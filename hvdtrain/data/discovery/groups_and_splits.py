@@ -1,6 +1,5 @@
 """Collects the images' groups from all tables and sidecars, and the splits that single samples state in their JSON."""
 
-import shlex
 from collections.abc import Callable
 
 from hvdtrain.data.discovery.request import Request
@@ -8,7 +7,7 @@ from hvdtrain.data.discovery.sidecars import Sidecars
 from hvdtrain.data.formats.listing import Listing, SplitName
 from hvdtrain.data.formats.vocabulary import NONE, names_a_split, split_mentioned, title
 from hvdtrain.data.tables.label_file import LabelFile
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 
 def take_groups(
@@ -45,6 +44,6 @@ def splits_of_samples(listing: Listing, request: Request, where: str) -> dict[in
             example = next((text for text in values if split_mentioned(text) == "val"), values[0])
             listing.unexplained.append(
                 f"The samples in {where} state the splits {some(values)} in their JSON. Validate on one with "
-                f"--val-split {shlex.quote(f'{key}={example}')}, or pool them with --val-split {NONE}."
+                f"--val-split {quoted(f'{key}={example}')}, or pool them with --val-split {NONE}."
             )
     return splits

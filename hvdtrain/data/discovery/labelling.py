@@ -5,7 +5,6 @@ was named, the shards themselves, --label-column, the class folders, a table nea
 """
 
 import re
-import shlex
 from collections.abc import Sequence
 
 from hvdtrain.data.discovery import (
@@ -30,7 +29,7 @@ from hvdtrain.data.tables import cells
 from hvdtrain.data.tables.label_file import LabelFile, Labels, in_order_of_ids
 from hvdtrain.errors import InputError
 from hvdtrain.storage.tree import Tree
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 
 def label(listing: Listing, request: Request, near: list[Tree], where: str) -> None:
@@ -172,7 +171,7 @@ class _Labelling:
             return None
         self._label_files = list(chosen)
         labels = self._with_class_names(self._table_labels.merged(chosen))
-        self._check_sidecars(labels, f"{request.flag_prefix}-labels {shlex.quote(str(self._label_files[0].file))}")
+        self._check_sidecars(labels, f"{request.flag_prefix}-labels {quoted(self._label_files[0].file)}")
         return labels
 
     def _beside_class_folders(self, by_folders: Labels) -> Labels:
@@ -209,7 +208,7 @@ class _Labelling:
         for file in self._opened:
             if file.is_for_testing or file.file in self._tables.joined or not file.columns.label_candidates():
                 continue
-            flag = f"{self._request.flag_prefix}-labels {shlex.quote(str(file.file))}"
+            flag = f"{self._request.flag_prefix}-labels {quoted(file.file)}"
             if file.columns.says_predicted:
                 listing.notices.append(f"The numbers are the folders. To take them from {file.file}, add {flag}")
             else:
@@ -217,7 +216,7 @@ class _Labelling:
         if self._sidecars.are_beside_most_images and (key := self._sidecars.number_key):
             listing.unexplained.append(
                 f"The files beside the images, such as {self._sidecars.example}, may hold the targets. Name their key, "
-                f"as in --label-column {shlex.quote(key)}. {keep}"
+                f"as in --label-column {quoted(key)}. {keep}"
             )
 
     def _check_tables_of_folders(self, by_folders: Labels) -> None:
@@ -238,8 +237,8 @@ class _Labelling:
             if divides or self._table_labels.contradicts(file, labels.of_images):
                 self._listing.unexplained.append(
                     f"{file.file} gives the images in {self._where} other labels or splits than the shards do. Use it "
-                    f"with {request.flag_prefix}-labels {shlex.quote(str(file.file))}, or leave it out with "
-                    f"--exclude {shlex.quote(file.file.name)}"
+                    f"with {request.flag_prefix}-labels {quoted(file.file)}, or leave it out with "
+                    f"--exclude {quoted(file.file.name)}"
                 )
 
     def _worth_reading(self, *, has_labels: bool) -> list[Tree]:
@@ -269,7 +268,7 @@ class _Labelling:
         return NoLabels(
             f"The files beside the images, such as {sidecars.example}, have no key "
             f"{self._request.columns.label_column or 'label'}. Name the key of the labels: "
-            f"--label-column {shlex.quote(sidecars.other_label_key or 'KEY')}"
+            f"--label-column {quoted(sidecars.other_label_key or 'KEY')}"
         )
 
     def _check_sidecars(self, labels: Labels, flag_to_keep: str) -> None:
@@ -284,7 +283,7 @@ class _Labelling:
         problem = f"The files beside the images, such as {sidecars.example}, give them other classes"
         if sidecars.are_beside_most_images:
             self._listing.unexplained.append(
-                f"{problem}. Take those with --label-column {shlex.quote(key or 'label')}, or ignore them with "
+                f"{problem}. Take those with --label-column {quoted(key or 'label')}, or ignore them with "
                 f"{flag_to_keep}"
             )
         else:

@@ -5,7 +5,6 @@ Their names decide. Pixels are looked at only to refuse a top folder of masks, a
 
 import itertools
 import re
-import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from hvdtrain.data.formats.listing import Listing
 from hvdtrain.data.formats.vocabulary import mentions_annotations, says_only_annotations
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system import limits
-from hvdtrain.system.text import extension
+from hvdtrain.system.text import extension, quoted
 
 _MARK = re.compile(r"^(mask|seg|gt|label)[-_. ]|[-_. ](mask|seg|segmentation|gt|label)(?:[-_ ]?\d+)?$")
 _MARK_WORDS = ("mask", "seg", "gt", "label", "ann")
@@ -103,7 +102,7 @@ def twins(listing: Listing) -> Twins | None:
     pairs, sizes = Counter(listing.labels[first] for first, _, _ in found), Counter(listing.labels)
     are_many = any(count > 1 and 2 * count >= _SHARE_OF_TWINS * sizes[label] for label, count in pairs.items())
     globs = tuple(sorted({glob for _, _, glob in found}))
-    exclude = f"--exclude {' '.join(map(shlex.quote, globs))}"
+    exclude = f"--exclude {' '.join(map(quoted, globs))}"
     if are_many:
         root, seconds = listing.root.excluding(globs), {second for _, second, _ in found}
         rows = (row for row, label in enumerate(listing.labels) if label and row not in seconds)

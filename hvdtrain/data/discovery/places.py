@@ -1,7 +1,6 @@
 """A place is a folder or a set of shards with the images of one split, or of several. Calling it opens them."""
 
 import dataclasses
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +20,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.storage.access import Storage, table_file
 from hvdtrain.storage.remote_tree import RemoteTree
 from hvdtrain.storage.tree import Tree
-from hvdtrain.system.text import extension, some
+from hvdtrain.system.text import extension, quoted, some
 
 
 @dataclass(frozen=True)
@@ -184,7 +183,7 @@ def _no_images(listing: Listing, where: str) -> InputError:
     # A repository on the hub has a folder for each of its configurations.
     with_shards = [name for name in sorted(contents.folders) if (folder / name).holds(archives.is_read_in_place)]
     if with_shards and not listing.archives:
-        names, example = some([f"{name}/" for name in with_shards], 8), shlex.quote(str(folder / with_shards[0]))
+        names, example = some([f"{name}/" for name in with_shards], 8), quoted(folder / with_shards[0])
         return InputError(f"{folder} has shards in {names}. Name one such folder, as in {example}")
     if zips := sorted(filter(unpacking.is_zip, contents.files)):
         return unpacking.refusal(folder, zips)

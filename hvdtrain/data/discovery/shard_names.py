@@ -2,13 +2,12 @@
 
 import os
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 
 from hvdtrain.data.formats import counted_shards
 from hvdtrain.data.formats.listing import SplitName
 from hvdtrain.storage.tree import Tree
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 _SPLIT_WORDS = {
     "train": ("train", "training"),
@@ -43,7 +42,7 @@ def unexplained(folder: Tree, names: Sequence[str], flag: str) -> list[str]:
         return []
     splits = sorted({match["split"] for match in map(_ONE_OF_SEVERAL.fullmatch, names) if match})
     if len(splits) > 1:
-        pattern = shlex.quote(f"{folder}/{splits[0]}-*")
+        pattern = quoted(f"{folder}/{splits[0]}-*")
         return [
             f"{folder} holds the splits {some(splits, 8)}, which would be pooled. Name one as a pattern, as in "
             f"{flag} {pattern}"
@@ -56,16 +55,16 @@ def gaps(folder: Tree, names: Sequence[str], flag: str) -> list[str]:
     if copies := _copies(names):
         return [
             f"{folder} has {copies[0]} beside {copies[1]}, so it may hold the same images twice. Delete the files that "
-            f"are out of date, or leave them out, as with --exclude {shlex.quote(copies[0])}"
+            f"are out of date, or leave them out, as with --exclude {quoted(copies[0])}"
         ]
     missing = sorted({*_missing_of_count(names), *_missing_between(names), *_missing_of_listed(folder, names)})
     missing = [name for name in missing if not folder.excludes(name)]
     if not missing:
         return []
-    remedy = f"--exclude {' '.join(map(shlex.quote, missing))}"
+    remedy = f"--exclude {' '.join(map(quoted, missing))}"
     if len(missing) > 5:
         series = re.split(r"\d", names[0])[0]
-        remedy = f"{flag} {shlex.quote(f'{folder}/{series}*')}"
+        remedy = f"{flag} {quoted(f'{folder}/{series}*')}"
     return [
         f"{folder} lacks {some(missing)}, as after a download that broke off. Fetch what is missing, or go on "
         f"without it: {remedy}"

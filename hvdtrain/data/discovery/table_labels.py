@@ -4,7 +4,6 @@ A table *declares* labels if a column's title says so, or if its file name does 
 Such tables must agree with each other, and with the class folders. Any other table counts only if it is the only one.
 """
 
-import shlex
 from collections.abc import Iterable, Sequence
 
 from hvdtrain.data.discovery import table_files
@@ -17,7 +16,7 @@ from hvdtrain.data.formats.numeric_labels import places_by_title
 from hvdtrain.data.tables import cells
 from hvdtrain.data.tables.label_file import LabelFile, Labels
 from hvdtrain.errors import InputError
-from hvdtrain.system.text import is_number, some
+from hvdtrain.system.text import is_number, quoted, some
 
 FEWEST_FOR_A_PATTERN = 5  # rows, before labels that are all alike or all different mean something
 
@@ -103,7 +102,7 @@ class TableLabels:
             merged = [one or other for one, other in zip(merged, labels.of_images, strict=True)]
         are_lists = all(table_files.split_of(file.file.name) for file in chosen)
         if not are_lists and len(merged) - merged.count(None) > max(labels.labelled for labels in chosen.values()):
-            first_file, second_file = (shlex.quote(str(file.file)) for file in list(chosen)[:2])
+            first_file, second_file = (quoted(file.file) for file in list(chosen)[:2])
             raise InputError(
                 f"Several files each label some of the images in {self._where}. If they are the splits, say which is "
                 f"which, as in --train-labels {first_file} --val-labels {second_file}. If not, join them into one."
@@ -150,7 +149,7 @@ class TableLabels:
         candidates = file.columns.label_candidates()
         if not candidates or file.columns.holds_predictions or (file.is_for_testing and not has_one_column):
             return
-        flag = f"{self._request.flag_prefix}-labels {shlex.quote(str(file.file))}"
+        flag = f"{self._request.flag_prefix}-labels {quoted(file.file)}"
         if has_one_column:
             is_unexplained = self._declares(file) or not file.table.header
         else:

@@ -1,6 +1,5 @@
 """Takes the splits from the tables around a folder: from a list for each split, or from a split column."""
 
-import shlex
 from typing import NamedTuple
 
 from hvdtrain.data.discovery import table_files
@@ -8,7 +7,7 @@ from hvdtrain.data.formats.listing import SPLITS, Listing, SplitName
 from hvdtrain.data.formats.vocabulary import NONE
 from hvdtrain.data.tables.label_file import LabelFile
 from hvdtrain.errors import InputError
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 
 class Splits(NamedTuple):
@@ -36,7 +35,7 @@ def read(listing: Listing, files: list[LabelFile], where: str) -> Splits:
             first = splits.files[0].file
             listing.unexplained.append(
                 f"{first} and {file.file} split the images in {where} differently. Leave one out, as with "
-                f"--exclude {shlex.quote(file.file.name)}"
+                f"--exclude {quoted(file.file.name)}"
             )
     return splits
 
@@ -49,7 +48,7 @@ def _note_unread_splits(listing: Listing, files: list[LabelFile]) -> None:
             name, values = file.table.column_name(columns[-1]), sorted(file.table.counts(columns[-1]))
             listing.unexplained.append(
                 f"{file.file} may split the images, but its values {some(values)} are not train, val or test. Say "
-                f"which rows to validate on with --val-split {shlex.quote(name)}=VALUE, or add --val-split {NONE}."
+                f"which rows to validate on with --val-split {quoted(name)}=VALUE, or add --val-split {NONE}."
             )
 
 
@@ -79,7 +78,7 @@ def several_tables(files: list[LabelFile], where: str, split: SplitName) -> Inpu
     flag = "--train-labels" if split == "train" else "--val-labels"
     message = (
         f"Several files list the images in {where}: {some([str(file.file) for file in files])}. "
-        f"Choose one, as in {flag} {shlex.quote(str(files[0].file))}"
+        f"Choose one, as in {flag} {quoted(files[0].file)}"
     )
     is_one_of_several_lists = split == "train" and table_files.split_of(files[0].file.name)
     return InputError(f"{message} --val-labels FILE" if is_one_of_several_lists else message)

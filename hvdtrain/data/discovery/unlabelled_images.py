@@ -1,13 +1,12 @@
 """Accounts for the images that have been given no label: they are left out with a notice, or they are a refusal."""
 
 import os
-import shlex
 
 from hvdtrain.data.discovery.request import NoLabels, Request
 from hvdtrain.data.formats.listing import Listing
 from hvdtrain.data.formats.sample_labels import WITHHELD
 from hvdtrain.data.formats.vocabulary import says_only_annotations
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 _MOST_UNMATCHED = 0.1  # of the names may fit no --label-pattern, as a logo or a plot would not
 
@@ -48,7 +47,7 @@ def drop_unlabelled(listing: Listing, request: Request, where: str, *, are_liste
 def _no_labels(listing: Listing, request: Request, where: str) -> NoLabels:
     examples = some([name for name, label in zip(listing.names, listing.labels, strict=True) if label is None], 2)
     if request.label_pattern:
-        pattern = shlex.quote(request.label_pattern)
+        pattern = quoted(request.label_pattern)
         return NoLabels(f"--label-pattern {pattern} fits no name in {where}, such as {examples}. Correct the pattern.")
     if listing.image_columns:
         return NoLabels(f"{where} has no labels. If a column holds them, name it with --label-column.")

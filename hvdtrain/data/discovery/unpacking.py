@@ -1,13 +1,12 @@
 """Refuses archives that cannot be read in place, with the command that unpacks them."""
 
 import os
-import shlex
 from collections.abc import Sequence
 
 from hvdtrain.data.formats import archives
 from hvdtrain.errors import InputError
 from hvdtrain.storage.tree import Tree
-from hvdtrain.system.text import extension, some
+from hvdtrain.system.text import extension, quoted, some
 
 
 def is_zip(name: str) -> bool:
@@ -24,10 +23,10 @@ def refusal(folder: Tree, names: Sequence[str], target: Tree | None = None) -> I
     """Returns the error for archives in a folder. They are to be unpacked into `target`, or else where they are."""
     if not folder.disk_path:
         return InputError(f"{some(names)} in {folder} cannot be read in place. Download and unpack it first.")
-    into = shlex.quote(str(target or folder))
+    into = quoted(target or folder)
     steps = [f"mkdir -p {into}"] if target else []
     for name in names:
-        path = shlex.quote(str(folder / name))
+        path = quoted(folder / name)
         steps.append(f"python3 -m zipfile -e {path} {into}" if is_zip(name) else f"tar -xf {path} -C {into}")
     return InputError(
         f"{some(names)} cannot be read in place. Unpack with `{' && '.join(steps)}`, and then give --data {into}"

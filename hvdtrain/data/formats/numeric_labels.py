@@ -7,7 +7,7 @@ from typing import Any
 from hvdtrain.data.formats import label_lists
 from hvdtrain.data.formats.vocabulary import NUMBER_TITLES
 from hvdtrain.errors import InputError
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -66,7 +66,8 @@ def unasked_column(titles: Sequence[str], where: str) -> str | None:
     rivals = [*titled, *(name for name in titles if name.lower() == "value")]
     if titled and len(rivals) > 1:
         raise InputError(
-            f"In {where}, {some(rivals)} could each be the target. Choose one, as in --label-column {rivals[-1]}"
+            f"In {where}, {some(rivals)} could each be the target. "
+            f"Choose one, as in --label-column {quoted(rivals[-1])}"
         )
     return next(iter(titled), None)
 

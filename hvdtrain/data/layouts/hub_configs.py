@@ -8,7 +8,6 @@ import dataclasses
 import fnmatch
 import posixpath
 import re
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,7 +22,7 @@ from hvdtrain.errors import InputError
 from hvdtrain.storage.patterns import PACK_MANIFEST
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system import limits
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 _FRONT_MATTER = re.compile(r"\A\s*---\n(.*?)\n---", re.DOTALL)
 
@@ -78,7 +77,7 @@ def _default(configs: list[dict[str, Any]], root: Tree) -> dict[str, Any]:
     names = some([str(config.get("config_name")) for config in configs], 8)
     first = next(iter(_patterns_by_split(configs[0]).values()), [""])[0]
     folder = posixpath.dirname(re.split(r"[*?\[]", first)[0])
-    remedy = f"--data {shlex.quote(str(root / folder))}" if folder else f"--train-dir {shlex.quote(str(root / first))}"
+    remedy = f"--data {quoted(root / folder)}" if folder else f"--train-dir {quoted(root / first)}"
     raise InputError(f"{root} has the configurations {names}, and none is the default. Name one, as in {remedy}")
 
 

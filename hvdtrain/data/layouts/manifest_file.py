@@ -23,7 +23,7 @@ from hvdtrain.data.tables.columns import ColumnFlags
 from hvdtrain.errors import InputError
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system.address import is_address
-from hvdtrain.system.text import composed, extension
+from hvdtrain.system.text import composed, extension, quoted
 
 _EXTENSIONS = (".csv", ".tsv", ".txt", ".json", ".jsonl")
 # An image inside a file is called FILE:MEMBER. In place of the file may stand a data set's name, such as cifar10.
@@ -157,5 +157,5 @@ def _require_files(root: Tree, names: Iterable[str], manifest: Tree) -> None:
                 hint = "" if is_address(str(manifest)) else " A relative path begins at the manifest's folder."
                 raise InputError(
                     f"{manifest} names the image {root / folder / file}, which does not exist.{hint} Correct or "
-                    f"remove its line. For a table of another kind, give --data DIR --train-labels {manifest}"
+                    f"remove its line. For a table of another kind, give --data DIR --train-labels {quoted(manifest)}"
                 )

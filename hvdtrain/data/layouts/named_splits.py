@@ -1,7 +1,6 @@
 """A folder or shards for each split, known by their names: train/ and val/, or train-000.tar and val-000.tar."""
 
 import dataclasses
-import shlex
 from collections import Counter
 
 from hvdtrain.data.discovery import shard_names, table_files
@@ -12,7 +11,7 @@ from hvdtrain.data.formats.listing import SPLITS, SplitName, is_image
 from hvdtrain.data.formats.vocabulary import other_words, says_only_annotations, split_mentioned, words
 from hvdtrain.errors import InputError
 from hvdtrain.storage.tree import Tree
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 _USUAL_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 _MOST_FOLDERS = 20  # more are classes
@@ -143,7 +142,7 @@ def _require_no_class(candidate: Candidate, split: Place, others: list[str]) -> 
     problem = "may be a split or a class" if own else "has images without labels"
     remedy = f"it as {request.flag_prefix}-dir" if own else f"{request.flag_prefix}-labels FILE"
     raise InputError(
-        f"{split.folder} {problem}. If it is a class like {some(others)}, use --train-dir {shlex.quote(str(root))} "
+        f"{split.folder} {problem}. If it is a class like {some(others)}, use --train-dir {quoted(root)} "
         f"in place of --data. If not, give {remedy}."
     )
 

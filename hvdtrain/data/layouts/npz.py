@@ -19,7 +19,7 @@ from hvdtrain.data.formats.vocabulary import split_mentioned, words
 from hvdtrain.errors import HvdtrainError, InputError, one_line
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system import heartbeat, limits
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 _IMAGE_WORDS, _LABEL_WORDS = {"images", "imgs", "x", "data"}, {"labels", "y", "targets"}
 
@@ -70,7 +70,7 @@ def _npz_file(candidate: Candidate) -> Tree | None:
     if not names or candidate.archives or tree.holds(is_image) or any("-ubyte" in name for name in candidate.files):
         return None
     if len(names) > 1:
-        raise InputError(f"{tree} holds {some(names)}. Name one, as in --data {tree / names[0]}")
+        raise InputError(f"{tree} holds {some(names)}. Name one, as in --data {quoted(tree / names[0])}")
     return tree / names[0]
 
 

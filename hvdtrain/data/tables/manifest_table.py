@@ -16,7 +16,7 @@ from hvdtrain.storage.tree import Tree
 from hvdtrain.system import limits
 from hvdtrain.system.address import is_address
 from hvdtrain.system.csv_files import original_text
-from hvdtrain.system.text import composed, is_number, some
+from hvdtrain.system.text import composed, is_number, quoted, some
 
 COLUMNS = ("file", "label", "split", "group")
 FORMAT_VERSION = 1
@@ -106,7 +106,7 @@ def _table(file: Tree) -> Table:
     if _column(table, "file") is None:
         raise InputError(
             f"--data {file} is no manifest, since it has no column called `file`. For another label file, give "
-            f"--data DIR --train-labels {file}"
+            f"--data DIR --train-labels {quoted(file)}"
         )
     for row, own in enumerate(table.rows if table.width > len(table.header) else ()):
         if any(own[len(table.header) :]):

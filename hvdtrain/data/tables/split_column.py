@@ -8,7 +8,7 @@ from hvdtrain.data.formats.vocabulary import NONE, other_words, split_mentioned,
 from hvdtrain.data.tables import cells
 from hvdtrain.data.tables.reader import Table
 from hvdtrain.errors import InputError
-from hvdtrain.system.text import some
+from hvdtrain.system.text import quoted, some
 
 _SPLIT_TITLE_WORDS = {"split", "splits", "subset", "partition", "datasplit", "traintest"}
 
@@ -28,7 +28,8 @@ class SplitColumn(NamedTuple):
         name = self.table.column_name(self.columns[0])
         raise InputError(
             f"{self.table.where(row)}: the split {values[row][0]!r} is not train, val or test. Correct it, or "
-            f"say which rows to validate on with --val-split {name}=VALUE. --val-split {NONE} ignores the column."
+            f"say which rows to validate on with --val-split {quoted(name)}=VALUE. "
+            f"--val-split {NONE} ignores the column."
         )
 
 
@@ -55,7 +56,7 @@ def find(table: Table, candidates: Sequence[int], *, has_others: bool, may_be_se
     if len(marking) + len(naming) > 1 and len(plain) != 1 and not may_be_several:
         names = [table.column_name(column) for column in sorted([*marking, *naming])]
         raise InputError(
-            f"{table.file} has several split columns ({some(names)}). Name one: --val-split {names[0]}=val"
+            f"{table.file} has several split columns ({some(names)}). Name one: --val-split {quoted(names[0])}=val"
         )
     return by_names(table, (plain or naming)[0]) if naming else None
 
