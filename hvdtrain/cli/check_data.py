@@ -1,6 +1,7 @@
 """The `hvdtrain check-data` command, which shows how a data set is read and looks for faults in it."""
 
 import argparse
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +12,10 @@ from hvdtrain.errors import InputError
 from hvdtrain.system.address import require_local
 from hvdtrain.system.files import is_same
 from hvdtrain.system.terminal import say
+from hvdtrain.system.text import quoted
 
 _SETTINGS = ("test_dir", *DATA_SETTINGS, "near_duplicates", "recipe", "image_size")
+_TABLES = ("manifest", "duplicates", "unreadable")
 
 
 def main(words: Sequence[str]) -> int:
@@ -27,41 +30,48 @@ def main(words: Sequence[str]) -> int:
     parser.add_argument("--manifest", type=Path, metavar="FILE", help=text)
     text = "write each pair of near-duplicates to a CSV file, as `file` and `other`"
     parser.add_argument("--duplicates", type=Path, metavar="FILE", help=text)
+    text = "write each unreadable image to a CSV file, as `file` and `reason`"
+    parser.add_argument("--unreadable", type=Path, metavar="FILE", help=text)
     of_the_run = [name for name in settings_of("train") if name not in ("data", *_SETTINGS)]
     config, options = parser.parse_settings(words, _SETTINGS, unlisted=of_the_run)
     from PIL import Image
 
     from hvdtrain.cli.data_tools import opened
-    from hvdtrain.data.tools import list_duplicates, write_manifest
+    from hvdtrain.data.tools import list_duplicates, list_unreadable, write_manifest
     from hvdtrain.data.tools.check import check
     from hvdtrain.storage.access import Storage
 
     require_local(sheet := options["sheet"], "--sheet")
     if not (sheet.parent.is_dir() and sheet.suffix.lower() in Image.registered_extensions()):  # ahead of the long read
         raise InputError(f"Cannot write the contact sheet {sheet}. Give --sheet FILE.png, in a folder that exists.")
-    if manifest := options["manifest"]:
-        if manifest.suffix.lower() != ".csv":
-            raise InputError(f"--manifest {manifest} should end in .csv.")
-        write_manifest.output(manifest).require_free(input_paths(config))
-    if table := options["duplicates"]:
-        _require_usable(table, manifest, config)
-        list_duplicates.output(table).require_free(input_paths(config))
+    manifest, duplicates, unreadable = (options[name] for name in _TABLES)
+    _require_usable({f"--{name}": options[name] for name in _TABLES if options[name]}, config)
+    for table, writer in ((manifest, write_manifest), (duplicates, list_duplicates), (unreadable, list_unreadable)):
+        if table:
+            writer.output(table).require_free(input_paths(config))
     config = layered([given(config), {"data": options["folder"], "skip_unreadable": True}])
     with opened(config, Storage(config.cache_size)) as (data, processes):
         if manifest:
-            say(f"Wrote {' and '.join(map(str, write_manifest.write(data, manifest, config.data)))}")
+            say(f"Wrote {' and '.join(map(quoted, write_manifest.write(data, manifest, config.data)))}")
         pairs = None if config.near_duplicates is False else list_duplicates.find(data)
-        if table:
-            list_duplicates.write(pairs or [], data, table)
-            say(f"Wrote {table}")
-        return 1 if check(data, sheet, processes, pairs) else 0
+        if duplicates:
+            list_duplicates.write(pairs or [], data, duplicates)
+            say(f"Wrote {quoted(duplicates)}")
+        problems = check(data, sheet, processes, pairs)
+        if unreadable:
+            list_unreadable.write(problems, data, unreadable)
+            say(f"Wrote {quoted(unreadable)}")
+        return 1 if problems else 0
 
 
-def _require_usable(table: Path, manifest: Path | None, config: TrainConfig) -> None:
-    require_local(table, "--duplicates")
-    if table.suffix.lower() != ".csv":
-        raise InputError(f"--duplicates {table} should end in .csv.")
-    if manifest and is_same(manifest, table):
-        raise InputError(f"--duplicates and --manifest both name {table}. Give each its own file.")
-    if config.near_duplicates is False:
+def _require_usable(tables: dict[str, Path], config: TrainConfig) -> None:
+    """Checks the files that the tables are to be written to, which are given by their flags."""
+    for flag, table in tables.items():
+        require_local(table, flag)
+        if table.suffix.lower() != ".csv":
+            raise InputError(f"{flag} {table} should end in .csv.")
+    for first, second in itertools.combinations(tables, 2):
+        if is_same(tables[first], tables[second]):
+            raise InputError(f"{second} and {first} both name {tables[second]}. Give each its own file.")
+    if "--duplicates" in tables and config.near_duplicates is False:
         raise InputError("--duplicates lists what --no-near-duplicates rules out. Leave out one of them.")

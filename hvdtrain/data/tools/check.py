@@ -16,15 +16,15 @@ from hvdtrain.data.shapes import OBLONG, is_oblong
 from hvdtrain.data.split import Data
 from hvdtrain.data.targets.regression import Regression
 from hvdtrain.data.tools.list_duplicates import Pair
+from hvdtrain.data.unreadable import MOST_NAMED, by_fault
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest, validation_requests
 from hvdtrain.system import heartbeat
 from hvdtrain.system.outputs import Output
-from hvdtrain.system.terminal import progress, say
-from hvdtrain.system.text import some
+from hvdtrain.system.terminal import progress, say, say_lines
+from hvdtrain.system.text import printable, quoted, some
 
-_MOST_LISTED = 20
 _IMBALANCED = 3  # times as many images in the largest class as in the smallest
 _COLUMNS, _ROWS, _TILE, _CAPTION = 8, 6, 144, 16
 
@@ -51,8 +51,8 @@ class _Inspector(ImageWork):
 
 
 @heartbeat.doing("working", "checking the data")
-def check(data: Data[ImageSplit], sheet: Path, processes: int, near_duplicates: list[Pair] | None = None) -> int:
-    """Decodes every image and prints what it has found. Returns the number of unreadable images."""
+def check(data: Data[ImageSplit], sheet: Path, processes: int, near_duplicates: list[Pair] | None = None) -> list[str]:
+    """Decodes every image and prints what it has found. Returns the name and the reason of each unreadable image."""
     splits, output = data.splits, Output(sheet, "--sheet", "a contact sheet", _is_sheet)
     image_files = (split.name(index) for split in splits.values() for index in range(len(split)))
     output.require_free(image_files if sheet.exists() else ())
@@ -65,19 +65,26 @@ def check(data: Data[ImageSplit], sheet: Path, processes: int, near_duplicates: 
                     seen[name] += found
                     show(len(seen[name]))
     if not any(isinstance(split.encoding, Regression) for split in splits.values()):
-        say("\n".join(_class_map(splits, data.classes)))
+        say_lines(_class_map(splits, data.classes))
     for name, split in splits.items():
-        say("\n".join(_counts(name, split, seen[name], data.classes)))
+        say_lines(_counts(name, split, seen[name], data.classes))
     unreadable = [image.problem for images in seen.values() for image in images if image.problem]
-    _list("unreadable images", unreadable, most=len(unreadable))
+    _list_unreadable(unreadable)
     leaked, contradictory = _duplicates(splits, seen)
     _list("validation images that are also training images", leaked)
     _list("identical training images with different labels", contradictory)
     if near_duplicates is not None:
         _list_near_duplicates(near_duplicates)
     _draw_sheet(next(iter(splits.values())), data.classes, output)
-    say(f"Samples as the model sees them: {sheet}")
-    return len(unreadable)
+    say(f"Samples as the model sees them: {quoted(sheet)}")
+    return unreadable
+
+
+def _list_unreadable(problems: list[str]) -> None:
+    lines = problems
+    if len(problems) > MOST_NAMED:
+        lines = [*map(str, by_fault(problems)), "For a table of them all: --unreadable FILE.csv"]
+    say_lines([f"unreadable images: {len(problems):,}", *(f"  {line}" for line in lines)])
 
 
 def _list_near_duplicates(pairs: list[Pair]) -> None:
@@ -162,9 +169,9 @@ def _duplicates(splits: dict[str, ImageSplit], seen: dict[str, list[_Seen]]) -> 
     return leaked, contradictory
 
 
-def _list(title: str, lines: list[str], most: int = _MOST_LISTED) -> None:
-    more = [f"and {len(lines) - most:,} more"] if len(lines) > most else []
-    say("\n  ".join([f"{title}: {len(lines):,}", *lines[:most], *more]))
+def _list(title: str, lines: list[str]) -> None:
+    more = [f"and {len(lines) - MOST_NAMED:,} more"] if len(lines) > MOST_NAMED else []
+    say_lines([f"{title}: {len(lines):,}", *(f"  {line}" for line in lines[:MOST_NAMED] + more)])
 
 
 def _draw_sheet(split: ImageSplit, classes: list[str], output: Output) -> None:
@@ -180,7 +187,7 @@ def _draw_sheet(split: ImageSplit, classes: list[str], output: Output) -> None:
         tile = Image.new("RGB", (_TILE, _TILE + _CAPTION), "white")
         image = ImageOps.contain(split.shown(pixels), (_TILE, _TILE))
         tile.paste(image, (0, _TILE - image.height))
-        ImageDraw.Draw(tile).text((2, _TILE + 1), label.encode(errors="replace").decode(), "black")
+        ImageDraw.Draw(tile).text((2, _TILE + 1), printable(label), "black")
         sheet.paste(tile, (1 + place % _COLUMNS * (_TILE + 2), place // _COLUMNS * (_TILE + _CAPTION)))
     try:
         with output.writing() as file:

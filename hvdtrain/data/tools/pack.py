@@ -30,6 +30,7 @@ from hvdtrain.data.images import ImageSplit, ImageWork
 from hvdtrain.data.layouts import pack as pack_format
 from hvdtrain.data.loading.loader import Loader
 from hvdtrain.data.split import Data, most_unreadable
+from hvdtrain.data.unreadable import by_fault
 from hvdtrain.errors import InputError
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest
@@ -37,7 +38,8 @@ from hvdtrain.storage.folder_lease import FolderLease
 from hvdtrain.storage.patterns import PACK_MANIFEST
 from hvdtrain.storage.tree import local
 from hvdtrain.system import files, heartbeat
-from hvdtrain.system.terminal import progress, say
+from hvdtrain.system.terminal import progress, say, say_lines
+from hvdtrain.system.text import quoted
 
 SHARD_IMAGES = 1000
 _CHUNK = 50  # images that a loader encodes at a time; it divides a shard
@@ -152,7 +154,7 @@ def pack(
     except OSError as error:
         raise InputError(f"Cannot write to {root}: {error.strerror}. Mend that, and run the command again.") from None
     megabytes = sum(path.stat().st_size for path in root.glob("*.tar")) / 1e6
-    say(f"Packed {megabytes:,.1f} MB. {'Score' if data.overlap else 'Train'} on it with --data {root}")
+    say(f"Packed {megabytes:,.1f} MB. {'Score' if data.overlap else 'Train'} on it with --data {quoted(root)}")
 
 
 def _is_done(root: Path, manifest: dict[str, Any]) -> bool:
@@ -187,7 +189,7 @@ def _pack_split(root: Path, name: str, encoder: _Encoder, loader: Loader, classe
     }
     to_write = [shard for shard in shards if not (shard.exists() and _notes(shard).exists())]
     chunks = loader.stream(encoder, (chunk for shard in to_write for chunk in shards[shard]))
-    listing, skipped = Listing(local(root), archives=[shard.name for shard in shards]), 0
+    listing, skipped = Listing(local(root), archives=[shard.name for shard in shards]), list[str]()
     indices: list[int] = []  # of the packed images in the split
     if len(set(classes)) < len(classes):  # a name would not say which of them is meant
         classes, listing.numbers = list(map(str, range(len(classes)))), "positions"
@@ -203,18 +205,25 @@ def _pack_split(root: Path, name: str, encoder: _Encoder, loader: Loader, classe
                 listing.labels.append(labels[0] if encoder.split.encoding.has_one_class else label_lists.joined(labels))
                 listing.ranges.append((number, offset, size))
             indices += notes.get("indices", ())
-            for problem in notes["skipped"]:
-                say(f"Left out {problem}")
-            if (skipped := skipped + len(notes["skipped"])) > allowed or skipped == count:
+            skipped += notes["skipped"]
+            if len(skipped) > allowed or len(skipped) == count:
                 _notes(shard).unlink()
-                raise InputError(f"{skipped} {name} images are unreadable. Repair them, or raise --max-unreadable.")
+                _say_left_out(skipped)
+                raise InputError(
+                    f"{len(skipped):,} {name} images are unreadable. Repair them, or raise --max-unreadable."
+                )
             show(number + 1)
+    _say_left_out(skipped)
     if len(indices) == len(listing.names):  # a pack that an earlier release began has no indices in its notes
         listing.groups = _groups(encoder.split, indices)
     content = index.encode(listing, archive_sizes=[shard.stat().st_size for shard in shards])
     with files.replacing(root / pack_format.index_name(name)) as file:
         file.write(content)
     say(f"{name}: {len(listing.names):,} images in {len(shards):,} shard{'s' * (len(shards) > 1)}")
+
+
+def _say_left_out(problems: list[str]) -> None:
+    say_lines(f"Left out {fault}" for fault in by_fault(problems))
 
 
 def _groups(split: ImageSplit, indices: list[int]) -> dict[str, list[str | None]]:
