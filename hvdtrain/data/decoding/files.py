@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from PIL import Image
 
+from hvdtrain.data.decoding.quiet import quietly
 from hvdtrain.errors import InputError, extra
 
 MOST_PIXELS = 120_000_000
@@ -54,7 +55,7 @@ def opened(data: bytes) -> Iterator[Image.Image]:
 def as_unreadable(data: bytes) -> Iterator[None]:
     """Turns whatever a decoder raises for a bad file into `Unreadable`, and hides its warnings."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), quietly:
             yield
     except (Unreadable, MemoryError, ImportError, InputError):  # a missing library is not the image's fault
         raise
