@@ -11,7 +11,7 @@ from torch import nn
 
 from hvdtrain.data.decoding.sizes import Size, short_side, shown, sides
 from hvdtrain.errors import InputError, did_you_mean, extra, is_out_of_memory, one_line
-from hvdtrain.models import factory, first_layer, hub, small_cnn, stochastic_depth
+from hvdtrain.models import arch_hints, factory, first_layer, hub, small_cnn, stochastic_depth
 from hvdtrain.models.factory import HUB, TIMM
 from hvdtrain.models.modes import evaluating
 from hvdtrain.plan import randomness
@@ -34,13 +34,14 @@ def names() -> list[str]:
 
 def require_known(arch: str, flag: str = "--arch") -> None:
     """Refuses a model name that no library knows. A `module:function` name is accepted without being imported."""
+    if meant := arch_hints.of_hub_address(arch):
+        raise InputError(f"{flag} {arch} is not a known model. Did you mean {meant}?")
     if arch.startswith(TIMM):
         timm_settings(arch, flag)
     elif arch.startswith(HUB):
         hub.config(arch)
     elif not factory.is_factory(arch) and arch != "small_cnn" and arch not in names():
-        hint = did_you_mean(arch.lower(), names()) or " Use a torchvision name such as resnet50, or timm:NAME."
-        raise InputError(f"{flag} {arch} is not a known model.{hint}")
+        raise InputError(f"{flag} {arch} is not a known model.{arch_hints.for_unknown(arch, names(), flag)}")
 
 
 def timm_settings(arch: str, flag: str = "--arch") -> Any:
