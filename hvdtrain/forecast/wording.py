@@ -37,11 +37,12 @@ def forecast(training: Training, plan: Plan, measured: Measurements, found: Esti
     images = min(plan.global_batch, plan.epoch_images)
     step, loaders = found.pace.step(plan, images, cluster.size), training.components.prefetcher.processes
     whose = "worker 0's share of " if isinstance(cluster, StandIn) else ""
+    who_loads = f"has {count(loaders, 'loader')}" if loaders else "loads the images itself"
     lines = [
         f"measured {whose}{count(steps.timed, 'step')}: {span(steps.pace.image * plan.batch_size)} for a micro-batch, "
         f"{steps.data_wait / steps.pace.image:.0%} of it waiting for data, and {span(steps.pace.update)} for an update",
         f"loading  {span(measured.loading)} of a core for an image: a worker needs {found.loader_cores:.2g} cores for "
-        f"it, and has {count(loaders, 'loader')}",
+        f"it, and {who_loads}",
     ]
     if isinstance(cluster, StandIn):
         size, (seconds, _) = sum(bucket.size for bucket in steps.buckets), found.communication

@@ -2,14 +2,15 @@
 
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import MofNCompleteColumn
 
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
 from hvdtrain.reporting.outcomes import TITLES, worded
 from hvdtrain.results import ValidationResult
-from hvdtrain.system.terminal import duration, is_live, note, say
+from hvdtrain.system import terminal
+from hvdtrain.system.terminal import Bar, duration, is_live, note, say, say_lines
 
 
 def errors(metrics: Mapping[str, float]) -> str:
@@ -17,8 +18,8 @@ def errors(metrics: Mapping[str, float]) -> str:
     return f"mae {metrics['mae']:.6g}  rmse {metrics['rmse']:.6g}  r2 {metrics['r2']:.4f}"
 
 
-def scores(result: ValidationResult) -> str:
-    """Words a validation's result in one line, with the metrics that it has."""
+def scores(result: ValidationResult, classes: Sequence[str] = ()) -> str:
+    """Words a validation's result in one line, with the metrics that it has. `classes` is empty if they are unknown."""
     left_out = f"  {result.skipped:,} unreadable left out" if result.skipped else ""
     own = "".join(f"  {name} {value:.6g}" for name, value in result.custom.items())
     shares = "".join(f"{name} {value:.2f}%  " for name, value in result.class_metrics.items())
@@ -28,10 +29,13 @@ def scores(result: ValidationResult) -> str:
         return f"{shares}loss {result.loss:.4f}{own} ({result.total:,} images){left_out}"
     if not (result.correct_top5 or result.class_metrics):  # there are no classes
         return f"loss {result.loss:.4f}{own} ({result.total:,} samples)"
-    metrics = result.metrics
+    metrics, labelled = result.metrics, result.total - result.unlabelled
+    # Among five classes or fewer, top-5 is always 100%.
+    has_top5 = len(classes) > 5 or result.correct_top5 < labelled
+    top5 = f"top-5 {metrics['acc5']:.2f}% ({result.correct_top5:,})  " if has_top5 else ""
     return (
-        f"top-1 {metrics['acc1']:.2f}% ({result.correct_top1:,} of {result.total - result.unlabelled:,})  "
-        f"top-5 {metrics['acc5']:.2f}% ({result.correct_top5:,})  {shares}loss {result.loss:.4f}{own}{left_out}"
+        f"top-1 {metrics['acc1']:.2f}% ({result.correct_top1:,} of {labelled:,})  "
+        f"{top5}{shares}loss {result.loss:.4f}{own}{left_out}"
     )
 
 
@@ -52,14 +56,15 @@ def uncertainty(result: ValidationResult, title: str = "The ") -> list[str]:
 class Console(Reporter):
     def __init__(self, *, has_bar: bool) -> None:
         self._has_bar = has_bar and is_live()
-        self._bar: Progress | None = None
+        self._bar: Bar | None = None
         self._first: tuple[int, float] | None = None  # a step and its time, once start-up is over
+        self._said = time.monotonic()  # when the last line on the run's progress was printed
 
     def started(self, event: Started) -> None:
         self._start = event
-        say("\n".join(event.header))
+        say_lines(event.header)
         if self._has_bar:
-            self._bar = Progress(BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), transient=True)
+            self._bar = Bar(MofNCompleteColumn())
             self._task = self._bar.add_task("", total=event.last_step, completed=event.step)
             self._bar.start()
 
@@ -67,9 +72,13 @@ class Console(Reporter):
         note(text)
 
     def stepped(self, step: int) -> None:
-        self._first = self._first or (step, time.monotonic())
+        now = time.monotonic()
+        if self._first is None:
+            self._first, self._said = (step, now), now
         if self._bar:
             self._bar.update(self._task, completed=step)
+        elif now - self._said >= terminal.SECONDS_OF_SILENCE:
+            self._say([self._step_of_all(step), *self._time_left(step)])
 
     def replanned(self, last_step: int | None) -> None:
         self._start, self._first = dataclasses.replace(self._start, last_step=last_step), None
@@ -88,23 +97,33 @@ class Console(Reporter):
         if event.more:
             parts.append(f"batch {event.global_batch:,} on {event.world_size}")
             parts += [f"{name} {value:.4g}" for name, value in event.more.items() if name != "batch_size"]
-        if self._start.last_step and self._first and event.step > self._first[0]:
-            # Validation and saving are in this pace too.
-            pace = (time.monotonic() - self._first[1]) / (event.step - self._first[0])
-            parts.append(f"{duration(pace * (self._start.last_step - event.step))} left")
+        parts += self._time_left(event.step)
         if self._bar:
-            self._bar.update(self._task, description="  ".join(parts))
+            self._bar.caption = "  ".join(parts)
         else:
-            of_all = f"/{self._start.last_step:,}" if self._start.last_step else ""
-            say("  ".join([parts[0], f"step {event.step:,}{of_all}", *parts[1:]]))
+            self._say([parts[0], self._step_of_all(event.step), *parts[1:]])
+
+    def _step_of_all(self, step: int) -> str:
+        return f"step {step:,}/{self._start.last_step:,}" if self._start.last_step else f"step {step:,}"
+
+    def _time_left(self, step: int) -> list[str]:
+        if not (self._start.last_step and self._first and step > self._first[0]):
+            return []
+        pace = (time.monotonic() - self._first[1]) / (step - self._first[0])  # with validation and saving
+        return [f"{duration(pace * (self._start.last_step - step))} left"]
+
+    def _say(self, fields: list[str]) -> None:
+        self._said = time.monotonic()
+        say("  ".join(fields))
 
     def validated(self, event: Validated) -> None:
         best = "  (best so far)" if event.is_best else ""
         if event.kind != "test":  # that is in the summary
             title = "validation" if event.kind == "validation" else "averaged  "
-            say(f"epoch {event.epoch + 1}/{self._start.epochs}  {title}  {scores(event.result)}{best}")
+            epoch = f"epoch {event.epoch + 1}/{self._start.epochs}"
+            self._say([epoch, title, scores(event.result, event.classes) + best])
 
     def ended(self, summary: list[str], exit_code: int) -> None:
         if self._bar:
             self._bar.stop()
-        say("\n".join(summary))
+        say_lines(summary)

@@ -1,8 +1,8 @@
 """Words the header that a run prints when it begins, and the summary that it prints when it ends."""
 
 import dataclasses
-import shlex
 from collections import Counter
+from collections.abc import Sequence
 
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.config.schema import TrainConfig, part
@@ -24,7 +24,7 @@ from hvdtrain.run.assembly import Components
 from hvdtrain.step.lr import LearningRate
 from hvdtrain.system import limits
 from hvdtrain.system.terminal import duration
-from hvdtrain.system.text import some
+from hvdtrain.system.text import printable, quoted, some
 
 DEMO = "This is the demo, on generated images. For real data: --data DIR, with train/ and val/ class folders."
 
@@ -52,7 +52,7 @@ def data_and_workers(components: Components, cluster: Cluster, *, names_splits: 
     if hardware.channels_last:
         model += ", channels_last"
     lines = [
-        f"data     {data.description}: {' and '.join(sizes)} {noun}{classes}{passed_over(data)}",
+        f"data     {printable(data.description)}: {' and '.join(sizes)} {noun}{classes}{passed_over(data)}",
         model,
         *_input(components),
         workers_line(cluster, components.prefetcher),
@@ -142,10 +142,11 @@ def _size(name: str, split: Split) -> str:
 
 def workers_line(cluster: Cluster, prefetcher: Prefetcher) -> str:
     hardware = prefetcher.hardware
-    return (
-        f"workers  {cluster.size} ({cluster.engine}{', elastic' if cluster.elastic else ''}) on {hardware.name}, "
-        f"each with {count(hardware.threads, 'thread')} and {count(prefetcher.processes, 'loader')}"
-    ) + ("; exact" if hardware.is_exact else "")
+    line = f"workers  {cluster.size} ({cluster.engine}{', elastic' if cluster.elastic else ''}) on {hardware.name}, "
+    line += f"{'each with' if cluster.size > 1 else 'with'} {count(hardware.threads, 'thread')}"
+    if prefetcher.processes:
+        line += f" and {count(prefetcher.processes, 'loader')}"
+    return f"{line}; exact" if hardware.is_exact else line
 
 
 def shuffle_lines(plan: Plan, split: Split | None) -> list[str]:
@@ -199,24 +200,24 @@ def run_line(plan: Plan, progress: Progress, folder: object) -> str:
     return f"run      {folder}: {count(plan.epochs, 'epoch')}{steps}{resumed}"
 
 
-def finished(result: FitResult, plan: Plan, seconds: float, images_per_s: float) -> list[str]:
+def finished(result: FitResult, plan: Plan, seconds: float, images_per_s: float, classes: Sequence[str]) -> list[str]:
     speed = f", training at {images_per_s:,.0f} images/s" if images_per_s else ""
     lines = [f"Finished at step {result.step:,} in {duration(seconds)}{speed}."]
     if result.epoch < plan.epochs and result.step != plan.max_steps:
         lines.append(f"It stopped early, after epoch {result.epoch}: the score has not improved within --patience.")
     elif result.epoch < plan.epochs:
         lines.append(f"That is --max-steps. To go on, run again without it, with {_output(result.output)}")
-    return lines + outcome(result)
+    return lines + outcome(result, classes)
 
 
-def outcome(result: FitResult) -> list[str]:
-    lines = [f"last  {result.output / 'last.pt'}"]
+def outcome(result: FitResult, classes: Sequence[str]) -> list[str]:
+    lines = [f"last  {quoted(result.output / 'last.pt')}"]
     if result.validation:
-        lines[0] += f"  {scores(result.validation)}"
+        lines[0] += f"  {scores(result.validation, classes)}"
     if result.best:
-        lines.append(f"best  {result.output / 'best.pt'}  {scores(result.best)}")
+        lines.append(f"best  {quoted(result.output / 'best.pt')}  {scores(result.best, classes)}")
     if result.test:
-        lines.append(f"test  {scores(result.test)}")
+        lines.append(f"test  {scores(result.test, classes)}")
     for title, scored in (("The best ", result.best), ("The test's ", result.test)):
         lines += uncertainty(scored, title) if scored else []
     return [*lines, f"model_digest  {result.model_digest}"]
@@ -227,4 +228,4 @@ def stopped(step: int, folder: object) -> str:
 
 
 def _output(folder: object) -> str:
-    return f"--output {shlex.quote(str(folder))}"
+    return f"--output {quoted(folder)}"
