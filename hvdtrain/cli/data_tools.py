@@ -12,8 +12,9 @@ from hvdtrain.data.split import Data
 from hvdtrain.run.data import open_without_model
 from hvdtrain.run.summary import passed_over
 from hvdtrain.storage.access import Storage
+from hvdtrain.system.notices import Notices
 from hvdtrain.system.resources import usable_cores
-from hvdtrain.system.terminal import note, say
+from hvdtrain.system.terminal import note, say_lines
 
 _WORTH_A_PROCESS = 1000  # images
 
@@ -29,9 +30,10 @@ def opened(
 
 
 def _described(config: TrainConfig, data: Data[ImageSplit]) -> tuple[Data[ImageSplit], int]:
-    say(f"Found {data.description}{passed_over(data)}")
-    for notice in data.notices:
-        note(notice)
+    say_lines([f"Found {data.description}{passed_over(data)}"])
+    notices = Notices()
+    notices.extend(data.notices)
+    notices.show_with(note)
     if config.loader_workers is not None:
         return data, config.loader_workers
     return data, min(usable_cores(), sum(len(split or ()) for split in (data.train, data.val)) // _WORTH_A_PROCESS)

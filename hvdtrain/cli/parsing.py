@@ -1,6 +1,7 @@
 """Builds each command's flags from the fields of `TrainConfig`, and reports a mistake in one short message."""
 
 import argparse
+import shutil
 import textwrap
 import typing
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from hvdtrain.config.secrets import require_no_secrets
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.system.address import is_address
 from hvdtrain.system.terminal import note
+from hvdtrain.system.wrapping import wrapped
 
 MODEL_SETTINGS = (
     *("weights", "ema", "arch", "model_kwargs", "pretrained", "classes", "num_classes", "multi_label", "regression"),
@@ -47,6 +49,10 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=35),
         )
+
+    def format_help(self) -> str:
+        width = shutil.get_terminal_size().columns  # argparse breaks only the lines of the flags
+        return "".join(f"{piece}\n" for line in super().format_help().splitlines() for piece in wrapped(line, width))
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message.removeprefix('argument ')}. See {self.prog} --help.")

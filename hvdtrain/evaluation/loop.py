@@ -17,6 +17,7 @@ from hvdtrain.models import buffers
 from hvdtrain.models.modes import evaluating
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest
+from hvdtrain.system.terminal import with_progress
 
 
 class Interrupted(Exception):
@@ -44,13 +45,17 @@ class EvaluationLoop:
         """Loads this worker's share of the split's batches. No sample is repeated to make the shares equal."""
         cluster = self.team.cluster
         batches = self.prefetcher.shard(split, self.batch_size, cluster)
-        return map(NumberedBatch, batches, self.prefetcher.batch_numbers(split, self.batch_size, cluster))
+        numbered = map(NumberedBatch, batches, self.prefetcher.batch_numbers(split, self.batch_size, cluster))
+        return self._with_progress(numbered, -(-self.batch_count(split) // cluster.size))
 
     def load(self, split: Split, numbers: Sequence[int]) -> Iterator[NumberedBatch]:
         """Loads those batches of the split that have the given numbers."""
         size = self.batch_size
         requests = (BatchRequest(np.arange(n * size, min((n + 1) * size, len(split)))) for n in numbers)
-        return map(NumberedBatch, self.prefetcher.batches(split, requests), numbers)
+        return self._with_progress(map(NumberedBatch, self.prefetcher.batches(split, requests), numbers), len(numbers))
+
+    def _with_progress(self, batches: Iterator[NumberedBatch], count: int) -> Iterator[NumberedBatch]:
+        return with_progress("Evaluating", batches, count) if self.team.is_leader else batches
 
     def run(
         self, batches: Iterable[NumberedBatch], use: Callable[[Batch, int], None], stop: StopRequests | None = None

@@ -34,6 +34,7 @@ from hvdtrain.system.limits import shown
 from hvdtrain.system.notices import Notices
 from hvdtrain.system.outputs import Output
 from hvdtrain.system.terminal import say
+from hvdtrain.system.text import quoted
 
 _SIZES = (1 << 10, 1 << 16, 1 << 20, 1 << 22, 1 << 24, 1 << 25)  # bytes, up to the largest bucket's
 _SIZE_FOR_GPUS = 1 << 28  # NVLink moves a bucket in a fraction of Horovod's cycle, which is too short to time
@@ -66,7 +67,7 @@ def calibrate(config: TrainConfig, path: Path, team: Team) -> None:
         source = "the demo's images; --data reads yours" if data.is_demo else data.description
         say("\n".join(_lines(found, f"Matrix products are in {hardware.precision}. One process reads {source}.")))
         output.write_text(found.model_dump_json(indent=1) + "\n")
-        say(f"Wrote {path}. For a forecast with it: --dry-run --workers N --calibration {path}")
+        say(f"Wrote {quoted(path)}. For a forecast with it: --dry-run --workers N --calibration {quoted(path)}")
 
     team.lead(write)
 

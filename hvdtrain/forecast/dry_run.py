@@ -19,7 +19,7 @@ from hvdtrain.run.startup import join, working
 from hvdtrain.run.training import Training, start_training
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.system.resources import usable_cores
-from hvdtrain.system.terminal import note, say
+from hvdtrain.system.terminal import note, say, say_lines
 
 
 def dry_run(config: TrainConfig, target: Target) -> None:
@@ -81,7 +81,7 @@ def _forecast(training: Training, target: Target, neighbours_cores: list[int]) -
         measured = measure(training)
     if session.team.is_leader:
         found = estimate(training, plan, progress, measured, target)
-        say("\n".join(wording.forecast(training, plan, measured, found)))
+        say_lines(wording.forecast(training, plan, measured, found), indent=len("measured "))
         wording.note_shortages(training, measured, found)
 
 

@@ -28,6 +28,7 @@ from hvdtrain.storage.access import Storage
 from hvdtrain.system.device import on_host
 from hvdtrain.system.notices import Notices
 from hvdtrain.system.terminal import note, say
+from hvdtrain.system.text import some
 
 
 def assemble_for_scoring(config: TrainConfig, overrides: Overrides, team: Team, notices: Notices) -> Components:
@@ -119,7 +120,7 @@ def _print_scores(config: TrainConfig, components: Components, scored: Scores, n
     is_order_assumed = not components.origin.classes
     if is_order_assumed and not config.classes:
         class_order.require_plausible(confusion, names)
-    say("\n".join([scores(scored.result), *uncertainty(scored.result)]))
+    say("\n".join([scores(scored.result, names), *uncertainty(scored.result)]))
     if scored.findings.estimates and len(names) > 1:
         for name, result in zip(names, scored.findings.estimates.results, strict=True):
             say(f"  {name}  {errors(result._asdict())}")
@@ -128,7 +129,7 @@ def _print_scores(config: TrainConfig, components: Components, scored: Scores, n
         class_order.note_if_near_chance(confusion, names, notices)
     worst = classes.worst(confusion, names, 5)
     if worst:
-        say("worst classes  " + ", ".join(f"{one.name} ({one.correct} of {one.total})" for one in worst))
+        say("worst classes  " + some([f"{one.name} ({one.correct} of {one.total})" for one in worst], len(worst)))
 
 
 def _record_scores(

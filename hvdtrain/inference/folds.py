@@ -37,6 +37,7 @@ from hvdtrain.system.address import Address, is_address
 from hvdtrain.system.csv_files import write_csv
 from hvdtrain.system.notices import Notices
 from hvdtrain.system.terminal import say
+from hvdtrain.system.text import quoted
 
 _OF_EACH_FOLD = ("fold", "mean", "std")  # the last two may be measured on its own training images
 
@@ -207,5 +208,5 @@ def _record(
             titles = [title for title in rows[0] if title != "row"]
             cells = (["|".join(x) if isinstance(x, list) else x for x in map(row.get, titles)] for row in rows)
             write_csv(folder.path / OUT_OF_FOLD, itertools.chain([titles], cells))
-    lines = [f"All {config.folds} folds, by their last weights: {output / OUT_OF_FOLD}", scores(pooled.result)]
-    say("\n".join([*lines, *uncertainty(pooled.result)]))
+    lines = [f"All {config.folds} folds, by their last weights: {quoted(output / OUT_OF_FOLD)}"]
+    say("\n".join([*lines, scores(pooled.result, components.data.classes), *uncertainty(pooled.result)]))

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import shlex
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ from torch import nn
 
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.system import heartbeat
+from hvdtrain.system.text import quoted
 
 TIMM, HUB = "timm:", "hf:"
 
@@ -27,7 +27,7 @@ def refuse_unasked(arch: object, file: object, flag: str = "--arch") -> None:
     if is_factory(text):
         raise InputError(
             f"{file} names the model {text!r}, and importing that would run its code, so nothing was imported. "
-            f"If you trust it, add {flag} {shlex.quote(text) if text.isprintable() else 'and the name'}"
+            f"If you trust it, add {flag} {quoted(text) if text.isprintable() else 'and the name'}"
         )
 
 

@@ -103,11 +103,12 @@ def _for_compute(components: Components) -> str:
 def _for_data(components: Components) -> str:
     on_gpu, files = components.hardware.device.type == "cuda", components.data.stored_as
     could_decode_on_gpu = on_gpu and files in ("files", "jpeg pack") and not components.config.small_images
+    loaders = components.prefetcher.processes
     return _try(
         files == "files" and "`hvdtrain pack`",
         files == "jpeg pack" and "`hvdtrain pack --raw`",
         could_decode_on_gpu and not components.config.gpu_decode and "--gpu-decode",
-        f"more than {components.prefetcher.processes} --loader-workers, if cores are free",
+        f"{f'more than {loaders} --loader-workers' if loaders else '--loader-workers 1'}, if cores are free",
     )
 
 

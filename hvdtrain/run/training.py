@@ -23,6 +23,7 @@ from hvdtrain.data.loading.steps import LoadedMicroBatch
 from hvdtrain.data.own import checks
 from hvdtrain.data.own.transform import TransformedImages
 from hvdtrain.data.split import Split, most_unreadable
+from hvdtrain.data.unreadable import SkippedImages
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.evaluation.loop import Interrupted
 from hvdtrain.evaluation.validator import Scores
@@ -141,7 +142,7 @@ class Training:
         self._has_own_optimizer = has_own_optimizer
         self._callbacks = _by_checkpoint_key(callbacks)
         self._scores, self._bottleneck, self._learning = BestTracker(), Bottleneck(), LearningCheck()
-        self._unreadable: set[str] = set()
+        self._unreadable = SkippedImages()
         self._margins = suspect_labels.margins_of(components)
         if self._margins:
             train_step.after_pass.append(self._margins.add)
@@ -330,10 +331,7 @@ class Training:
             self.session.notices.add(slow_worker)
 
     def _note_unreadable(self, skipped: list[str]) -> None:
-        for problem in skipped:
-            if problem not in self._unreadable:
-                self._unreadable.add(problem)
-                self.session.notices.add(f"Skipping {problem}")
+        self.session.notices.extend(self._unreadable.add(skipped))
         size, share = self._stepper.plan.size, self._config.max_unreadable
         if len(self._unreadable) > most_unreadable(size, share):
             self._team.fail_together(
@@ -429,14 +427,14 @@ class Training:
         )
 
     def outcome(self, seconds: float | None) -> list[str]:
+        plan, classes = self._stepper.plan, self.components.data.classes
         if seconds is None:
-            return summary.outcome(self.result)
-        plan = self._stepper.plan
-        first_line, *rest = summary.finished(self.result, plan, seconds, self._bottleneck.images_per_s)
+            return summary.outcome(self.result, classes)
+        first_line, *rest = summary.finished(self.result, plan, seconds, self._bottleneck.images_per_s, classes)
         # A run that has learnt nothing gets no advice on how to go faster.
         advice = self._learning.verdict(self.components, self.result)
         advice = advice or self._bottleneck.verdict(self.components, plan.utilisation(self._team.cluster.size))
-        return [first_line, *advice, *rest]
+        return [first_line, *self._unreadable.summary(), *advice, *rest]
 
     # The state that the checkpointer saves and restores.
 
@@ -497,7 +495,7 @@ class Training:
                 self.train_step.modes.after_user_code()
         if self._margins:
             self._margins.load_state_dict(saved["margins"])
-        self._unreadable = set(saved["unreadable"])
+        self._unreadable = SkippedImages(saved["unreadable"])
         self._scores = BestTracker.of(saved)
 
 
