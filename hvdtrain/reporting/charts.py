@@ -20,10 +20,10 @@ _STYLES: dict[str, dict[str, Any]] = {
     "validation": {"marker": "o"},
     "validation_ema": {"marker": "s", "linestyle": "--"},
 }
-_BOTH = "thin: training; dots: validation; squares: averaged weights"
+_LEGEND = {"step": "thin: training", "validation": "dots: validation", "validation_ema": "squares: averaged weights"}
 _CHARTS = (
-    ("Loss", "loss", _BOTH),
-    ("Top-1 accuracy, %", "acc1", _BOTH),
+    ("Loss", "loss", ""),
+    ("Top-1 accuracy, %", "acc1", ""),
     ("Balanced accuracy, %", "balanced_acc", ""),
     ("Mean average precision, %", "mAP", ""),
     ("Macro F1, %", "macro_f1", ""),
@@ -32,7 +32,7 @@ _CHARTS = (
     ("Root mean squared error", "rmse", ""),
     ("R squared", "r2", ""),
     ("Learning rate", "lr", ""),
-    ("Images a second", "images_per_s", "dotted lines: restarts and resizes"),
+    ("Images a second", "images_per_s", ""),
     ("Global batch", "global_batch", ""),
     ("Workers", "world_size", ""),
     ("Micro-batch", "batch_size", ""),
@@ -75,8 +75,9 @@ def charts(runs: Sequence[History]) -> Iterator[Chart]:
         for name in events.curves
         if name not in _SHOWN_ELSEWHERE and name not in in_tables
     }
+    trained = [(number, run) for number, run in enumerate(runs) if run.has_trained]
     for title, name, caption in (*_CHARTS, *((name, name, "") for name in own)):
-        lines = [(n, event, *run.series(event, name)) for n, run in enumerate(runs) for event in _STYLES]
+        lines = [(n, event, *run.series(event, name)) for n, run in trained for event in _STYLES]
         lines = [line for line in lines if line[2]]
         if not lines or (name in _ONLY_IF_CHANGING and all(len(set(values)) == 1 for *_, values in lines)):
             continue
@@ -87,10 +88,14 @@ def charts(runs: Sequence[History]) -> Iterator[Chart]:
             style: dict[str, Any] = {"marker": "o" if len(points[0]) == 1 else "", **_STYLES[event]}
             style |= {"alpha": 0.45, "linewidth": 1} if is_compared and event == "step" else {}
             axes.plot(*points, color=colour(number), markersize=3.5, **style)
+        legend = [words for kind, words in _LEGEND.items() if any(event == kind for _, event, _, _ in lines)]
+        if len(legend) > 1:
+            caption = "; ".join(legend)
         if name == "images_per_s":
-            for number, run in enumerate(runs):
+            for number, run in trained:
                 for epoch in _restart_epochs(run):
                     axes.axvline(epoch, color=colour(number), linestyle=":", linewidth=1)
+                    caption = "dotted lines: restarts and resizes"
         if (
             name not in ("loss", "acc1", "balanced_acc", "mAP", "macro_f1", "micro_f1")
             and min(min(values) for *_, values in lines) >= 0

@@ -102,6 +102,11 @@ class History:
     scored: outcomes.Stored | None = None
     suspects: list[Record] = field(default_factory=list)
 
+    @property
+    def has_trained(self) -> bool:
+        """Whether the folder has records of training, and not only those of `eval` or of pooled folds."""
+        return any(not is_of_eval for _, is_of_eval in self.events)
+
     def of(self, event: str) -> Events:
         """Returns the run's records of one kind. Those that `eval` has written are used only if training wrote none."""
         return self.events.get((event, False)) or self.events.get((event, True)) or Events()

@@ -6,11 +6,11 @@ from typing import Any
 
 import jinja2
 
-from hvdtrain.reporting import charts, classes, history, outcomes
+from hvdtrain.reporting import charts, classes, history, outcomes, overview
 from hvdtrain.reporting.divergence import divergence
 from hvdtrain.reporting.history import History
 from hvdtrain.system.outputs import Output, beginning
-from hvdtrain.system.terminal import duration
+from hvdtrain.system.text import printable
 
 _MOST_ROWS, _FEW_CLASSES = 10, 25
 
@@ -35,12 +35,20 @@ def write(folders: Sequence[Path], path: Path, addresses: Mapping[Path, str] | N
     compared = (outcomes.comparison(runs[0].scored, run.scored, runs[0].name, run.name) for run in runs[1:])
     comparisons = list(filter(None, compared))
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    page = jinja2.Template(template, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined).render(
-        runs=[_facts(run) | _drawn(run, number) for number, run in enumerate(runs)],
+    renderer = jinja2.Environment(
+        autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined, finalize=_as_text
+    )
+    page = renderer.from_string(template).render(
+        scores=overview.scores(runs),
+        training=overview.training(runs),
+        runs=[
+            _facts(run) | _drawn(run, number) | {"origin": overview.origin(run, runs)}
+            for number, run in enumerate(runs)
+        ],
         charts=list(charts.charts(runs)),
         settings=settings,
         differing=differing,
-        divergences=divergences,
+        divergences=divergences if sum(run.has_trained for run in runs) > 1 else [],
         comparisons=comparisons,
     )
     output.write_text(page)
@@ -57,48 +65,25 @@ def _drawn(run: History, number: int) -> dict[str, Any]:
     return {"colour": charts.colour(number), "plots": plots}
 
 
-def _score(scored: outcomes.Stored) -> dict[str, Any]:
-    found, others = scored.outcomes, scored.outcomes.only(~scored.is_twin)
-    twins = len(found.rows) - len(others.rows)
-    return {
-        "metric": outcomes.TITLES.get(found.metric, found.metric),
-        "value": outcomes.worded(found.metric, found.score),
-        "interval": " to ".join(outcomes.worded(found.metric, end) for end in found.interval() or ()),
-        "images": len(found.rows),
-        "groups": None if found.groups is None else len(set(found.groups.tolist())),
-        "twins": twins,
-        "without_twins": outcomes.worded(found.metric, others.score) if twins and len(others.rows) else "",
-    }
+def _as_text(value: object) -> object:
+    """Escapes the control characters in a name. The template's own markup passes unchanged."""
+    return printable(value) if type(value) is str else value
 
 
 def _facts(run: History) -> dict[str, Any]:
-    steps, scored = run.of("step"), (run.of("validation"), run.of("validation_ema"))
-    speed, *shares = steps.steady() or [0.0]
+    _, *shares = run.of("step").steady() or [0.0]
+    by_precision = sorted(zip(run.classes, run.labels, strict=False), key=lambda pair: pair[1].average_precision)
+    has_matrix = run.confusion and len(run.classes) <= _FEW_CLASSES
     return {
         "name": run.name,
-        "arch": run.settings.get("arch", ""),
-        "state": run.state,
-        "last": steps.last if speed else None,
-        "acc1": history.extreme(max, (events.best_acc1 for events in scored)),
-        "mAP": history.extreme(max, (events.best_map for events in scored)),
-        "r2": history.extreme(max, (events.best_r2 for events in scored)),
         "targets": run.targets,
-        "loss": history.extreme(min, (events.least_loss for events in scored)),
-        "test": run.of("test").last,
-        "time": duration(steps.seconds),
-        "speed": speed or None,
         "shares": [100 * share for share in shares] or None,
         "changes": run.changes(),
         "confusion_step": run.confusion_step,
         "worst": classes.worst(run.confusion, run.classes, _MOST_ROWS),
-        "labels": sorted(zip(run.classes, run.labels, strict=False), key=lambda x: x[1].average_precision)[
-            :_FEW_CLASSES
-        ],
+        "labels": by_precision[:_FEW_CLASSES],
         "classes": run.classes,
-        "matrix": classes.matrix(run.confusion, run.classes)
-        if run.confusion and len(run.classes) <= _FEW_CLASSES
-        else [],
-        "score": _score(run.scored) if run.scored else None,
+        "matrix": classes.matrix(run.confusion, run.classes) if has_matrix else [],
         "suspects": run.suspects,
         "mistakes": run.mistakes[0],
         "worst_images": run.mistakes[1],

@@ -57,3 +57,44 @@ def test_a_diverged_or_barely_started_run_has_a_page():
     Path("run/config.yaml").write_text("[")
     assert main(["report", "run"]) == 0
     assert "Learning rate" in Page("run/report.html").texts
+
+
+def test_the_page_leads_with_scores_and_mistakes_names_the_parent_and_has_nothing_empty():
+    data = toy.Images()
+    data.classes = [f"class\x1b{number}" for number in range(7)]
+    toy.trainer("parent", train=data, epochs=1).fit()
+    best = toy.trainer("child", train=data, epochs=1, weights="parent/best.pt").fit().best
+    assert main(["report", "child"]) == main(["report", "parent", "child"]) == 0
+
+    texts = list(filter(None, Page("child/report.html").texts))
+    top = texts[texts.index("Training report") + 1 :]
+    assert top[:5] == ["Run", "Score", "95% interval", "Validation images", "Mistakes"]
+    assert top[5:7] == ["child", f"top-1 {best.metrics['acc1']:.2f}%"]
+    assert top[8:11] == [
+        "45",
+        str(45 - best.correct_top1),
+        f"child started from best.pt of its parent run, {Path('parent').resolve()}.",
+    ]
+    assert top[11] == "Mistakes of child" and r"class\x1b0" in top[: top.index("Training")]
+    page = Path("child/report.html").read_text()
+    assert "thin: training; dots: validation" in texts
+    for empty in (
+        "Restarts",
+        "Test ",
+        "averaged weights",
+        "dotted lines",
+        "<small></small>",
+        '<td class="n"></td>',
+        "\x1b",
+    ):
+        assert empty not in page
+    assert "child started from best.pt of its parent run, parent." in Page("report.html").texts
+
+
+def test_a_run_without_stored_outcomes_still_leads_with_its_score():
+    best = toy.trainer("run", epochs=1).fit().best
+    Path("run/outcomes.safetensors").unlink()
+    assert main(["report", "run"]) == 0
+    texts = list(filter(None, Page("run/report.html").texts))
+    top = texts[texts.index("Training report") + 1 :]
+    assert top[:6] == ["Run", "Score", "Validation images", "run", f"top-1 {best.metrics['acc1']:.2f}%", "45"]
