@@ -121,6 +121,7 @@ def note_ineffective_settings(config: TrainConfig, notices: Notices) -> None:
         "--loss bce": (config.loss == "bce" or config.multi_label, "bce_target_thresh", "bce_sum"),
         "--teacher": (config.teacher, "teacher_weights", "distillation", "distillation_alpha", "distillation_tau"),
         "--mixup-alpha or --cutmix-alpha": (config.mixup_alpha or config.cutmix_alpha, "mixup_prob"),
+        "--layer-decay": (config.layer_decay, "layer_decay_groups"),
         "--erase-mode pixel": (config.erase_mode == "pixel", "erase_count"),
         "an optimizer like Adam": (config.optimizer != "sgd", "opt_betas", "opt_eps"),
     }

@@ -160,10 +160,10 @@ class TrainConfig(BaseModel):
     drop_path: kinds.Chance | None = _model(None, "stochastic depth: the chance of skipping the last block "
         "(the model's own)", "X", replaced_by=("model",))
     pretrained: bool = _model(False, "download the model's weights", in_eval=True, common=True, replaced_by=("model",))
-    weights: PathText | None = _model(None, "weights to start from or to score", "FILE", resume="kept", per_host=True,
-        is_input=True, in_eval=True, common=True, replaced_by=("loop",))
-    ema: bool | None = _model(None, "take the averaged weights of --weights (if they scored better)", resume="free",
-        in_eval=True)
+    weights: PathText | None = _model(None, "weights to start from or to score, or a run's folder", "FILE",
+        resume="kept", per_host=True, is_input=True, in_eval=True, common=True, replaced_by=("loop",))
+    ema: bool | Literal["if-saved"] | None = _model(None, "take the averaged weights of --weights (if they scored "
+        "better)", resume="free", in_eval=True)
     new_head: bool = _model(False, "start the classifier afresh, even if the weights have one")
     freeze_backbone: bool = _model(False, "train the classifier alone")
     zero_init_residual: bool = _model(False, "start each residual block's last scale at zero")
@@ -234,6 +234,8 @@ class TrainConfig(BaseModel):
     opt_eps: Positive | None = _of_built_in(None, "the epsilon of Adam and its like (the optimizer's own)", "X")
     opt_kwargs: kinds.Keywords = _of_built_in((), "more arguments for the optimizer", "NAME=VALUE")
     layer_decay: kinds.Factor | None = _of_built_in(None, "a layer's learning rate is this times the next one's", "X")
+    layer_decay_groups: Literal["blocks", "convnext"] = _of_built_in("blocks", "the layers of --layer-decay: each "
+        "block, or the 12 groups of ConvNeXt's script")
     head_lr_factor: Positive | None = _of_built_in(None, "the classifier's learning rate is this times the peak", "X")
     weight_decay: Amount = _optimizer(1e-4, "the weight decay", "X", old_flags=("--wd",))
     weight_decay_on: Literal["all", "matrices"] = _of_built_in("all", "matrices spares norms, biases, other vectors "
