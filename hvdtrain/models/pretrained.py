@@ -7,7 +7,12 @@ from torch import Tensor
 from hvdtrain.errors import InputError, extra, one_line
 from hvdtrain.models import catalogue, hub
 from hvdtrain.models.factory import HUB, TIMM
+from hvdtrain.models.weights import Origin
 from hvdtrain.system import heartbeat
+from hvdtrain.system.keywords import keywords
+
+# torchvision's pretrained versions of these two convert ImageNet's normalisation to 0.5 inside the model.
+_USE_HALVES = ("googlenet", "inception_v3")
 
 
 def preprocessing(arch: str, *, pretrained: bool) -> dict[str, Any]:
@@ -28,8 +33,7 @@ def preprocessing(arch: str, *, pretrained: bool) -> dict[str, Any]:
     if not pretrained:
         return {"image_size": catalogue.default_image_size(arch)}
     known = _torchvision_weights(arch).transforms()
-    # torchvision's pretrained versions of these two convert ImageNet's normalisation to 0.5 inside the model.
-    uses_halves = arch in ("googlenet", "inception_v3")
+    uses_halves = arch in _USE_HALVES
     return {
         "image_size": known.crop_size[0],
         "resize_size": known.resize_size[0],
@@ -37,6 +41,15 @@ def preprocessing(arch: str, *, pretrained: bool) -> dict[str, Any]:
         "mean": 0.5 if uses_halves else known.mean,
         "std": 0.5 if uses_halves else known.std,
     }
+
+
+def assumed_for_file(arch: str, origin: Origin, model_kwargs: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Returns the normalisation for a file of weights that states none, if it differs from the model's usual one.
+
+    Such a file for Inception or GoogLeNet is taken for the published weights, or for a fine-tune of them.
+    """
+    is_open = not (origin.settings or origin.is_from_scratch or "transform_input" in keywords(model_kwargs))
+    return {"mean": 0.5, "std": 0.5} if arch in _USE_HALVES and is_open else {}
 
 
 def _torchvision_weights(arch: str) -> Any:

@@ -4,14 +4,16 @@ import argparse
 import contextlib
 import copy
 import json
+import os
 import pickle
+import posixpath
 import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import safetensors
 import torch
@@ -19,16 +21,23 @@ from torch import Tensor, nn
 
 from hvdtrain import checkpoint, upgrade
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
+from hvdtrain.data.decoding.sizes import Size
 from hvdtrain.errors import InputError
-from hvdtrain.models import first_layer, heads
+from hvdtrain.models import first_layer, heads, other_checkpoints, position_embeddings, stand_ins, tensor_names
 from hvdtrain.plan.steps import Progress
 from hvdtrain.storage.file import download
+from hvdtrain.storage.stores import locate
 from hvdtrain.system import heartbeat, limits
-from hvdtrain.system.address import is_address
+from hvdtrain.system.address import inside, is_address
 from hvdtrain.system.files import missing
+from hvdtrain.system.notices import Notices
+from hvdtrain.system.text import some
 
-_CONTAINERS = ("state_dict", "model", "model_state_dict", "model_state", "net")
-_WRAPPERS = re.compile(r"(?:module\.|_orig_mod\.|model\.)")
+# Whether to take the averaged weights. "if-saved" takes them if the file has any, and None leaves it to the file.
+EmaChoice = bool | Literal["if-saved"] | None
+
+_OF_A_RUN = (checkpoint.BEST, checkpoint.LAST)
+_FILE_ENDINGS = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 _DESCRIBE_THE_MODEL = ("arch", "model_kwargs", "multi_label", "regression", "hold_out", *Preprocessing._fields)
 EXPORT_VERSION = 1
 _AUXILIARY_HEADS = tuple(f"{name}." for name in heads.AUXILIARY)
@@ -53,6 +62,8 @@ class Origin:
     is_from_hub: bool = False
     trained: tuple[str, ...] | None = None  # the parameters in the optimizer of a run that is resumed
     predates_pixel_range: bool = False
+    is_from_scratch: bool = False  # as far as another trainer's checkpoint says that it had no published weights
+    notices: tuple[str, ...] = ()  # which file was read, and which weights in it
 
     @classmethod
     def of_run(cls, saved: Mapping[str, Any]) -> "Origin":
@@ -74,42 +85,81 @@ class _Exported(NamedTuple):
     origin: Origin
 
 
-def read(path: str, ema: bool | None = None, *, flag: str = "--weights") -> tuple[dict[str, Tensor], Origin]:
-    """Returns the state dict in a file or at an address, and what the file says about its model.
+def file_of(path: str) -> str:
+    """Returns the file of weights that a path or an address stands for.
 
-    `ema` chooses between a checkpoint's own weights and their moving average. None takes those that scored better.
+    For a run's folder that is its best.pt, or its last.pt if it has no best. Anything else stands for itself.
     """
-    content = load_file(download(path, flag), flag, address=path) if is_address(path) else load_file(Path(path), flag)
-    if ema and not (isinstance(content, dict) and content.get("state_dict_ema")):
-        raise InputError(f"{flag} {path} has no averaged weights. Leave out --ema.")
-    is_ours = isinstance(content, dict) and {"format_version", "settings"} <= content.keys()
+    if not is_address(path):
+        files = (os.path.join(path, name) for name in _OF_A_RUN)
+        return next(filter(os.path.isfile, files), path)
+    if not path.endswith(_FILE_ENDINGS):
+        store, key = locate(path)
+        with contextlib.suppress(InputError):  # A signed address allows no request but for the file itself.
+            return next((inside(path, name) for name in _OF_A_RUN if store.stat(posixpath.join(key, name))), path)
+    return path
+
+
+def read(path: str, ema: EmaChoice = None, *, flag: str = "--weights") -> tuple[dict[str, Tensor], Origin]:
+    """Returns the state dict in a file, in a run's folder or at an address, and what the file says about its model.
+
+    `ema` chooses between a checkpoint's own weights and their moving average. None takes those that scored better,
+    and from another trainer's file those that it would load.
+    """
+    file = file_of(path)
+    content = load_file(download(file, flag), flag, address=file) if is_address(file) else load_file(Path(file), flag)
+    shown, is_ours = f"{flag} {file}", isinstance(content, dict) and {"format_version", "settings"} <= content.keys()
     if is_ours:
-        checkpoint.require_readable_version(content["format_version"], Path(path))
-    candidates: list[Any]
+        checkpoint.require_readable_version(content["format_version"], Path(file))
     if isinstance(content, _Exported):
-        candidates, origin = [content.tensors], content.origin
+        tensors, origin = content
     elif is_ours and "state_dict" in content:  # a Loop's checkpoint has a list of models in its place
-        try:
-            origin = _origin(upgrade.upgrade(content), ema)
-            candidates = [content["state_dict_ema" if origin.is_average else "state_dict"]]
-        except KeyError as key:
-            raise InputError(f"{flag} {path} is a checkpoint that lacks its {key}. Give the whole file.") from None
+        tensors, origin = _of_our_checkpoint(content, ema, shown)
     else:
-        origin, parts = Origin(is_average=bool(ema)), content if isinstance(content, dict) else {}
-        candidates = [parts["state_dict_ema"]] if ema else [*map(parts.get, _CONTAINERS), parts]
-    for tensors in candidates:
-        is_named = isinstance(tensors, Mapping) and tensors and all(isinstance(name, str) for name in tensors)
-        # Our own files may hold a module's extra state, which is no tensor.
-        if is_named and (origin.settings or all(isinstance(x, Tensor) for x in tensors.values())):
-            return dict(tensors), origin
-    raise InputError(f"{flag} {path} holds no state dict, at the top or under {' or '.join(_CONTAINERS[:2])}.")
+        tensors, origin = _of_another_file(content, ema, shown)
+    if ema is True and not origin.is_average:
+        raise InputError(f"{shown} has no averaged weights. Leave out --ema.")
+    # Our own files may hold a module's extra state, which is no tensor.
+    if not (isinstance(tensors, Mapping) and tensors and all(isinstance(name, str) for name in tensors)):
+        containers = " or ".join(other_checkpoints.CONTAINERS[:2])
+        raise InputError(f"{shown} holds no state dict, at the top or under {containers}.")
+    if file != path:
+        which = "best weights" if file.endswith(checkpoint.BEST) else "last weights, since it has no best ones"
+        origin = replace(origin, notices=(f"{flag} takes the run's {which}: {file}", *origin.notices))
+    return dict(tensors), origin
+
+
+def _of_our_checkpoint(content: dict[str, Any], ema: EmaChoice, shown: str) -> tuple[dict[str, Tensor], Origin]:
+    try:
+        saved = upgrade.upgrade(content)
+        is_average = bool(saved["ema_is_better"] if ema is None else ema and saved.get("state_dict_ema"))
+        tensors, origin = saved["state_dict_ema" if is_average else "state_dict"], _origin(saved, is_average=is_average)
+    except KeyError as key:
+        raise InputError(f"{shown} is a checkpoint that lacks its {key}. Give the whole file.") from None
+    if is_average and ema is not True:
+        reason = "scored better, and are used" if ema is None else "are used"
+        origin = replace(origin, notices=(f"The averaged weights {reason}. --no-ema takes the others.",))
+    return tensors, origin
+
+
+def _of_another_file(content: Any, ema: EmaChoice, shown: str) -> tuple[dict[str, Tensor], Origin]:
+    saved = other_checkpoints.state_dicts(content)
+    is_wanted = saved.is_average_usual or not saved.plain if ema is None else bool(ema)
+    is_average = is_wanted and bool(saved.average)
+    notices: tuple[str, ...] = ()
+    if is_average and ema is not True:
+        notices = (f"The averaged weights of {shown} are used. --no-ema takes the others.",)
+    elif saved.average and ema is None:
+        notices = (f"{shown} also has averaged weights, which --ema would take.",)
+    origin = Origin(is_average=is_average, is_from_scratch=other_checkpoints.is_from_scratch(content), notices=notices)
+    return saved.average if is_average else saved.plain, origin
 
 
 def _label_flags(settings: Mapping[str, Any]) -> dict[str, str]:
     return {name: settings[name] for name in ("label_column", "label_pattern") if settings.get(name)}
 
 
-def _origin(saved: Mapping[str, Any], ema: bool | None) -> Origin:
+def _origin(saved: Mapping[str, Any], *, is_average: bool) -> Origin:
     settings = {name: value for name, value in saved["settings"].items() if name in _DESCRIBE_THE_MODEL}
     for form in ("multi_label", "regression"):
         if not settings.get(form):  # the default must not overrule new data that asks for another form
@@ -121,7 +171,7 @@ def _origin(saved: Mapping[str, Any], ema: bool | None) -> Origin:
         target_scale=saved["target_scale"],
         label_flags=_label_flags(saved["settings"]),
         step=saved["step"],
-        is_average=bool(saved["ema_is_better"]) if ema is None else ema,
+        is_average=is_average,
         unknown_preprocessing=tuple(saved["unknown_preprocessing"]),
         run_settings=dict(saved["settings"]),
         held_out=saved["held_out"],
@@ -139,7 +189,7 @@ def load_file(path: Path, flag: str = "--weights", *, address: str | None = None
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"{shown} is not a regular file. Save it as one.")
     if path.is_dir():
-        raise InputError(f"{shown} is a folder. Name a file in it, such as {path / 'best.pt'}.")
+        raise InputError(f"{shown} is a folder, but has no {' or '.join(_OF_A_RUN)}. Name a run's folder, or a file.")
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"
@@ -152,9 +202,7 @@ def load_file(path: Path, flag: str = "--weights", *, address: str | None = None
         limits.require_memory(sum(sizes) or path.stat().st_size, shown, "Export its weights alone.")
         if is_safetensors:
             return _load_safetensors(path, shown)
-        # timm and torchvision's reference save their flags beside the weights.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            return torch.load(path, map_location="cpu", weights_only=True)
+        return _load_pickle(path)
     except InputError:
         raise
     except Exception as error:
@@ -165,6 +213,24 @@ def load_file(path: Path, flag: str = "--weights", *, address: str | None = None
             ) from None
         reason = error.strerror if isinstance(error, OSError) else "it is damaged, or of another kind"
         raise InputError(f"{shown} cannot be read as a PyTorch or safetensors file: {reason}.") from None
+
+
+def _load_pickle(path: Path) -> Any:
+    """Loads a PyTorch file with the restricted loader. Other libraries' objects beside the weights are passed over."""
+
+    def load(*allowed: Any) -> Any:
+        # timm and torchvision's reference save their flags beside the weights.
+        with torch.serialization.safe_globals([argparse.Namespace, *allowed]):
+            return torch.load(path, map_location="cpu", weights_only=True)
+
+    try:
+        return load()
+    except pickle.UnpicklingError as refusal:
+        with contextlib.suppress(pickle.UnpicklingError, TypeError, ValueError, AttributeError):
+            content = load(*stand_ins.for_file(path))
+            if any(other_checkpoints.state_dicts(content)):  # Otherwise the object was the model itself.
+                return content
+        raise refusal from None
 
 
 def _load_safetensors(path: Path, shown: str) -> dict[str, Tensor] | _Exported:
@@ -188,13 +254,6 @@ def _load_safetensors(path: Path, shown: str) -> dict[str, Tensor] | _Exported:
     return _Exported(tensors, origin)
 
 
-def _unwrapped(tensors: dict[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Strips the prefixes that DDP, torch.compile and the like add to tensor names, unless the model has them too."""
-    while not tensors.keys() & wanted.keys() and all(_WRAPPERS.match(name) for name in tensors):
-        tensors = {name.split(".", 1)[1]: tensor for name, tensor in tensors.items()}
-    return {name if name in wanted else name.replace("_orig_mod.", ""): x for name, x in tensors.items()}
-
-
 def _head_of_another_size(tensors: dict[str, Tensor], wanted: Mapping[str, Tensor], classes: int) -> list[str]:
     differing = (name for name, x in tensors.items() if name in wanted and x.shape != wanted[name].shape)
     return [name for name in differing if wanted[name].shape == (classes, *tensors[name].shape[1:])]
@@ -203,7 +262,7 @@ def _head_of_another_size(tensors: dict[str, Tensor], wanted: Mapping[str, Tenso
 def head_size(model: nn.Module, tensors: dict[str, Tensor], classes: int) -> int:
     """Returns how many classes the weights score, by finding the head whose size differs from the model's."""
     wanted = model.state_dict()
-    tensors = _unwrapped(tensors, wanted)
+    tensors = tensor_names.matched(tensors, wanted, "The file of weights").tensors
     return next((len(tensors[name]) for name in _head_of_another_size(tensors, wanted, classes)), classes)
 
 
@@ -218,15 +277,24 @@ def load_into(
     rows: Mapping[int, int] | None = None,
     channels: int | None = None,
     flag: str = "--arch",
+    trained_at: Size | None = None,
+    notices: Notices | None = None,
 ) -> str | None:
     """Loads weights into a model, and refuses those that do not fit. Returns a notice if the head needs one.
 
     In training, the tensors named in `afresh` and a head of another size keep their initial values. `rows` maps a class
     of the model to its row in the weights' head; the other classes keep their initial rows. With `channels`, a first
-    layer for another number is adapted to so many.
+    layer for another number is adapted to so many. In training, position embeddings are resampled from the image size
+    that they were `trained_at`. Whatever is resampled or left out is told to `notices`.
     """
-    wanted = model.state_dict()
-    tensors = _unwrapped(tensors, wanted)
+    wanted, remarks = model.state_dict(), []
+    tensors, prefix, left_out = tensor_names.matched(tensors, wanted, path)
+    if left_out:
+        remarks.append(f"{path} has the model under {prefix}*. Its other tensors are not used: {some(left_out)}.")
+    if training:
+        for name, tensor, before, after in position_embeddings.resampled(model, tensors, trained_at):
+            tensors[name] = tensor
+            remarks.append(f"The position embeddings are resampled from {before} to {after} patches.")
     if channels:
         tensors |= first_layer.adapted(tensors, wanted, channels)
     lacking = [n for n in wanted if n not in tensors and not (n.startswith(_AUXILIARY_HEADS) or "num_batches" in n)]
@@ -245,6 +313,8 @@ def load_into(
                 f"{path} does not fit the model: it {problem} {names[0]}{more}. "
                 f"Give the {flag}, --image-size and --channels that it was trained with."
             )
+    if notices:
+        notices.extend(remarks)
     if rows is not None:
         head = head or [name for name in heads.tensor_names(model, classes) if name in tensors]
         if not head:
