@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import posixpath
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,6 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from hvdtrain import checkpoint
 from hvdtrain.config.schema import layered, part
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.decoding.arrays import with_bands_last
@@ -31,8 +29,7 @@ from hvdtrain.models.outputs import logits
 from hvdtrain.models.own_units import InOwnUnits
 from hvdtrain.redaction.output import redacting
 from hvdtrain.run import defaults
-from hvdtrain.storage.stores import locate
-from hvdtrain.system.address import inside, is_address, public
+from hvdtrain.system.address import public
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 _BATCH = 32
@@ -132,21 +129,6 @@ class Classifier:
         return Prediction(self.classes[answer.top[0]], answer.confidences[0], labels)
 
 
-def _file_of(path: str) -> str:
-    """Picks the file to load: the path itself, or in a run's folder best.pt, or last.pt if there is no best."""
-    names = (checkpoint.BEST, checkpoint.LAST)
-    if is_address(path):
-        if Path(path).suffix in (".pt", ".safetensors"):
-            return path
-        store, key = locate(path)
-        return next((inside(path, name) for name in names if store.stat(posixpath.join(key, name))), path)
-    if not os.path.isdir(path):
-        return path
-    if found := next((file for name in names if os.path.exists(file := os.path.join(path, name))), None):
-        return found
-    raise InputError(f"{path} has no {' or '.join(names)}. Name a run's folder, a checkpoint or a safetensors export.")
-
-
 @redacting()
 def load(
     path: str | os.PathLike[str],
@@ -170,7 +152,7 @@ def load(
     """
     sizes = {"image_size": image_size, "resize_size": resize_size, "squash": squash, "resize_mode": resize_mode}
     preprocessing: dict[str, Any] = sizes | {"interpolation": interpolation, "mean": mean, "std": std}
-    file = _file_of(public(os.path.expanduser(path)))
+    file = weights.file_of(public(os.path.expanduser(path)))
     tensors, origin = weights.read(file, ema, flag="The file")
     if not origin.classes:
         raise InputError(

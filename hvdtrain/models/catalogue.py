@@ -132,9 +132,10 @@ def _from_library(
         make, usual = sys.modules["timm"].create_model, timm_settings(arch).input_size[-1]
     elif arch.startswith(HUB):
         usual = hub.preprocessing(arch)["image_size"]
+        of_size = {} if image_size == usual else hub.size_arguments(arch, image_size)
 
         def make(arch: str, num_classes: int, **arguments: Any) -> nn.Module:
-            return hub.build(arch, num_classes, arguments)
+            return hub.build(arch, num_classes, of_size | arguments)
 
     elif arch in ("googlenet", "inception_v3"):
         options["init_weights"] = True

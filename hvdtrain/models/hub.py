@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hvdtrain.data.augmentation.transforms import CentreCrop
 from hvdtrain.data.decoding.decode import Picture
+from hvdtrain.data.decoding.sizes import Size
 from hvdtrain.data.formats.numeric_labels import numbered_names
 from hvdtrain.errors import InputError, extra, one_line
 from hvdtrain.models.factory import HUB
@@ -56,6 +57,11 @@ def config(arch: str, arguments: dict[str, Any] | None = None) -> Any:
         setattr(found, key, value)
     found._attn_implementation = found._experts_implementation = None  # which could name a kernel on the hub
     return found
+
+
+def size_arguments(arch: str, image_size: Size) -> dict[str, Any]:
+    """Returns the argument that builds a ViT or a DeiT for this image size, since those take no other than theirs."""
+    return {"image_size": image_size} if config(arch).model_type in ("vit", "deit") else {}
 
 
 def origin(arch: str) -> Origin:

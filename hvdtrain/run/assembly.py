@@ -12,7 +12,7 @@ from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.placement import HardwareSettings, claim
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import resolve
-from hvdtrain.config.schema import TrainConfig, about, given, part, without_effect
+from hvdtrain.config.schema import TrainConfig, about, given, layered, part, without_effect
 from hvdtrain.data import opening, preparing, shuffling
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.classes import Known, order
@@ -395,6 +395,13 @@ def _load_weights(
     """Loads the starting weights, matches their head to the data's classes, and says what became of the head."""
     training, notices, classes = request.training, request.notices, data.classes
     source = f"--weights {config.weights}" if config.weights else f"The pretrained {config.arch}"
+    notices.extend(origin.notices)
+    is_assumed = config.weights and request.overrides.model is None and "mean" not in given(request.given)
+    if is_assumed and pretrained.assumed_for_file(config.arch, origin, config.model_kwargs):
+        notices.add(
+            f"{source} is taken to descend from torchvision's published weights, which need a mean and std of 0.5. "
+            "If it was trained from scratch, add --model-kwargs transform_input=False."
+        )
     has_other_outputs = regression.has_other_outputs(origin, data)
     afresh = surgery.head_tensors(model, len(classes)) if training and (config.new_head or has_other_outputs) else set()
     if afresh and not config.new_head:
@@ -406,7 +413,16 @@ def _load_weights(
         tensors = tensors | first_layer.picked(tensors, theirs.channels, places)
     adapted = channels if training or channels == 1 else None  # without training, only grey gives the same outputs
     of_head = weights.load_into(
-        model, tensors, source, classes=len(classes), training=training, afresh=afresh, rows=rows, channels=adapted
+        model,
+        tensors,
+        source,
+        classes=len(classes),
+        training=training,
+        afresh=afresh,
+        rows=rows,
+        channels=adapted,
+        trained_at=layered([origin.settings]).image_size,
+        notices=notices,
     )
     if not afresh:  # with --new-head, the user knows what becomes of the head
         remark = of_head or of_matching
@@ -417,8 +433,6 @@ def _load_weights(
                 f"{source} names no classes, so its head is kept as it is: {order(classes)}. "
                 "--new-head starts it afresh."
             )
-    if origin.is_average and config.ema is None:
-        notices.add("The averaged weights scored better, and are used. --no-ema takes the others.")
 
 
 def _unknown_preprocessing(request: _Request, data: Data) -> tuple[str, ...]:

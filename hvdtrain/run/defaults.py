@@ -73,6 +73,8 @@ def for_open_settings(
         catalogue.require_known(chosen.arch)
         downloads = chosen.pretrained and not config.weights
         of_model = pretrained.preprocessing(chosen.arch, pretrained=downloads)
+        if config.weights:
+            of_model |= pretrained.assumed_for_file(chosen.arch, origin, chosen.model_kwargs)
         if chosen.arch.startswith(HUB) and not config.weights and "pretrained" not in given(chosen):
             of_model |= {"pretrained": True}  # such a name stands for the weights too
         # Small images keep their size, unless the weights have learnt another.

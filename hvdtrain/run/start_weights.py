@@ -5,6 +5,7 @@ import os
 
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.errors import InputError
+from hvdtrain.models import weights
 from hvdtrain.system import files, heartbeat
 from hvdtrain.system.notices import Notices
 
@@ -12,6 +13,8 @@ from hvdtrain.system.notices import Notices
 @heartbeat.doing("working", "reading weights")
 def digest(path: str | None) -> str | None:
     """Returns the SHA-256 of a file on this host's disk, or None for an address or a file that cannot be read."""
+    if path and os.path.isdir(path):
+        path = weights.file_of(path)
     if not (path and os.path.isfile(path) and os.access(path, os.R_OK)):
         return None
     with open(path, "rb") as file:

@@ -40,7 +40,8 @@ def distillation(
 
     def build() -> Distillation:
         source = f"--teacher-weights {config.teacher_weights}" if config.teacher_weights else f"The teacher {arch}"
-        own = layered([pretrained.preprocessing(arch, pretrained=not config.teacher_weights), origin.settings])
+        of_model = pretrained.preprocessing(arch, pretrained=not config.teacher_weights)
+        own = layered([of_model, pretrained.assumed_for_file(arch, origin), origin.settings])
         sizes = [scaled(size, config.start_size)] if config.start_size else []
         channels = part(own, Preprocessing).input_channels
         _require_same_channels(part(config, Preprocessing).input_channels, channels, source)
