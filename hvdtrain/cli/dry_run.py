@@ -12,21 +12,26 @@ from hvdtrain.errors import InputError
 from hvdtrain.system import limits
 
 _OF_A_FORECAST = ("workers_per_host", "bandwidth", "calibration")
+_workers = whole_number(1, limits.FORECAST_WORKERS)
 
 
 def add_flags(parser: Parser, words: Sequence[str]) -> None:
-    """Adds the dry run's flags to the parser. Without --dry-run, --workers is left to mean --loader-workers."""
-    is_dry = not {"--dry-run", "--dry_run"}.isdisjoint(words)
-    is_shown = "--help-all" in words or is_dry
+    """Adds the dry run's flags to the parser.
+
+    Other scripts call their loaders --workers. So it stands for --forecast-workers only in a dry run, and only if the
+    command line is not such a script's and has no --forecast-workers.
+    """
+    flags = {word.partition("=")[0] for word in words}
+    is_shown = not flags.isdisjoint({"--help-all", "--dry-run"})
 
     def add(flag: str, text: str, **more: Any) -> None:
         parser.add_argument(flag, help=text if is_shown else argparse.SUPPRESS, **more)
 
     parser.add_argument("--dry-run", action="store_true", help="check and time the run; with --workers N, on N workers")
-    workers = whole_number(1, limits.FORECAST_WORKERS)
-    if is_shown:
-        add("--workers", "with --dry-run: forecast the run on so many workers", type=workers, metavar="N")
-    add("--workers-per-host", "how many share a host like this one (its GPUs, or cores)", type=workers, metavar="N")
+    if is_shown and "--forecast-workers" not in flags:
+        add("--workers", "with --dry-run: forecast the run on so many workers", metavar="N")
+    add("--forecast-workers", "the same, also where --workers means a script's loaders", type=_workers, metavar="N")
+    add("--workers-per-host", "how many share a host like this one (its GPUs, or cores)", type=_workers, metavar="N")
     add("--bandwidth", "of their network, such as 25Gbit/s (100 for GPUs, else 10)", type=_bandwidth, metavar="RATE")
     add("--calibration", "what `hvdtrain calibrate` wrote on their cluster", metavar="FILE")
 
@@ -42,16 +47,24 @@ def _bandwidth(text: str) -> float:
     return float(typed[1]) * 1000 ** (2 + "MGT".index((typed[2] or "G").upper())) / per_byte
 
 
-def check_flags(options: dict[str, Any]) -> None:
-    """Refuses the flags of a forecast if they come without --dry-run --workers N, or under a launcher."""
-    if options.get("workers") and launcher.size() > 1:
+def settle_flags(options: dict[str, Any]) -> None:
+    """Puts the forecast's number of workers under "workers", and refuses a forecast's flags where there is none."""
+    try:
+        typed = options.get("workers")
+        options["workers"] = options["forecast_workers"] if typed is None else _workers(typed)
+    except argparse.ArgumentTypeError as error:
+        raise InputError(f"--workers: {error}. See hvdtrain train --help.") from None
+    if options["workers"] and not options["dry_run"]:
+        raise InputError("--forecast-workers is for a forecast. Add --dry-run.")
+    if options["workers"] and launcher.size() > 1:
         raise InputError(
             "--dry-run --workers N is a forecast from one process, so run it without a launcher. "
             "For the loading processes, use --loader-workers."
         )
     for name in _OF_A_FORECAST:
-        if options[name] is not None and not options.get("workers"):
-            raise InputError(f"--{name.replace('_', '-')} is for a forecast. Add --dry-run --workers N.")
+        if options[name] is not None and not options["workers"]:
+            remedy = "--forecast-workers N" if options["dry_run"] else "--dry-run --workers N"
+            raise InputError(f"--{name.replace('_', '-')} is for a forecast. Add {remedy}.")
 
 
 def run(config: TrainConfig, options: dict[str, Any]) -> None:

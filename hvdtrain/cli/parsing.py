@@ -15,6 +15,7 @@ from hvdtrain.config.schema import TrainConfig, about, flag, given, layered
 from hvdtrain.config.secrets import require_no_secrets
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.system.address import is_address
+from hvdtrain.system.keywords import literal
 from hvdtrain.system.terminal import note
 
 MODEL_SETTINGS = (
@@ -28,7 +29,7 @@ DATA_SETTINGS = (
     *("multi_label", "hold_out", "exif_rotate", "pixel_range", "loader_workers", "cache_size", "stall_timeout"),
 )
 _HELP_OUTSIDE_TRAINING = {
-    "weights": "such as a run's best.pt, which brings its model, preprocessing and classes",
+    "weights": "a file, or a run's folder, which brings its model, preprocessing and classes",
     "output": "the folder for the results (runs/<arch>-<time>)",
 }
 
@@ -100,15 +101,37 @@ class Parser(argparse.ArgumentParser):
         from_file = yaml_file.below_flags(from_file, flags)
         levels = [from_file, flags]
         if theirs or of_timm or options.get("defaults_of"):
-            levels, notices = reading.settings(
-                theirs, flags, file=of_timm, script_name=options["defaults_of"], base=from_file
-            )
-            if launcher.rank() == 0:
-                for notice in notices:
-                    note(notice)
+            levels = _with_another_script(theirs, flags, options, of_timm=of_timm, from_file=from_file)
         config = layered(levels)
         require_no_secrets(config)
         return config, options
+
+
+def _with_another_script(
+    theirs: dict[str, Any],
+    flags: dict[str, Any],
+    options: dict[str, Any],
+    *,
+    of_timm: dict[str, Any],
+    from_file: dict[str, Any],
+) -> list[dict[str, Any]]:
+    """Returns the levels of settings of a command line that has another script's flags, and prints its notices.
+
+    If that script has a --workers of its own, the flag is taken out of the dry run's `options`.
+    """
+    script_name, notices = options["defaults_of"], []
+    if theirs.keys() == {"val_split"} and not (of_timm or script_name):  # Nothing suggests that it is timm's flag.
+        return [from_file, flags | theirs]
+    scripts = reading.scripts_of(theirs, flags, file=of_timm, script_name=script_name)
+    if options.get("workers") is not None and any(script.knows(["workers"]) for script in scripts):
+        theirs = theirs | {"workers": literal(options.pop("workers"))}
+        if not options["forecast_workers"]:
+            notices.append("--workers is that script's number of loaders. For a forecast, add --forecast-workers N.")
+    levels, of_script = reading.settings(theirs, flags, file=of_timm, script_name=script_name, base=from_file)
+    if launcher.rank() == 0:
+        for notice in (*of_script, *notices):
+            note(notice)
+    return levels
 
 
 def whole_number(least: int, most: int) -> Callable[[str], int]:
@@ -156,7 +179,7 @@ def only(config: TrainConfig, names: Sequence[str]) -> TrainConfig:
 
 def require_weights(config: TrainConfig) -> TrainConfig:
     if not (config.weights or config.pretrained or config.arch.startswith("hf:")):
-        raise InputError("There are no weights to use. Give --weights FILE, such as a run's best.pt, or --pretrained.")
+        raise InputError("There are no weights to use. Give --weights FILE or a run's folder, or --pretrained.")
     return config
 
 

@@ -15,7 +15,7 @@ def parse(words: Sequence[str]) -> tuple[TrainConfig, dict[str, Any]]:
     parser = Parser("train", _EPILOG)
     dry_run.add_flags(parser, old_flags.with_dashes(words))
     config, options = parser.parse_settings(words, settings_of("train"))
-    dry_run.check_flags(options)
+    dry_run.settle_flags(options)
     return config, options
 
 

@@ -1,5 +1,6 @@
 """Works out how deep in a model each parameter lies, for layer-wise learning rate decay."""
 
+import re
 from collections.abc import Iterator
 
 from torch import nn
@@ -7,11 +8,18 @@ from torch import nn
 from hvdtrain.errors import InputError, extra
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
+_CONVNEXT_STAGE = re.compile(r"stages\.([0-3])\.(?:blocks\.(\d+)|downsample)\.")
 
 
-def depths_below_head(model: nn.Module) -> dict[str, int]:
-    """Returns, for each parameter's name, the number of layers between it and the model's head."""
-    layer = _by_timm(model) if hasattr(model, "group_matcher") else _by_blocks(model)
+def depths_below_head(model: nn.Module, groups: str = "blocks") -> dict[str, int]:
+    """Returns, for each parameter's name, the number of layers between it and the model's head.
+
+    `groups` is --layer-decay-groups, which says what counts as one layer.
+    """
+    if groups == "convnext":
+        layer = _by_convnext_script(model)
+    else:
+        layer = _by_timm(model) if hasattr(model, "group_matcher") else _by_blocks(model)
     top = max(layer.values())
     if not top:
         raise InputError("--layer-decay finds no blocks in this model. Leave it out.")
@@ -21,6 +29,26 @@ def depths_below_head(model: nn.Module) -> dict[str, int]:
 def _by_timm(model: nn.Module) -> dict[str, int]:
     matcher = model.group_matcher(coarse=False)  # type: ignore[operator]
     return extra("timm.models", "timm", "--layer-decay").group_parameters(model, matcher, reverse=True)
+
+
+def _by_convnext_script(model: nn.Module) -> dict[str, int]:
+    """Numbers the layers as ConvNeXt's main.py does: 0 for the stem, 1 to 12 for the stages, and 13 for the head.
+
+    Each stage is one layer, but the long third stage has one for every three blocks.
+    """
+    if type(model).__name__ != "ConvNeXt" or not hasattr(model, "stages"):
+        raise InputError(
+            "--layer-decay-groups convnext needs one of timm's ConvNeXts, such as timm:convnext_base. "
+            "For this model, give --layer-decay-groups blocks."
+        )
+    layers = {}
+    for name, _ in model.named_parameters():
+        if found := _CONVNEXT_STAGE.match(name):
+            stage, block = int(found[1]), int(found[2] or 0)
+            layers[name] = (1, 2, 3 + block // 3, 12)[stage]
+        else:
+            layers[name] = 0 if name.startswith("stem.") else 13
+    return layers
 
 
 def _by_blocks(model: nn.Module) -> dict[str, int]:

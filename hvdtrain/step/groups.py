@@ -20,6 +20,7 @@ class GroupSettings(NamedTuple):
     bias_weight_decay: float | None
     transformer_embedding_decay: float | None
     layer_decay: float | None
+    layer_decay_groups: str
     head_lr_factor: float | None
 
 
@@ -29,7 +30,7 @@ def decay_groups(model: nn.Module, settings: GroupSettings) -> list[dict[str, An
     """
     matrices_only, by_layer = settings.weight_decay_on == "matrices", settings.layer_decay
     spared = set(getattr(model, "no_weight_decay", tuple)()) if matrices_only else set()
-    depths_below_head = layers.depths_below_head(model) if by_layer else {}
+    depths_below_head = layers.depths_below_head(model, settings.layer_decay_groups) if by_layer else {}
     in_head = heads.tensor_names(model, heads.size(model) or 0) if settings.head_lr_factor else []
     groups: dict[tuple[float, int, float], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():

@@ -1,18 +1,26 @@
 """Other scripts' command lines and files."""
 
+import argparse
+import inspect
 import shlex
 from pathlib import Path
 
 import pytest
+import timm.loss
 import timm.scheduler
 import torch
 import yaml
+from timm.data.dataset_factory import _search_split
 
 from hvdtrain import InputError
-from hvdtrain.cli import main
+from hvdtrain.cli import main, train
 from hvdtrain.cli.parsing import parse_config
+from hvdtrain.cluster import launcher
 from hvdtrain.config.schema import given, part
+from hvdtrain.models import weights
 from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
+from hvdtrain.step.groups import GroupSettings, decay_groups
+from hvdtrain.system.keywords import keywords
 from tests.support import jobs, pictures, recipes
 
 # With the number of workers that each was for.
@@ -40,6 +48,11 @@ KNOWN_DIFFERENCES = {"rsb-a2": {"resize_size": (235, 236)}, "torchvision-v2": {"
 
 def settings(line):
     return given(parse_config("train", shlex.split(line)))
+
+
+def as_flags(arguments):
+    values = {name: " ".join(map(str, x)) if isinstance(x, list) else x for name, x in arguments.items()}
+    return " ".join(f"--{name}" if x is True else f"--{name} {x}" for name, x in values.items() if x is not False)
 
 
 def training(workers, **chosen):
@@ -123,11 +136,10 @@ def test_timms_args_yaml_is_its_command_line():
 def test_what_cannot_be_honoured_is_refused_by_name(changes, message):
     with pytest.raises(InputError, match=message):
         settings(args_yaml(**changes))
-    flags = " ".join(f"--{name} {' '.join(map(str, x)) if isinstance(x, list) else x}" for name, x in changes.items())
     with pytest.raises(
         InputError, match=message.replace("--aug-splits, --jsd-loss", "--jsd-loss, --aug-splits").replace("-", ".")
     ):
-        settings(f"--model resnet50 --aug-repeats 0 {flags}")
+        settings(f"--model resnet50 --aug-repeats 0 {as_flags(changes)}")
 
 
 @pytest.mark.parametrize(
@@ -181,23 +193,240 @@ def test_a_flag_that_does_not_count_is_named(line, notice, capsys):
     assert notice in "".join(capsys.readouterr())
 
 
+@pytest.mark.parametrize("prefix", [False, True])
+@pytest.mark.parametrize("on_updates", [False, True])
 @pytest.mark.parametrize(
-    "flags",
-    ["step --decay-epochs 2.4 --dr 0.97", "multistep --decay-milestones 5 9", "step --decay-epochs 3 --warmup-prefix"],
+    "arguments",
+    [
+        {"sched": "cosine", "min_lr": 1e-3},
+        {"sched": "step", "decay_epochs": 2.4, "decay_rate": 0.97},
+        {"sched": "step", "decay_epochs": 3, "min_lr": 1e-3},
+        {"sched": "multistep", "decay_milestones": [5, 9]},
+        {"sched": "constant"},
+        {"sched": "none"},
+    ],
+    ids=str,
 )
-def test_timms_schedules_keep_their_meaning(flags):
-    config = recipes.resolved(**settings(f"--model resnet18 --opt adamw --epochs 20 --warmup-epochs 2 --sched {flags}"))
+def test_timms_schedules_have_timms_length_and_rates(arguments, on_updates, prefix):
+    arguments = arguments | {"epochs": 20, "warmup_epochs": 2, "warmup_prefix": prefix, "sched_on_updates": on_updates}
+    line = f"--model resnet18 --opt adamw {as_flags(arguments)}"
+    config = recipes.resolved(**settings(line))
     ours = Schedule.of(of_lr := part(config, ScheduleSettings), peak_lr(of_lr)[0])
-    optimizer = torch.optim.SGD([torch.zeros(1)], 0.1 * (8 * 128 / 256) ** 0.5)
-    own = (
-        {"decay_epochs": 2.4, "decay_rate": 0.97} if "2.4" in flags else {"decay_epochs": 3, "decay_milestones": (5, 9)}
-    )
-    scheduler, _ = timm.scheduler.create_scheduler_v2(
-        optimizer, flags.split()[0], 20, warmup_epochs=2, warmup_prefix="prefix" in flags, **own
-    )
-    for epoch in range(20):
-        scheduler.step(epoch)
+    optimizer, updates = torch.optim.SGD([torch.zeros(1)], 0.1 * (8 * 128 / 256) ** 0.5), 10
+    scheduler, epochs = timm.scheduler.create_scheduler(argparse.Namespace(**arguments), optimizer, updates)
+    assert config.epochs == epochs == 20 + 2 * prefix
+    for epoch in range(epochs):
+        if scheduler:
+            scheduler.step(epoch)
+            scheduler.step_update(epoch * updates + 5)
         assert ours.lr(epoch + 0.5) == pytest.approx(optimizer.param_groups[0]["lr"]), epoch
+    of_file = settings(args_yaml(**arguments))
+    assert [of_file[name] for name in ("epochs", "schedule")] == [config.epochs, config.schedule]
+
+
+def test_our_own_warmup_prefix_leaves_the_epochs_alone():
+    assert settings("--model resnet50 --warmup-prefix")["epochs"] == 305
+    assert settings("--arch resnet50 --warmup-prefix --epochs 100")["epochs"] == 100
+    assert settings("--recipe rsb-a2 --model resnet34 --warmup-prefix --epochs 100")["epochs"] == 100
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "data --model resnet10t --opt sgd --val-split ''",
+        "--data data --defaults-of timm --val-split=",
+        "--data-dir data/train --defaults-of timm --val-split ''",
+        "--config args.yaml",
+        "--model convnext_atto --data_path data --disable_eval true",
+        "--model convnext_atto --data_set image_folder --nb_classes 3 --disable_eval true --data_path data/train",
+    ],
+)
+def test_a_script_that_does_not_validate_trains_on_all_its_training_images_and_scores_none(line):
+    pictures.data_set(Path("data"))
+    args_yaml(data_dir="data", val_split="")
+    pictures.assert_right(pictures.opened(**settings(line) | {"image_size": 8, "resize_size": 8}), 24, 0)
+
+
+def test_a_run_without_validation_says_so_and_records_no_score(capsys):
+    pictures.data_set(Path("data"))
+    line = "data --model test_resnet --img-size 32 --epochs 1 -j 0 --val-split '' --output out"
+    assert main(shlex.split(line)) == 0
+    assert "the run is not validated" in "".join(capsys.readouterr())
+    assert Path("out/last.pt").exists() and not jobs.records("out", "validation")
+
+
+@pytest.mark.parametrize(("first", "second"), [("train", "eval"), ("training", "validation"), ("train", "test")])
+def test_timms_splits_are_the_folders_that_timm_finds(first, second):
+    for name in ("training", "valid", "test"):
+        Path("data", name).mkdir(parents=True)
+    found = settings(f"data --model resnet18 --train-split {first} --val-split {second}")
+    assert [found["train_dir"], found["val_dir"]] == [_search_split("data", name) for name in (first, second)]
+
+
+def test_our_own_val_split_is_no_folder_in_timms_command_line():
+    found = settings("data --model resnet18 --opt lamb --val-split fold=0")
+    assert (found["data"], found["val_split"], found.get("val_dir")) == ("data", "fold=0", None)
+    with pytest.raises(InputError, match="should be a column and a value"):
+        settings("--data data --val-split fold")
+
+
+@pytest.mark.parametrize(
+    ("line", "loss"),
+    [
+        ("--model resnet50 --bce-loss --smoothing 0", "ce"),
+        ("--model resnet50 --bce-loss --label-smoothing 0", "ce"),
+        ("--model resnet50 --bce-loss", "bce"),
+        ("--model resnet50 --bce-loss --smoothing 0 --cutmix 1", "bce"),
+        ("--model resnet50 --bce-loss --smoothing 0 --mixup-alpha 0.2", "bce"),
+        ("--model resnet50 --bce-loss --smoothing 0 --loss bce", "bce"),
+        ("--recipe rsb-a2 --bce-loss --smoothing 0", "bce"),
+        ("--recipe rsb-a2 --bce-loss --mixup 0 --cutmix 0", "ce"),
+    ],
+)
+def test_timms_bce_needs_soft_targets(line, loss, capsys):
+    assert settings(line)["loss"] == loss
+    assert ("For BCE, give --loss bce" in "".join(capsys.readouterr())) == (loss == "ce")
+
+
+SINCE_JULY_2026 = {
+    "train_img_sizes": None, "train_batch_sizes": None, "train_size_probs": None, "train_size_schedule": "constant",
+    "train_size_schedule_spread": 0.65, "train_size_random_mix": 0.1, "train_batches_per_epoch": None,
+    "variable_batch_loss_scale": "none", "naflex_patchify_channels_first": False,
+}  # fmt: skip
+
+
+def defaults_of(function, *prefixes):
+    parameters = inspect.signature(function).parameters.values()
+    return {parameter.name: parameter.default for parameter in parameters if parameter.name.startswith(prefixes)}
+
+
+@pytest.mark.parametrize(
+    "newer",
+    [
+        SINCE_JULY_2026,
+        defaults_of(timm.loss.create_classification_loss, "asl_", "poly_", "twoway_", "db_"),
+        {"task": "classification", "loss": None, "multilabel_threshold": 0.5, "decay_epochs": None, "stop_epoch": None},
+        {"save_epochs": [100, 200], "wandb_entity": "lab", "log_format": "json"},
+        {"new_trick": False, "new_trick_strength": 0.3, "other_trick": "none"},
+    ],
+)
+def test_a_newer_timms_keys_are_taken_where_they_cannot_change_the_result(newer):
+    assert settings(args_yaml(**newer)) == settings(args_yaml())
+
+
+@pytest.mark.parametrize(
+    ("newer", "message"),
+    [
+        (SINCE_JULY_2026 | {"train_img_sizes": [128, 224]}, "nothing for --train-img-sizes of"),
+        ({"new_trick": True, "new_trick_strength": 0.3}, "does not know --new-trick, --new-trick-strength of"),
+        ({"lr_floor": 0.1, "wandb_entity": "lab"}, "does not know --lr-floor of"),
+        ({"loss": "asl"}, "--loss is 'asl'"),
+        ({"task": "multilabel"}, "--task multilabel"),
+    ],
+)
+def test_a_newer_timms_keys_are_refused_by_name_where_they_could(newer, message):
+    with pytest.raises(InputError, match=message):
+        settings(args_yaml(**newer))
+
+
+def test_timms_grad_checkpointing_is_ours():
+    assert settings("--model resnet50 --opt lamb --grad-checkpointing")["grad_checkpointing"]
+    assert settings(args_yaml(grad_checkpointing=True))["grad_checkpointing"]
+
+
+@pytest.mark.parametrize("flag", ["--initial-checkpoint", "--pretrained --pretrained-path"])
+@pytest.mark.parametrize("average", ["state_dict_ema", "model_ema", "no_average"])
+def test_timms_starting_weights_are_those_that_timm_loads(flag, average):
+    torch.save({"state_dict": {"w": torch.zeros(1)}, average: {"w": torch.ones(1)}}, "last.pth.tar")
+    config = parse_config("train", f"--model resnet50 {flag} last.pth.tar".split())
+    assert weights.read(config.weights, config.ema)[0] == timm.models.load_state_dict("last.pth.tar")
+    assert config.new_head == ("--pretrained" in flag)
+    assert settings(f"--model resnet50 {flag} last.pth.tar --no-ema")["ema"] is False
+
+
+CONVNEXT_FINETUNE = (
+    "--model convnext_base --drop_path 0.2 --input_size 224 --batch_size 32 --lr 5e-5 --update_freq 2 "
+    "--warmup_epochs 0 --epochs 30 --weight_decay 1e-8 --layer_decay 0.8 --head_init_scale 0.001 --cutmix 0 --mixup 0 "
+    "--finetune checkpoint.pth --data_path /imagenet --output_dir /save"
+)
+
+
+def test_convnexts_layer_decay_has_its_12_groups():
+    config = parse_config("train", CONVNEXT_FINETUNE.split())
+    with torch.device("meta"):
+        model = timm.create_model("convnext_base", **keywords(config.model_kwargs))
+
+    def scales(config):
+        groups = decay_groups(model, part(config, GroupSettings))
+        of_parameter = {parameter: group["lr_scale"] for group in groups for parameter in group["params"]}
+        return {name: of_parameter[parameter] for name, parameter in model.named_parameters()}
+
+    layers = {
+        "stem.0": 0, "stages.0.blocks.2.norm": 1, "stages.1.downsample.1": 2, "stages.1.blocks.2.norm": 2,
+        "stages.2.downsample.1": 3, "stages.2.blocks.2.norm": 3, "stages.2.blocks.3.norm": 4,
+        "stages.2.blocks.26.norm": 11, "stages.3.downsample.1": 12, "stages.3.blocks.2.norm": 12, "head.norm": 13,
+        "head.fc": 13,
+    }  # fmt: skip
+    found = scales(config)
+    assert {name: found[f"{name}.weight"] for name in layers} == {name: 0.8 ** (13 - n) for name, n in layers.items()}
+    assert round(found["stem.0.weight"], 3) == 0.055
+    of_timm = parse_config("train", shlex.split("--model convnext_base --layer-decay 0.8 --data-dir /imagenet"))
+    assert round(scales(of_timm)["stem.0.weight"], 5) == 0.00026
+    with pytest.raises(InputError, match="needs one of timm's ConvNeXts"):
+        decay_groups(torch.nn.Linear(1, 1), part(config, GroupSettings))
+
+
+@pytest.mark.parametrize(
+    ("line", "meaning"),
+    [
+        ("--model deit_small_patch16_224 --unscale-lr", {"lr": 5e-4, "lr_per_256": None}),
+        ("--model deit_small_patch16_224 --unscale-lr --lr 3e-3", {"lr": 3e-3, "lr_per_256": None}),
+        ("--defaults-of deit --aa ''", {"color_jitter": 0.3}),
+        ("--defaults-of convnext --aa ''", {"color_jitter": 0.4}),
+        ("--defaults-of deit --cooldown-epochs 20 --distributed", {"epochs": 300}),
+        ("--defaults-of deit --input-size 32", {"small_images": True, "hflip": 0.5, "resize_size": 32}),
+        (CONVNEXT_FINETUNE, {"model_kwargs": ("head_init_scale=0.001",), "weights": "checkpoint.pth", "ema": None}),
+        (f"{CONVNEXT_FINETUNE} --model_key model_ema", {"ema": True}),
+        ("--model convnext_tiny --layer_scale_init_value 0", {"model_kwargs": ("ls_init_value=None",)}),
+        ("--model convnext_tiny --imagenet_default_mean_and_std false", {"mean": (0.5,), "std": (0.5,)}),
+        (
+            "--model convnext_tiny --data_set image_folder --data_path a --eval_data_path b --nb_classes 7",
+            {"data": None, "train_dir": "a", "val_dir": "b", "num_classes": 7},
+        ),
+    ],
+)
+def test_deits_and_convnexts_flags_keep_their_meaning(line, meaning):
+    found = settings(line)
+    assert {name: found.get(name) for name in meaning} == meaning
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--model resnet50 --opt lamb --workers 8 data",
+        "--model resnet50 --data-path data --workers=0",
+        "--config args.yaml --workers 8",
+        "--defaults-of torchvision --workers 8",
+        "--recipe goyal --amp --workers 8",
+    ],
+)
+def test_a_dry_run_of_another_scripts_command_line_is_of_the_same_run(line, monkeypatch):
+    args_yaml()
+    real, _ = train.parse(line.split())
+    assert real.loader_workers == (0 if "=0" in line else 8)
+    for more, forecast in (("--dry-run", None), ("--dry-run --forecast-workers 64", 64)):
+        config, options = train.parse(f"{line} {more}".split())
+        assert (config, options["workers"]) == (real, forecast)
+    monkeypatch.setattr(launcher, "size", lambda: 8)
+    assert train.parse([*line.split(), "--dry-run"])[0] == real
+
+
+@pytest.mark.parametrize("line", ["--recipe goyal", PUBLISHED["deit-small"][1]])
+def test_workers_is_the_forecasts_where_no_script_has_that_flag(line):
+    config, options = train.parse(f"{line} --dry-run --workers 16".split())
+    assert (config, options["workers"]) == (train.parse(line.split())[0], 16)
+    with pytest.raises(InputError, match="Add --dry-run"):
+        train.parse(f"{line} --forecast-workers 16".split())
 
 
 def test_a_timm_command_line_trains_resumes_and_says_what_it_leaves_out(capsys):

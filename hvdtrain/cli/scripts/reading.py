@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hvdtrain import recipes
 from hvdtrain.cli.scripts.facebook import CONVNEXT, DEIT
 from hvdtrain.cli.scripts.script import Script, Settings, spelled
 from hvdtrain.cli.scripts.timm import TIMM
@@ -16,7 +17,9 @@ SCRIPTS = {"torchvision": TORCHVISION, "timm": TIMM, "deit": DEIT, "convnext": C
 _FLAG = re.compile(r"--?[A-Za-z]")
 _ARE_TEXT = re.compile(r"data|.*_(dir|path|split|map|project|checkpoint|key)|output|experiment|finetune|.*_kwargs")
 # Their defaults do not show it.
-_ARE_LISTS = re.compile(r"input_size|lr_noise|cutmix_minmax|device_modules|naflex_patch_.*")
+_ARE_LISTS = re.compile(r"input_size|lr_noise|cutmix_minmax|device_modules|naflex_patch_.*|train_.*_(sizes|probs)")
+# A script's rules may turn these settings of ours into other values, as timm puts --experiment below --output.
+_ADJUSTED_BY_RULES = ("output", "model_kwargs", "epochs", "warmup_epochs", "min_lr")
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 
 
@@ -81,8 +84,6 @@ def separate(words: Sequence[str], ours: Mapping[str, argparse.Action]) -> tuple
             count = int(ours[flag].nargs is None and not sign) if takes_one_at_most else len(following)
             kept += [head, *following[:count]]
             loose += following[count:]
-    if "model" not in theirs and "val_split" in theirs:
-        kept += ["--val-split", theirs.pop("val_split")]
     has_data = {"data_dir", "data_path"} & theirs.keys() or "--data" in (word.partition("=")[0] for word in kept)
     if "model" in theirs and len(loose) == 1 and not has_data:
         theirs["data"] = loose.pop()
@@ -93,14 +94,9 @@ def is_timms_file(entries: Mapping[str, Any]) -> bool:
     return len({"model", "opt", "sched"} & entries.keys()) > 1
 
 
-def _shared(script: Script, own: Settings) -> Settings:
-    """Returns those of our own settings that another script's rules depend on, such as the image size."""
-    return {name: x for name, x in own.items() if name in script.defaults or name in ("image_size", "model_kwargs")}
-
-
 def _takes(script: Script, theirs: Mapping[str, Any], own: Settings) -> bool:
     try:
-        script.settings(theirs, _shared(script, own), with_defaults=False)
+        script.translate(theirs, own, {}, with_defaults=False)
     except InputError:
         return False
     return True
@@ -117,17 +113,30 @@ def _candidates(theirs: Mapping[str, Any], own: Settings) -> list[Script]:
         )
     if len(found) > 1:  # a value can tell them apart too, as --opt lamb does
         found = [script for script in found if _takes(script, theirs, own)] or found
+    if any(script is TIMM for script in found) and (own.get("warmup_prefix") or own.get("sched_on_updates")):
+        return [TIMM]  # No other script has these two flags of ours.
     model = str(theirs.get("model", ""))
     if len(found) > 1 and model:
         from hvdtrain.models.catalogue import names
 
         fits = {
-            TORCHVISION.title: model in names() and "drop_path" not in own,
+            TORCHVISION.title: model in names() and own.keys().isdisjoint({"drop_path", "layer_decay"}),
             DEIT.title: model.startswith("deit"),
             CONVNEXT.title: model.startswith("convnext"),
         }
         found = [script for script in found if fits.get(script.title, True)] or found
     return found
+
+
+def scripts_of(
+    theirs: Mapping[str, Any], own: Settings, *, file: Mapping[str, Any], script_name: str | None
+) -> list[Script]:
+    """Returns the training scripts that a command line may be for, or none if it has only our own flags."""
+    if script_name:
+        return [SCRIPTS[script_name]]
+    if file:
+        return [TIMM]
+    return _candidates(theirs, own) if theirs else []
 
 
 def settings(
@@ -140,27 +149,38 @@ def settings(
     has_size = file or "image_size" in own or {"model", "img_size", "input_size"} & theirs.keys()
     if not has_size and (crop := {"crop_pct", "eval_crop_ratio"} & theirs.keys()):
         raise InputError(f"{spelled(min(crop))} needs the input's size. Add --image-size, or use --resize-size.")
-    found = [SCRIPTS[script_name]] if script_name else [TIMM] if file else _candidates(theirs, own)
+    found = scripts_of(theirs, own, file=file, script_name=script_name)
     script, is_whole = found[0], bool(script_name or file or ("model" in theirs and not (base or "recipe" in own)))
     with_defaults = is_whole and len(found) == 1
-    shared = ({"epochs": base["epochs"]} if "epochs" in base else {}) | _shared(script, own)
+    below = base if with_defaults else recipes.load((base | own).get("recipe")) | base
     given = {name: _typed(name, value) for name, value in file.items()} | dict(theirs)
-    translated, idle = script.settings(given, shared, with_defaults=False)
-    defaults, idle = script.settings(given, shared, with_defaults=True) if with_defaults else ({}, idle)
+    translated = script.translate(given, own, below, with_defaults=False).settings
+    whole = script.translate(given, own, below, with_defaults=with_defaults)
+    defaults = whole.settings if with_defaults else {}
     if "image_size" in base | own:  # the other sizes are then derived from it
         defaults = {name: value for name, value in defaults.items() if name not in ("resize_size", "train_size")}
-    built_on = {"output", "model_kwargs"} & shared.keys() & translated.keys()
-    rest = {name: value for name, value in own.items() if name not in built_on}
-    suffix = ", with its defaults" if with_defaults else ""
-    notices = [f"The settings are read as {script.title} means them{suffix}."]
-    if is_whole and not with_defaults:
-        others = " or ".join(name for name, known in SCRIPTS.items() if any(known is one for one in found))
-        notices[0] += f" The defaults are hvdtrain's; --defaults-of {others} gives that script's."
-    if script is DEIT and "lr" in own:
-        notices.append("--lr is the peak itself. DeiT's script would multiply it by the global batch / 512.")
-    twice = [spelled(name) for name in rest if name in translated and name not in shared]
+    adjusted = [name for name in _ADJUSTED_BY_RULES if name in own and script.shares(name)]
+    if "epochs" in base:
+        adjusted.append("epochs")
+    rest = own | {name: whole.settings[name] for name in adjusted if name in whole.settings}
+    if "train_dir" in whole.settings and script.shares("data"):  # The script's split names have settled what is used.
+        rest.pop("data", None)
+
+    notices = [_heading(found, is_whole=is_whole), *whole.notices]
+    twice = [spelled(name) for name in own if name in translated and not script.shares(name)]
     if twice and not file:
         notices.append(f"{', '.join(twice)}: also set by that script's flags, and ours win.")
-    if idle:
-        notices.append(f"{', '.join(idle)}: without effect here.")
+    if whole.idle:
+        notices.append(f"{', '.join(whole.idle)}: without effect here.")
     return [defaults, base, translated, rest], notices
+
+
+def _heading(found: list[Script], *, is_whole: bool) -> str:
+    """Tells the user as which script's the flags are read, and whose defaults apply."""
+    read_as = f"The settings are read as {found[0].title} means them"
+    if not is_whole:
+        return f"{read_as}."
+    if len(found) == 1:
+        return f"{read_as}, with its defaults."
+    others = " or ".join(name for name, known in SCRIPTS.items() if any(known is one for one in found))
+    return f"{read_as}. The defaults are hvdtrain's; --defaults-of {others} gives that script's."

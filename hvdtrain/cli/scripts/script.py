@@ -1,9 +1,10 @@
 """Describes another training script's arguments, and translates them into hvdtrain's settings."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from hvdtrain.errors import InputError
 
@@ -11,6 +12,7 @@ Arguments = Mapping[str, Any]
 Settings = dict[str, Any]
 # The names of the arguments that trigger a rule, and the function that turns all arguments into settings.
 Rule = tuple[tuple[str, ...], Callable[[Arguments], Settings]]
+NOTICE = "notice"  # Under this key, a rule adds a sentence for the user to the settings that it returns.
 
 _REMEDIES = {
     "resume": "Give its file as --weights. Our own runs resume from their --output",
@@ -18,6 +20,8 @@ _REMEDIES = {
     "test_only": "Use `hvdtrain eval`",
     "eval": "Use `hvdtrain eval`",
     "kd_model_name": "--teacher distils as DeiT does",
+    "train_img_sizes": "--start-size lets the crops grow",
+    "stop_epoch": "--max-steps stops a run early",
 }
 # These flags only adjust what another flag turns on. On their own they trigger no rule, which would turn it off.
 _DETAILS = {
@@ -33,6 +37,12 @@ def spelled(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+class Translation(NamedTuple):
+    settings: Settings
+    idle: list[str]  # the flags that have no effect here
+    notices: list[str]
+
+
 @dataclass(frozen=True)
 class Script:
     """Another training script's arguments with their defaults, sorted by how they translate into our settings."""
@@ -45,6 +55,7 @@ class Script:
     idle: Arguments  # ignored, since they do not change what is trained
     built_in: Settings  # what the script always does
     aliases: Mapping[str, str] = field(default_factory=dict)
+    idle_families: tuple[str, ...] = ()  # patterns for a newer version's arguments that cannot change what is trained
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -54,24 +65,28 @@ class Script:
     def knows(self, names: Collection[str]) -> bool:
         return all(self.aliases.get(name, name) in self.defaults for name in names)
 
-    def settings(self, given: Arguments, own: Arguments, *, with_defaults: bool) -> tuple[Settings, list[str]]:
-        """Translates this script's arguments, and returns our settings and the flags that have no effect here.
+    def shares(self, name: str) -> bool:
+        """Returns whether one of our own settings is also this script's argument, or is read by its rules."""
+        if name == "val_split":  # Ours names rows of a table, and timm's names a folder.
+            return False
+        return name in self.defaults or name in ("image_size", "model_kwargs")
 
-        Without `with_defaults`, only what `given` mentions is set. `own` are our flags that the script has too, which
-        its rules need to see.
+    def translate(self, given: Arguments, own: Settings, below: Settings, *, with_defaults: bool) -> Translation:
+        """Translates this script's arguments into our settings.
+
+        Without `with_defaults`, only what `given` mentions is set. The rules also see our `own` flags, which override
+        `given`, and the settings `below` it, which come from a recipe or a config file of ours.
         """
         given = {self.aliases.get(name, name): value for name, value in given.items()}
-        defaults = self.defaults
-        changed = [name for name, value in given.items() if not _is_default(value, defaults.get(name))]
-        refused = [name for name in changed if name in self.unsupported or name not in defaults]
-        if refused:
-            remedy = _REMEDIES.get(refused[0], "Leave it out" if len(refused) == 1 else "Leave them out")
-            raise InputError(f"hvdtrain has nothing for {', '.join(map(spelled, refused))} of {self.title}. {remedy}.")
-        every = defaults | {name: value for name, value in given.items() if value is not None} | dict(own)
+        changed = [name for name, value in given.items() if not _is_default(value, self.defaults.get(name))]
+        idle = [name for name in changed if name in self.idle or self._is_unknown_but_idle(name, given)]
+        self._require_supported([name for name in changed if name not in idle])
+        every = self.defaults | self._as_arguments(below) | {name: x for name, x in given.items() if x is not None}
+        every |= self._as_arguments(own) | {name: value for name, value in own.items() if self.shares(name)}
         used = every if with_defaults else given
         settings = _OF_EVERY_SCRIPT | self.built_in if with_defaults else {}
         settings |= {ours: every[name] for name, (ours, _) in self.renamed.items() if name in used}
-        idle = [name for name in changed if name in self.idle]
+        notices = []
         for names, rule in self.rules:
             if not any(name in used and name not in _DETAILS for name in names):
                 idle += [name for name in names if name in given]
@@ -83,10 +98,37 @@ class Script:
             except (TypeError, ValueError, ArithmeticError, IndexError, AttributeError):
                 shown = ", ".join(f"{spelled(name)} {given[name]}" for name in names if name in changed)
                 raise InputError(f"{shown} is not what {self.title} takes. Check the value.") from None
+            if NOTICE in settings:
+                notices.append(settings.pop(NOTICE))
         # A rule also passes on defaults that nobody asked for, such as --min-lr's with --sched, so drop those.
-        unasked = {name: default for name, default in self.combined.items() if name not in used}
+        unasked = {name: default for name, default in self.combined.items() if name not in used and name not in own}
         settings = {name: x for name, x in settings.items() if x not in (None, "", unasked.get(name))}
-        return settings, list(map(spelled, idle))
+        return Translation(settings, list(map(spelled, idle)), notices)
+
+    def _as_arguments(self, settings: Settings) -> dict[str, Any]:
+        """Returns those of our settings that this script merely calls by another name, under its names."""
+        return {name: settings[ours] for name, (ours, _) in self.renamed.items() if ours in settings}
+
+    def _is_unknown_but_idle(self, name: str, given: Arguments) -> bool:
+        """Returns whether an argument that a newer version of the script has added cannot change the result.
+
+        That holds if it is off, if it adjusts another new argument that is off, or if it is of an idle family.
+        """
+        if name in self.defaults:
+            return False
+        switched_off = tuple(f"{other}_" for other, x in given.items() if x is False and other not in self.defaults)
+        is_of_idle_family = any(re.fullmatch(pattern, name) for pattern in self.idle_families)
+        return given[name] == "none" or name.startswith(switched_off) or is_of_idle_family
+
+    def _require_supported(self, changed: list[str]) -> None:
+        if refused := [name for name in changed if name in self.unsupported]:
+            remedy = _REMEDIES.get(refused[0], "Leave it out" if len(refused) == 1 else "Leave them out")
+            raise InputError(f"hvdtrain has nothing for {', '.join(map(spelled, refused))} of {self.title}. {remedy}.")
+        if unknown := [name for name in changed if name not in self.defaults]:
+            raise InputError(
+                f"hvdtrain does not know {', '.join(map(spelled, unknown))} of {self.title}, which could change the "
+                "result. Leave out what your run can do without."
+            )
 
 
 def _is_default(value: Any, default: Any) -> bool:

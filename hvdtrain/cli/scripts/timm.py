@@ -1,13 +1,14 @@
-"""Translates the flags of timm's train.py, as of timm 1.0."""
+"""Translates the flags of timm's train.py, as of timm 1.0.32."""
 
 import math
 import os
 from typing import Any
 
-from hvdtrain.cli.scripts.script import Arguments, Script, Settings, device, refusal
+from hvdtrain.cli.scripts.script import NOTICE, Arguments, Script, Settings, device, refusal
 from hvdtrain.data.augmentation.policies import replaces_color_jitter
 from hvdtrain.data.decoding.sizes import short_side, size_of
 from hvdtrain.errors import InputError
+from hvdtrain.system.address import is_address
 
 _OF_THE_MODEL = {
     "drop": "drop_rate",
@@ -16,6 +17,8 @@ _OF_THE_MODEL = {
     "bn_momentum": "bn_momentum",
     "bn_eps": "bn_eps",
 }
+# If a split has no folder of its own name, timm takes the first of the same kind that exists.
+_SYNONYMS = (("train", "training"), ("val", "valid", "validation", "eval", "evaluation"))
 
 
 def as_list(value: Any) -> list[Any]:
@@ -58,6 +61,8 @@ def schedule(given: Arguments) -> Settings:
         return {"schedule": "cosine", "min_lr": given["min_lr"]}
     if kind == "none":
         return {"schedule": "constant", "warmup_epochs": 0}
+    if kind == "constant":
+        return {"schedule": "constant"}
     if kind == "step":
         every = given["decay_epochs"]
         milestones = [every * number for number in range(1, math.ceil(given["epochs"] / every))]
@@ -65,8 +70,43 @@ def schedule(given: Arguments) -> Settings:
         early = 0 if given["sched_on_updates"] else 1  # stepping by epochs, timm decays one epoch before each
         milestones = [max(0, x - early) for x in as_list(given["decay_milestones"])]
     else:
-        raise refusal("sched", kind, "cosine, step, multistep or none")
-    return {"schedule": "step", "milestones": [later + x for x in milestones], "decay_rate": given["decay_rate"]}
+        raise refusal("sched", kind, "cosine, step, multistep, constant or none")
+    milestones = [later + epoch for epoch in milestones]
+    # timm's step schedules ignore --min-lr.
+    return {"schedule": "step", "milestones": milestones, "decay_rate": given["decay_rate"], "min_lr": 0}
+
+
+def _epochs(given: Arguments) -> Settings:
+    """Returns the length of the run. With --warmup-prefix, timm adds the warmup to --epochs."""
+    if not (given["warmup_prefix"] and given["warmup_epochs"]):
+        return {"epochs": given["epochs"]}
+    total = given["epochs"] + math.ceil(given["warmup_epochs"])
+    return {"epochs": total, NOTICE: f"--warmup-prefix adds the warmup to --epochs, so the run has {total} epochs."}
+
+
+def _loss(given: Arguments) -> Settings:
+    """Chooses the loss. timm heeds --bce-loss only if mixup, CutMix or label smoothing softens the targets."""
+    if given["loss"] or not given["bce_loss"]:
+        return {"loss": given["loss"] or "ce"}
+    if given["mixup"] or given["cutmix"] or given["smoothing"]:
+        return {"loss": "bce"}
+    notice = "Without mixup, CutMix or smoothing, timm ignores --bce-loss, so the loss is cross-entropy."
+    return {"loss": "ce", NOTICE: f"{notice} For BCE, give --loss bce."}
+
+
+def _task(given: Arguments) -> Settings:
+    if given["task"] != "classification":
+        raise refusal("task", given["task"], "our own --multi-label, with a label file")
+    return {}
+
+
+def _weights(given: Arguments) -> Settings:
+    """Translates the starting weights. timm takes a file's averaged ones, and drops the head of --pretrained-path."""
+    if given["initial_checkpoint"]:
+        return {"weights": given["initial_checkpoint"], "ema": "if-saved"}
+    if given["pretrained_path"]:
+        return {"weights": given["pretrained_path"], "ema": "if-saved", "new_head": True}
+    return {}
 
 
 def _lr(given: Arguments) -> Settings:
@@ -106,8 +146,22 @@ def _data(given: Arguments) -> Settings:
         return {"data": root}
     if not root:
         raise InputError("--train-split and --val-split name folders inside --data-dir. Give that too.")
-    val = "val" if val == "validation" and not os.path.exists(os.path.join(root, val)) else val
-    return {"train_dir": os.path.join(root, train), "val_dir": os.path.join(root, val)}
+    if val:
+        return {"train_dir": _split_folder(root, train), "val_dir": _split_folder(root, val)}
+    folder = _split_folder(root, train)
+    has_only_classes = train == "train" and not is_address(root) and not os.path.exists(folder)
+    return without_validation(root if has_only_classes else folder, "--val-split ''")
+
+
+def _split_folder(root: str, split: str) -> str:
+    synonyms = next((names for names in _SYNONYMS if split in names), ())
+    existing = (name for name in (split, *synonyms) if os.path.exists(os.path.join(root, name)))
+    return os.path.join(root, next(existing, "val" if split == "validation" else split))
+
+
+def without_validation(folder: str, flag: str) -> Settings:
+    """Returns the settings that train on all images in a folder and validate on none, as a script's `flag` asks."""
+    return {"train_dir": folder, "hold_out": 0, NOTICE: f"With {flag}, the run is not validated and has no best.pt."}
 
 
 def _precision(given: Arguments) -> Settings:
@@ -156,13 +210,12 @@ TIMM = Script(
         "decay_epochs": 90, "decay_rate": 0.1, "scale": [0.08, 1.0], "color_jitter": 0.4, "aa": None, "aug_repeats": 0,
         "bce_loss": False, "reprob": 0.0, "remode": "pixel", "recount": 1, "model_ema": False,
         "model_ema_decay": 0.9998, "recovery_interval": 0, "output": "", "experiment": "", "eval_metric": "top1",
-        "log_wandb": False, "wandb_project": None, "in_chans": None,
+        "log_wandb": False, "wandb_project": None, "in_chans": None, "loss": None, "task": "classification",
     },
     rules=(
         (("data", "data_dir", "train_split", "val_split"), _data),
         (("model",), lambda given: {"arch": f"timm:{given['model']}"}),
-        (("initial_checkpoint", "pretrained_path"),
-            lambda given: {"weights": given["initial_checkpoint"] or given["pretrained_path"]}),
+        (("initial_checkpoint", "pretrained_path"), _weights),
         (("img_size", "input_size", "in_chans", "crop_pct"), _sizes),
         (("model_kwargs", *_OF_THE_MODEL), model_arguments),
         (("channels_last",), lambda given: {"channels_last": given["channels_last"] or None}),
@@ -171,11 +224,13 @@ TIMM = Script(
         (("amp", "native_amp", "apex_amp", "amp_dtype"), _precision),
         (("opt",), optimizer),
         (("sched", "decay_milestones", "decay_epochs"), schedule),
+        (("epochs", "warmup_prefix"), _epochs),
         (("lr", "lr_base", "lr_base_size", "lr_base_scale"), _lr),
         (("scale",), _crop_area),
         (("aa",), augmentation),
         (("aug_repeats",), lambda given: {"repeats": given["aug_repeats"] or 1}),
-        (("bce_loss",), lambda given: {"loss": "bce" if given["bce_loss"] else "ce"}),
+        (("bce_loss", "loss"), _loss),
+        (("task",), _task),
         (("reprob", "remode", "recount"), erasing),
         (("model_ema", "model_ema_decay"), lambda given: {"ema_decay": given["model_ema"] * given["model_ema_decay"]}),
         (("recovery_interval",), lambda given: {"checkpoint_every": given["recovery_interval"] or None}),
@@ -195,6 +250,7 @@ TIMM = Script(
         "grayscale_prob": None, "gaussian_blur_prob": None, "aug_splits": 0, "jsd_loss": False, "bce_pos_weight": None,
         "resplit": False, "cutmix_minmax": None, "mixup_mode": "batch", "mixup_off_epoch": 0, "drop_connect": None,
         "split_bn": False, "model_ema_warmup": False, "tta": 0, "naflex_loader": False, "kd_model_name": None,
+        "train_img_sizes": None, "train_batches_per_epoch": None, "stop_epoch": None,
     },
     idle={
         "fuser": "", "fast_norm": False, "torchscript": False, "torchcompile_mode": None, "aot_autograd": False,
@@ -206,9 +262,21 @@ TIMM = Script(
         "naflex_patch_sizes": None, "naflex_patch_size_probs": None, "naflex_loss_scale": "linear",
         "kd_distill_type": "logit", "kd_loss_type": "kl", "distill_loss_weight": None, "task_loss_weight": None,
         "kd_temperature": 4.0, "kd_student_feature_dim": None, "kd_teacher_feature_dim": None,
-        "kd_token_distill_type": "soft",
+        "kd_token_distill_type": "soft", "naflex_patchify_channels_first": False, "train_batch_sizes": None,
+        "train_size_probs": None, "train_size_schedule": "constant", "train_size_schedule_spread": 0.65,
+        "train_size_random_mix": 0.1, "variable_batch_loss_scale": "none", "lr_decay_fn": None,
+        "lr_stable_timescale": None, "save_epochs": [], "target_format": None, "multilabel_threshold": 0.5,
     },
     built_in={"weight_decay_on": "matrices"},
-    aliases={"j": "workers", "vb": "validation_batch_size", "dr": "decay_rate", "d": "dataset"},
+    aliases={
+        "j": "workers", "vb": "validation_batch_size", "dr": "decay_rate", "d": "dataset",
+        "train_steps_per_epoch": "train_batches_per_epoch",
+    },
+    idle_families=(
+        # These concern logging, saving and speed.
+        "(wandb|tensorboard|log|save|profile|torchcompile|ddp|pin|prefetch|persistent)_.*",
+        # These adjust a loader, a teacher, a loss or a noise that is refused if it is turned on.
+        "(naflex|train_size|kd|multilabel|asl|poly|twoway|db|lr_noise)_.*", ".*weight_(power|beta|max)",
+    ),
 )
 # fmt: on
