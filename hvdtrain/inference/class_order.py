@@ -25,27 +25,31 @@ def _correct(confusion: Confusion, classes: Sequence[str], outputs: Sequence[str
     return sum(count for (truth, answer), count in pairs if outputs[answer : answer + 1] == [classes[truth]])
 
 
-def _noise(confusion: Confusion, classes: Sequence[str]) -> float:
+def _noise(confusion: Confusion, choices: int) -> float:
     """Returns the standard deviation of the number of right answers that random guessing would get."""
-    chance = 1 / len(classes)
+    chance = 1 / choices
     return math.sqrt(sum(confusion.values()) * chance * (1 - chance))
 
 
 def require_plausible(confusion: Confusion, classes: Sequence[str]) -> None:
     """Refuses to give a score if it would be clearly better with the classes sorted as ImageFolder sorts them."""
     ours, as_text = (_correct(confusion, classes, order) for order in (list(classes), sorted(classes)))
-    if as_text > ours + 4 * _noise(confusion, classes):
+    if as_text > ours + 4 * _noise(confusion, len(classes)):
         raise InputError(
             f"The class order looks wrong: sorted as text, as ImageFolder does, {as_text:,} answers would "
             f"be right in place of {ours:,}. So no score is given; {_REMEDY}"
         )
 
 
-def note_if_near_chance(confusion: Confusion, classes: Sequence[str], notices: Notices) -> None:
+def note_if_near_chance(
+    confusion: Confusion, classes: Sequence[str], notices: Notices, *, among: int | None = None
+) -> None:
+    """Warns of a score that guessing would get. `among` counts the model's choices, if it did not have all classes."""
+    choices = among or len(classes)
     ours, total = _correct(confusion, classes, list(classes)), sum(confusion.values())
-    chance, noise = 1 / len(classes), _noise(confusion, classes)
+    chance, noise = 1 / choices, _noise(confusion, choices)
     if total and ours <= total * (chance + min(chance, 0.1)) + noise:
         notices.add(
-            f"{ours:,} of {total:,} is near chance for {len(classes):,} classes. Unless the model is untrained, the "
+            f"{ours:,} of {total:,} is near chance for {choices:,} classes. Unless the model is untrained, the "
             f"class order or the preprocessing is wrong. To set the order, {_REMEDY}"
         )

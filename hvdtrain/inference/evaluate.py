@@ -1,6 +1,7 @@
 """Uses a model without training it: `Trainer.validate`, `Trainer.predict` and the `eval` command."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from hvdtrain.config import TrainConfig, resolve
 from hvdtrain.data.own import streams
 from hvdtrain.data.split import Batch, Collate, Split
 from hvdtrain.evaluation.validator import Scores
-from hvdtrain.inference import class_order
+from hvdtrain.inference import class_order, class_subset
 from hvdtrain.models.outputs import as_rows
 from hvdtrain.models.weights import load_state
 from hvdtrain.reporting import classes, mistakes
@@ -84,12 +85,16 @@ def predict(components: Components, dataset: Any, collate: Collate | None, notic
     return team.each(lambda: rows.joined(batches))
 
 
-def evaluate(config: TrainConfig, team: Team) -> None:
-    """Runs `hvdtrain eval`: scores --weights, prints the result, and records it in the output folder."""
+def evaluate(config: TrainConfig, team: Team, *, is_among_subset: bool = False) -> None:
+    """Runs `hvdtrain eval`: scores --weights, prints the result, and records it in the output folder.
+
+    `is_among_subset` is --class-subset, with which the model chooses only among the classes that the data has.
+    """
     notices, cleanup = Notices(), contextlib.ExitStack()
     components = assemble_for_scoring(config, Overrides(), team, notices)
     share_model(components)
     split = _validation_split(components)
+    subset = team.each(lambda: class_subset.restrict(components, split, notices)) if is_among_subset else None
 
     @functools.cache
     def output_folder() -> RunFolder:
@@ -105,8 +110,8 @@ def evaluate(config: TrainConfig, team: Team) -> None:
         notices.show_with(note)
 
     def report() -> None:
-        _print_scores(config, components, scored, notices)
-        _record_scores(config, components, scored, output_folder(), notices)
+        _print_scores(config, components, scored, subset, notices)
+        _record_scores(config, components, _marked(scored, subset), output_folder(), notices)
 
     with cleanup, loading(components, split, notices):
         team.lead(announce)
@@ -114,7 +119,16 @@ def evaluate(config: TrainConfig, team: Team) -> None:
         team.lead(report)
 
 
-def _print_scores(config: TrainConfig, components: Components, scored: Scores, notices: Notices) -> None:
+def _marked(scored: Scores, subset: int | None) -> Scores:
+    """Adds the number of classes of --class-subset to a result, so that its record does not pass for a usual one."""
+    if not subset:
+        return scored
+    return scored._replace(result=dataclasses.replace(scored.result, custom={"class_subset": subset}))
+
+
+def _print_scores(
+    config: TrainConfig, components: Components, scored: Scores, subset: int | None, notices: Notices
+) -> None:
     names, confusion = components.data.classes, scored.findings.confusion
     is_order_assumed = not components.origin.classes
     if is_order_assumed and not config.classes:
@@ -125,7 +139,9 @@ def _print_scores(config: TrainConfig, components: Components, scored: Scores, n
             say(f"  {name}  {errors(result._asdict())}")
     say(f"model_digest  {scored.model_digest}")
     if confusion and is_order_assumed:
-        class_order.note_if_near_chance(confusion, names, notices)
+        class_order.note_if_near_chance(confusion, names, notices, among=subset)
+    if not subset:
+        class_subset.suggest(confusion, names, notices)
     worst = classes.worst(confusion, names, 5)
     if worst:
         say("worst classes  " + ", ".join(f"{one.name} ({one.correct} of {one.total})" for one in worst))
