@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-# In order: Goyal et al.'s rate, DeiT's 5e-4 at batch 512, SimCLR's, and timm's 5e-3 at batch 2,048.
-LR_PER_256 = {"sgd": 0.1, "adamw": 2.5e-4, "lars": 0.3, "lamb": 6.25e-4}
+# In order: Goyal et al.'s rate, DeiT's 5e-4 at batch 512, SimCLR's, timm's 5e-3 at batch 2,048, and torch's.
+LR_PER_256 = {"sgd": 0.1, "adamw": 2.5e-4, "lars": 0.3, "lamb": 6.25e-4, "muon": 1e-3}
 GOYAL_EPOCHS = 90  # the length of the run whose milestones are at epochs 30, 60 and 80
 _LONGEST_WARMUP = 1 / 8  # as a share of a run with --fit-schedule; no recipe's warmup is longer
-_LAST_STEP = 0.01  # with --fit-schedule, the most of a cosine or linear decay that remains at the last step
+_LAST_STEP = 0.01  # with --fit-schedule, the most of a smooth decay that remains at the last step
 
 
 class ScheduleSettings(NamedTuple):
@@ -31,6 +31,7 @@ class ScheduleSettings(NamedTuple):
     milestones_of: int | None = None
     fit_schedule: bool | None = None
     lr_searched: bool | None = None
+    poly_power: float = 2.0
 
 
 def peak_lr(settings: ScheduleSettings) -> tuple[float, str] | None:
@@ -74,6 +75,7 @@ class Schedule:
     milestones: tuple[float, ...]
     decay_rate: float = 0.1
     floor: float = 0.0
+    power: float = 1.0  # of a polynomial decay, of which the linear one is a case
     decays_after_warmup: bool = True  # otherwise the decay starts at epoch 0, and the warmup replaces its beginning
     changes_every_step: bool = True  # otherwise the rate changes once an epoch
     is_fitted: bool = False  # it may be adjusted to a short run
@@ -102,6 +104,7 @@ class Schedule:
             milestones=_moved_milestones(settings, warmup),
             decay_rate=settings.decay_rate,
             floor=min(settings.min_lr, peak),
+            power=settings.poly_power if settings.schedule == "poly" else 1.0,
             decays_after_warmup=settings.warmup_prefix or is_shortened,
             changes_every_step=settings.sched_on_updates or is_shortened,
             is_fitted=bool(settings.fit_schedule),
@@ -137,7 +140,7 @@ class Schedule:
             return max(self.floor, self.peak / (1 / self.decay_rate) ** passed)
         begin = self.warmup if self.decays_after_warmup else 0
         decayed = (t - begin) / (self.epochs - begin)
-        left = (1 + math.cos(math.pi * decayed)) / 2 if self.decay == "cosine" else 1 - decayed
+        left = (1 + math.cos(math.pi * decayed)) / 2 if self.decay == "cosine" else max(0, 1 - decayed) ** self.power
         if is_last and self.is_fitted:
             left = min(left, _LAST_STEP)
         return self.floor + (self.peak - self.floor) * left

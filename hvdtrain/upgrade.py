@@ -11,7 +11,9 @@ NEEDED_PREPROCESSING = ("image_size", "resize_size", "mean", "std")
 
 # What runs did before each of these settings existed, which is what they must go on doing when they are resumed.
 _EARLIER_INPUT = {"shrink_turned_jpegs": False, "channels": 3, "resize_mode": "crop", "near_duplicates": False}
-_EARLIER_SETTINGS = {"shuffle": "global", "small_images": False, "fit_schedule": False} | _EARLIER_INPUT
+_EARLIER_FAST_RECIPE = {"blur_pool": False, "tta": "none"}
+_EARLIER_SETTINGS = {"shuffle": "global", "small_images": False, "fit_schedule": False}
+_EARLIER_SETTINGS |= _EARLIER_INPUT | _EARLIER_FAST_RECIPE
 
 
 def upgrade(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,7 +51,8 @@ def upgrade(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def upgrade_config(written: Mapping[str, Any]) -> dict[str, Any]:
     """Completes the config.yaml that an earlier release's run wrote, so that `--config` still repeats that run."""
-    return dict(written) if "shrink_turned_jpegs" in written else _EARLIER_INPUT | dict(written)
+    of_input = {} if "shrink_turned_jpegs" in written else _EARLIER_INPUT
+    return of_input | _EARLIER_FAST_RECIPE | dict(written)
 
 
 def _had_users_data_set(saved: Mapping[str, Any]) -> bool:

@@ -10,6 +10,7 @@ from hvdtrain.system.resources import quick_imports
 
 _SETTINGS = (
     *MODEL_SETTINGS,
+    "tta",
     "batch_size",
     "loader_workers",
     "cache_size",

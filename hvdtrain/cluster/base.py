@@ -100,7 +100,7 @@ class Cluster:
         return self.start_sum(tensor, name).result()
 
     def sum_in_model(self, tensor: Tensor, name: str) -> Tensor:
-        """Sums a tensor over the workers from inside a forward or backward pass, on the model's device."""
+        """Sums a tensor over the workers from inside a pass or an optimizer's step, on the model's device."""
         return self.sum(tensor, name)
 
     def gather(self, value: T) -> list[T]:

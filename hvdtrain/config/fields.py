@@ -173,8 +173,8 @@ def _policy(text: str) -> str:
 
 
 def _optimizer(text: str) -> str:
-    if not re.fullmatch(r"sgd|adamw|lars|lamb|timm:\w+", text.lower()):
-        raise ValueError("should be sgd, adamw, lars, lamb or timm:NAME")
+    if not re.fullmatch(r"sgd|adamw|lars|lamb|muon|timm:\w+", text.lower()):
+        raise ValueError("should be sgd, adamw, lars, lamb, muon or timm:NAME")
     return text.lower()
 
 
@@ -258,6 +258,7 @@ Betas = Annotated[tuple[Annotated[Share, Field(lt=1)], ...], BeforeValidator(_as
 Chance = Annotated[Share, Field(lt=1)]
 Factor = Annotated[Share, Field(gt=0)]
 Policy = Annotated[str, AfterValidator(_policy)]
+Shift = Annotated[Whole, Field(le=256)]
 OptimizerName = Annotated[str, AfterValidator(_optimizer)]
 Pattern = Annotated[str, AfterValidator(_with_a_group)]
 Globs = Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_one_or_several)]

@@ -122,6 +122,7 @@ def note_ineffective_settings(config: TrainConfig, notices: Notices) -> None:
         "--teacher": (config.teacher, "teacher_weights", "distillation", "distillation_alpha", "distillation_tau"),
         "--mixup-alpha or --cutmix-alpha": (config.mixup_alpha or config.cutmix_alpha, "mixup_prob"),
         "--layer-decay": (config.layer_decay, "layer_decay_groups"),
+        "--schedule poly": (config.schedule == "poly", "poly_power"),
         "--erase-mode pixel": (config.erase_mode == "pixel", "erase_count"),
         "an optimizer like Adam": (config.optimizer != "sgd", "opt_betas", "opt_eps"),
     }

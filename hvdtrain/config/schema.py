@@ -123,6 +123,9 @@ class TrainConfig(BaseModel):
         "rotated, which is faster (yes, but not in runs of 0.2.0)")
     hflip: Share | None = _of_loaders(None, "the chance of a flip from left to right (0.5, but 0 for small images)",
         "X")
+    alternate_flips: bool = _of_loaders(False, "flip each image in every other epoch, and not at random")
+    shift: kinds.Shift | None = _of_loaders(None, "how far small images are moved (a 28th of their side, but an 8th "
+        "for --data cifar10 and cifar100)", "PX")
     vflip: Share = _of_loaders(0.0, "the chance of a flip upside down", "X")
     color_jitter: Amount = _of_loaders(0.0, "how far brightness, contrast and saturation change", "X")
     auto_augment: kinds.Policy = _of_loaders("none", "torchvision's trivial, rand, imagenet or augmix; or timm's, "
@@ -153,12 +156,14 @@ class TrainConfig(BaseModel):
     distillation_alpha: Share = _loss(0.5, "the teacher's share of the loss", "X", replaced_by=("step", "loop"))
     distillation_tau: Positive = _loss(1.0, "the temperature of soft distillation", "X", replaced_by=("step", "loop"))
 
-    arch: str = _model("resnet50", "a torchvision name, small_cnn, timm:NAME, hf:ORG/NAME or module:factory", "NAME",
-        in_eval=True, common=True)
+    arch: str = _model("resnet50", "a torchvision name, small_cnn, speed_cnn, timm:NAME, hf:ORG/NAME or "
+        "module:factory", "NAME", in_eval=True, common=True)
     model_kwargs: kinds.Keywords = _model((), "arguments for the model's constructor", "NAME=VALUE", in_eval=True,
         replaced_by=("model",))
     drop_path: kinds.Chance | None = _model(None, "stochastic depth: the chance of skipping the last block "
         "(the model's own)", "X", replaced_by=("model",))
+    blur_pool: bool = _model(False, "blur before each strided convolution (as the weights were trained)",
+        in_eval=True, replaced_by=("model",))
     pretrained: bool = _model(False, "download the model's weights", in_eval=True, common=True, replaced_by=("model",))
     weights: PathText | None = _model(None, "weights to start from or to score, or a run's folder", "FILE",
         resume="kept", per_host=True, is_input=True, in_eval=True, common=True, replaced_by=("loop",))
@@ -167,6 +172,8 @@ class TrainConfig(BaseModel):
     new_head: bool = _model(False, "start the classifier afresh, even if the weights have one")
     freeze_backbone: bool = _model(False, "train the classifier alone")
     zero_init_residual: bool = _model(False, "start each residual block's last scale at zero")
+    whiten: bool = _model(False, "fix the first convolution so that it whitens the training images' patches",
+        replaced_by=("model", "train_data", "loop"))
     head_init_std: Amount | None = _model(None, "the standard deviation of the classifier's initial weights", "X")
 
     batch_size: Count = _batch(32, "images in a micro-batch", in_eval=True, common=True, aliases=("--bs", "-b"),
@@ -199,8 +206,9 @@ class TrainConfig(BaseModel):
         old_flags=("--num-warmup-epochs", "-we"))
     warmup_start_lr: Amount | None = _schedule(None, "the first learning rate (peak x batch size / global batch)", "X")
     warmup_start_factor: Share | None = _schedule(None, "the first learning rate, as a share of the peak", "X")
-    schedule: Literal["step", "cosine", "linear", "constant"] = _schedule("step", "how the rate decays", common=True,
-        replaced_by=("scheduler",))
+    schedule: Literal["step", "cosine", "linear", "poly", "constant"] = _schedule("step", "how the rate decays",
+        common=True, replaced_by=("scheduler",))
+    poly_power: Positive = _schedule(2.0, "`poly` is a linear decay to this power", "X", replaced_by=("scheduler",))
     milestones: kinds.Amounts = _schedule((30, 60, 80), "epochs at which `step` lowers the learning rate",
         "EPOCH", replaced_by=("scheduler",))
     milestones_of: Count | None = _schedule(None, "the length of run that the milestones are meant for; in another "
@@ -208,7 +216,7 @@ class TrainConfig(BaseModel):
     decay_rate: kinds.Factor = _schedule(0.1, "each milestone multiplies the learning rate by this", "X",
         replaced_by=("scheduler",))
     min_lr: Amount = _schedule(0.0, "the learning rate at which the decay ends", "X", replaced_by=("scheduler",))
-    warmup_prefix: bool = _schedule(True, "a cosine or linear decay begins after the warmup, not at epoch 0 (yes)",
+    warmup_prefix: bool = _schedule(True, "a smooth decay begins after the warmup, not at epoch 0 (yes)",
         replaced_by=("scheduler",))
     sched_on_updates: bool = _schedule(True, "the learning rate changes every step, not every epoch (yes)")
     fit_schedule: bool | None = _schedule(None, "shorten the warmup and finish the decay where a run is too short for "
@@ -217,6 +225,8 @@ class TrainConfig(BaseModel):
     streams: Literal["auto", "shared", "own"] = _python("auto", "whether workers see one IterableDataset",
         resume="kept")
     validate_every: Count = _schedule(1, "epochs between validations", "EPOCHS", resume="kept")
+    tta: Literal["none", "flip"] = _schedule("none", "score the mean answer for each image and its mirror image",
+        in_eval=True, replaced_by=("step", "loop"))
     patience: Count | None = _schedule(None, "stop after so many epochs without a better score", "EPOCHS",
         resume="kept", replaced_by=("loop",))
     best_metric: str | None = _schedule(None, "picks best.pt: acc1, acc5, balanced_acc, macro_f1, loss or your own; "
@@ -227,7 +237,8 @@ class TrainConfig(BaseModel):
     seed: Whole = _schedule(0, "decides weights, order, augmentation and dropout",
         old_flags=("--seed-num", "-seed"))
 
-    optimizer: kinds.OptimizerName = _of_built_in("sgd", "sgd, adamw, lars, lamb or timm:NAME", "NAME", common=True)
+    optimizer: kinds.OptimizerName = _of_built_in("sgd", "sgd, adamw, lars, lamb, muon or timm:NAME", "NAME",
+        common=True)
     momentum: Share = _optimizer(0.9, "momentum, or Adam's first beta", "X")
     nesterov: bool = _of_built_in(False, "Nesterov's momentum, for sgd and lars")
     opt_betas: kinds.Betas | None = _of_built_in(None, "the betas of Adam and its like (the optimizer's own)", "X")

@@ -45,6 +45,7 @@ class ImageSplit(Split):
     rows: NDArray[np.int32] | None = None  # the source's images that belong to this split, if not all do
     sizes: Sequence[Size] = ()  # the crop's size in each epoch, if it grows
     distortion: Distortion | None = None
+    alternates_flips: bool = False
 
     def __len__(self) -> int:
         return len(self.source if self.rows is None else self.rows)
@@ -146,12 +147,25 @@ class ImageSplit(Split):
         transform: Any = self.transform
         return dataclasses.replace(transform, size=self.sizes[request.epoch]) if self.sizes else transform
 
+    def draws(self, request: BatchRequest) -> list[list[float]]:
+        """Returns the random numbers from which the transform chooses each image's crop and flips.
+
+        With alternating flips (Jordan, arXiv 2404.00498), an image's last number changes between the lower and the
+        upper half of its range from each epoch to the next.
+        """
+        assert request.seeds is not None
+        draws = randomness.uniforms(request.seeds, self.transform.draws)
+        if self.alternates_flips:
+            begins_upper = randomness.uniforms(request.indices.astype(np.uint64), 1)[:, 0] < 0.5
+            draws[:, -1] = draws[:, -1] % 0.5 + 0.5 * ((begins_upper + request.epoch) % 2)
+        return draws.tolist()
+
     def load(self, request: BatchRequest) -> Batch:
         count, transform = len(request.indices), self.transform_for(request)
         seeds = np.zeros(count, np.uint64) if request.seeds is None else request.seeds
         shape = (count, *sides(transform.size), len(self.statistics[0]))
         pixels = np.empty(shape, np.uint8 if self.decoding.is_8_bit else np.float32)
-        all_draws = randomness.uniforms(seeds, transform.draws).tolist()
+        all_draws = self.draws(request._replace(seeds=seeds))
 
         def prepare(picture: Picture, place: int, done: int) -> None:
             transform(picture, all_draws[place], pixels[done])

@@ -42,7 +42,11 @@ def for_training(split: ImageSplit, pixels: Pixels, preprocessing: Preprocessing
         hflip = 0.0 if is_small and not pixels.may_be_flipped else 0.5
     transform: Transform
     if is_small:
-        shift = max(1, short_side(size) // (8 if pixels.may_be_flipped else 28))
+        shift = asked.shift
+        if shift is None:
+            shift = max(1, short_side(size) // (8 if pixels.may_be_flipped else 28))
+        if shift >= short_side(size) > 1:
+            raise InputError(f"--shift {shift} could move an image of {short_side(size)} px out of sight. Lower it.")
         border = preprocessing.mean_pixel if preprocessing.has_bands else None
         transform = RandomShift(size, shift, hflip, asked.vflip, keeps_shape or preprocessing.squash, fill, border)
     else:
@@ -56,6 +60,7 @@ def for_training(split: ImageSplit, pixels: Pixels, preprocessing: Preprocessing
         skips=True,
         decoding=split.decoding._replace(shrinks_turned=asked.shrink_turned_jpegs),
         sizes=[scaled(size, asked.crop_side(epoch, short_side(size))) for epoch in growing],
+        alternates_flips=asked.alternate_flips,
         distortion=Distortion(asked, preprocessing) if Distortion.is_needed(asked) else None,
     )
 

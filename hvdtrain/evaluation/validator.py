@@ -166,7 +166,10 @@ class Tally:
         custom = self._users_metrics(totals, split)
         findings = self._scorer.finish(team).with_groups(groups)
         loss = (loss_sum + self._divisors.correction(team)) / samples
-        return result_of(findings, twins, total=samples, loss=loss, skipped=skipped, custom=custom), findings
+        result = result_of(
+            findings, twins, total=samples, loss=loss, skipped=skipped, custom=custom, tta=self._task.tta
+        )
+        return result, findings
 
     def _users_metrics(self, totals: dict[str, tuple[float, int]], split: Split) -> dict[str, float]:
         """Computes the user's metrics on rank 0 alone, so that all workers agree on the best model to the last bit."""

@@ -49,7 +49,7 @@ def estimate(training: Training, plan: Plan, progress: Progress, measured: Measu
     if isinstance(cluster, StandIn):
         network, slowdown, assumptions = _cluster(target, cluster, on_gpu=components.hardware.device.type == "cuda")
         blocking = round(steps.blocking_sums * plan.global_batch / workers)
-        communication = scaling.communication(steps.buckets, blocking, network, workers)
+        communication = scaling.communication(steps.buckets, blocking, network, workers, steps.blocking_bytes)
         pace = dataclasses.replace(pace, exposed=communication.exposed, slowdown=slowdown)
     if config.adaptive_batch:
         assumptions.append("a batch that stays as it is now")

@@ -41,7 +41,9 @@ class Communication(NamedTuple):
         return 1 - self.exposed / self.total if self.total else 1.0
 
 
-def communication(buckets: Sequence[SentBucket], blocking_sums: int, network: Network, workers: int) -> Communication:
+def communication(
+    buckets: Sequence[SentBucket], blocking_sums: int, network: Network, workers: int, blocking_bytes: float = 0
+) -> Communication:
     """Simulates sending a step's gradient buckets in turn, each as soon as the backward pass has filled it."""
     total, free_at = 0.0, -math.inf
     for size, lead in buckets:
@@ -49,6 +51,7 @@ def communication(buckets: Sequence[SentBucket], blocking_sums: int, network: Ne
         free_at = max(free_at, -lead) + seconds
     copying = traffic(sum(size for size, _ in buckets), workers) / network.copy_rate
     blocked = blocking_sums * network.allreduce_seconds(0, workers)
+    blocked += traffic(blocking_bytes, workers) / min(network.bandwidth, network.copy_rate)
     return Communication(max(total, copying) + blocked, max(free_at, copying) + blocked)
 
 

@@ -25,13 +25,14 @@ class StandIn(Cluster):
     def __init__(self, workers: int, per_host: int) -> None:
         self.size, self.local_size = workers, per_host
         self.sent: list[tuple[int, Any]] = []  # each bucket's bytes, and when it was ready
-        self.blocking_sums = 0
+        self.blocking_sums = self.blocking_bytes = 0
 
     def gather(self, value: T) -> list[T]:
         return [value] * self.size
 
     def sum_in_model(self, tensor: Tensor, name: str) -> Tensor:
         self.blocking_sums += 1
+        self.blocking_bytes += tensor.nbytes
         return tensor
 
     def channel(self, flat: Tensor, name: str, bucket: str, reduction: Reduction) -> Channel:

@@ -39,6 +39,7 @@ class Steps(NamedTuple):
     data_wait: float  # seconds for an image
     buckets: list[SentBucket]
     blocking_sums: float  # for an image
+    blocking_bytes: float  # that those sums carry in a step
 
 
 class Memory(NamedTuple):
@@ -135,7 +136,7 @@ def _time_steps(training: Training) -> Steps:
         traffic.sent.clear()
         if len(taken) == _WARM_STEPS:
             waiting_for_data.take_seconds()
-            deadline, traffic.blocking_sums = time.monotonic() + SECONDS, 0
+            deadline, traffic.blocking_sums, traffic.blocking_bytes = time.monotonic() + SECONDS, 0, 0
         if votes.done:
             break
     timed = taken[_WARM_STEPS:]
@@ -148,6 +149,7 @@ def _time_steps(training: Training) -> Steps:
         data_wait=waiting_for_data.take_seconds() / images,
         buckets=_buckets(timed),
         blocking_sums=traffic.blocking_sums / images,
+        blocking_bytes=traffic.blocking_bytes / len(timed),
     )
 
 

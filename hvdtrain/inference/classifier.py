@@ -181,6 +181,7 @@ def load(
             0,
             channels=of_model.channel_count,
             model_kwargs=config.model_kwargs,
+            has_blur_pool=config.blur_pool,
         )
     weights.load_into(model.train(), tensors, file, classes=len(origin.classes), training=False)
     if scale := TargetScale.stored(origin.target_scale):

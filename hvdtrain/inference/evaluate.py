@@ -77,7 +77,7 @@ def predict(components: Components, dataset: Any, collate: Collate | None, notic
     my_outputs: list[Any] = []
 
     def keep_outputs(batch: Batch, _number: int) -> None:
-        outputs = components.task.outputs(components.model, batch)
+        outputs = components.task.answers(components.model, batch)
         my_outputs.append(on_host(as_rows(components.task.in_own_units(outputs))))
 
     with loading(components, split, notices):

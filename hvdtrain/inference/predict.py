@@ -166,7 +166,7 @@ def _predict_chunk(
     def predict_batch(batch: Batch, _number: int) -> None:
         found: list[Answer] = []
         if batch.size:
-            outputs = components.task.in_own_units(components.model(batch.inputs))
+            outputs = components.task.in_own_units(components.task.answers(components.model, batch))
             found = form.answers(logits(outputs, len(classes)), len(classes), top_k)
         of_readable, first = iter(found), len(rows)
         for index, problem in zip(*batch.targets, strict=True):

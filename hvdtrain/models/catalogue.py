@@ -1,9 +1,7 @@
-"""Builds the model that --arch names: torchvision's, timm's, transformers', small_cnn, or one from a user's
-function.
-"""
+"""Builds the model that --arch names: torchvision's, timm's, transformers', our own, or a user's function's."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,14 +9,16 @@ from torch import nn
 
 from hvdtrain.data.decoding.sizes import Size, short_side, shown, sides
 from hvdtrain.errors import InputError, did_you_mean, extra, is_out_of_memory, one_line
-from hvdtrain.models import arch_hints, factory, first_layer, hub, small_cnn, stochastic_depth
+from hvdtrain.models import arch_hints, blur_pool, factory, first_layer, hub, small_cnn, speed_cnn, stochastic_depth
 from hvdtrain.models.factory import HUB, TIMM
 from hvdtrain.models.modes import evaluating
 from hvdtrain.plan import randomness
 from hvdtrain.system import heartbeat
 from hvdtrain.system.keywords import keywords
 
-_IMAGE_SIZES = {"small_cnn": 32, "inception_v3": 299}
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {"small_cnn": small_cnn.small_cnn, "speed_cnn": speed_cnn.speed_cnn}
+_LARGEST_FOR_BUILT_IN = 64  # px
+_IMAGE_SIZES = dict.fromkeys(BUILT_IN, 32) | {"inception_v3": 299}
 _RESERVED = ("num_classes", "weights", "checkpoint_path", "cache_dir", "model_name")
 
 
@@ -29,7 +29,7 @@ def default_image_size(arch: str) -> int:
 def names() -> list[str]:
     import torchvision  # imported only when needed, since it takes seconds
 
-    return ["small_cnn", *torchvision.models.list_models(torchvision.models)]
+    return [*BUILT_IN, *torchvision.models.list_models(torchvision.models)]
 
 
 def require_known(arch: str, flag: str = "--arch") -> None:
@@ -40,7 +40,7 @@ def require_known(arch: str, flag: str = "--arch") -> None:
         timm_settings(arch, flag)
     elif arch.startswith(HUB):
         hub.config(arch)
-    elif not factory.is_factory(arch) and arch != "small_cnn" and arch not in names():
+    elif not factory.is_factory(arch) and arch not in BUILT_IN and arch not in names():
         raise InputError(f"{flag} {arch} is not a known model.{arch_hints.for_unknown(arch, names(), flag)}")
 
 
@@ -67,11 +67,12 @@ def build(
     channels: int = 3,
     model_kwargs: tuple[str, ...] = (),
     drop_path: float | None = None,
+    has_blur_pool: bool = False,
 ) -> nn.Module:
     require_known(arch)
-    if arch == "small_cnn" and short_side(image_size) > small_cnn.LARGEST_IMAGE:
+    if arch in BUILT_IN and short_side(image_size) > _LARGEST_FOR_BUILT_IN:
         raise InputError(
-            f"small_cnn takes images up to {small_cnn.LARGEST_IMAGE} px, not {shown(image_size)}. "
+            f"{arch} takes images up to {_LARGEST_FOR_BUILT_IN} px, not {shown(image_size)}. "
             "Lower --image-size, or choose another --arch, such as resnet18."
         )
     own = arguments(arch, image_size, model_kwargs, channels)
@@ -97,6 +98,8 @@ def build(
                 ) from None
     if drop_path is not None:
         stochastic_depth.add(model, drop_path, arch)
+    if has_blur_pool:
+        blur_pool.add(model)
     return model
 
 
@@ -123,8 +126,8 @@ def arguments(arch: str, image_size: Size, model_kwargs: tuple[str, ...], channe
 def _from_library(
     arch: str, num_classes: int, image_size: Size, sizes: set[Size], own: dict[str, Any], channels: int
 ) -> nn.Module:
-    if arch == "small_cnn":
-        return small_cnn.small_cnn(num_classes, channels, **own)
+    if arch in BUILT_IN:
+        return BUILT_IN[arch](num_classes, channels, **own)
     import torchvision
 
     options: dict[str, Any] = {"num_classes": num_classes}

@@ -55,7 +55,7 @@ def assumed_for_file(arch: str, origin: Origin, model_kwargs: tuple[str, ...] = 
 def _torchvision_weights(arch: str) -> Any:
     import torchvision
 
-    if arch == "small_cnn" or ":" in arch:
+    if arch in catalogue.BUILT_IN or ":" in arch:
         raise InputError(f"{arch} has no published weights. Give --weights FILE, or --no-pretrained.")
     return torchvision.models.get_model_weights(arch).DEFAULT
 

@@ -4,7 +4,6 @@ from collections import OrderedDict
 
 from torch import nn
 
-LARGEST_IMAGE = 64
 _WIDTHS = (16, 32, 64, 128)
 
 

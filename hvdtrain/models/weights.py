@@ -23,7 +23,15 @@ from hvdtrain import checkpoint, upgrade
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.decoding.sizes import Size
 from hvdtrain.errors import InputError
-from hvdtrain.models import first_layer, heads, other_checkpoints, position_embeddings, stand_ins, tensor_names
+from hvdtrain.models import (
+    blur_pool,
+    first_layer,
+    heads,
+    other_checkpoints,
+    position_embeddings,
+    stand_ins,
+    tensor_names,
+)
 from hvdtrain.plan.steps import Progress
 from hvdtrain.storage.file import download
 from hvdtrain.storage.stores import locate
@@ -63,6 +71,7 @@ class Origin:
     trained: tuple[str, ...] | None = None  # the parameters in the optimizer of a run that is resumed
     predates_pixel_range: bool = False
     is_from_scratch: bool = False  # as far as another trainer's checkpoint says that it had no published weights
+    has_blur_pool: bool | None = None  # None if no file was read
     notices: tuple[str, ...] = ()  # which file was read, and which weights in it
 
     @classmethod
@@ -126,7 +135,7 @@ def read(path: str, ema: EmaChoice = None, *, flag: str = "--weights") -> tuple[
     if file != path:
         which = "best weights" if file.endswith(checkpoint.BEST) else "last weights, since it has no best ones"
         origin = replace(origin, notices=(f"{flag} takes the run's {which}: {file}", *origin.notices))
-    return dict(tensors), origin
+    return dict(tensors), replace(origin, has_blur_pool=blur_pool.is_in(tensors))
 
 
 def _of_our_checkpoint(content: dict[str, Any], ema: EmaChoice, shown: str) -> tuple[dict[str, Tensor], Origin]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from hvdtrain.config import yaml_file
 from hvdtrain.errors import InputError, did_you_mean
+from hvdtrain.recipes import speedrun
 
 
 def _files() -> dict[str, Path]:
@@ -19,6 +20,16 @@ def load(name: str | None) -> dict[str, Any]:
         hint = did_you_mean(name, files) or f" They are {', '.join(files)}; a file of your own goes after --config."
         raise InputError(f"There is no recipe called {name}.{hint}")
     return yaml_file.load(str(files[name]))
+
+
+def for_run(name: str | None, epochs: int | None, arch: str | None) -> dict[str, Any]:
+    """Returns a recipe's settings for a run with the --epochs and the --arch that are given, if any."""
+    settings = load(name)
+    if name == "speedrun":
+        settings |= speedrun.for_length(epochs or settings["epochs"])
+        if arch not in (None, settings["arch"]):
+            del settings["model_kwargs"], settings["whiten"]
+    return settings
 
 
 def keeps_stored_orientation(name: str | None) -> bool:

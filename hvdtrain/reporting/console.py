@@ -20,22 +20,23 @@ def errors(metrics: Mapping[str, float]) -> str:
 
 def scores(result: ValidationResult, classes: Sequence[str] = ()) -> str:
     """Words a validation's result in one line, with the metrics that it has. `classes` is empty if they are unknown."""
-    left_out = f"  {result.skipped:,} unreadable left out" if result.skipped else ""
+    remarks = f"  {result.skipped:,} unreadable left out" if result.skipped else ""
+    remarks += "" if result.tta == "none" else f"  (with --tta {result.tta})"
     own = "".join(f"  {name} {value:.6g}" for name, value in result.custom.items())
     shares = "".join(f"{name} {value:.2f}%  " for name, value in result.class_metrics.items())
     if result.regression_metrics:
-        return f"{errors(result.regression_metrics)}  loss {result.loss:.4f}{own} ({result.total:,} images){left_out}"
+        return f"{errors(result.regression_metrics)}  loss {result.loss:.4f}{own} ({result.total:,} images){remarks}"
     if "mAP" in result.class_metrics:
-        return f"{shares}loss {result.loss:.4f}{own} ({result.total:,} images){left_out}"
+        return f"{shares}loss {result.loss:.4f}{own} ({result.total:,} images){remarks}"
     if not (result.correct_top5 or result.class_metrics):  # there are no classes
-        return f"loss {result.loss:.4f}{own} ({result.total:,} samples)"
+        return f"loss {result.loss:.4f}{own} ({result.total:,} samples){remarks}"
     metrics, labelled = result.metrics, result.total - result.unlabelled
     # Among five classes or fewer, top-5 is always 100%.
     has_top5 = len(classes) > 5 or result.correct_top5 < labelled
     top5 = f"top-5 {metrics['acc5']:.2f}% ({result.correct_top5:,})  " if has_top5 else ""
     return (
         f"top-1 {metrics['acc1']:.2f}% ({result.correct_top1:,} of {labelled:,})  "
-        f"{top5}{shares}loss {result.loss:.4f}{own}{left_out}"
+        f"{top5}{shares}loss {result.loss:.4f}{own}{remarks}"
     )
 
 
@@ -43,6 +44,8 @@ def uncertainty(result: ValidationResult, title: str = "The ") -> list[str]:
     """Words the interval of a validation's score, and the score without the images that have a twin in training."""
     metric = "mae" if result.regression_metrics else "micro_f1" if "micro_f1" in result.class_metrics else "acc1"
     name, lines = f"{title}{TITLES[metric]}", []
+    if result.tta != "none":
+        name += f" with --tta {result.tta}"
     if result.interval:
         low, high = (worded(metric, end) for end in result.interval)
         lines.append(f"{name} is {worded(metric, result.metrics[metric])}, with a 95% interval of {low} to {high}")

@@ -52,7 +52,8 @@ class Dashboard(Reporter):
         )
 
     def validated(self, event: Validated) -> None:
-        self.logged(event.step, {f"{event.kind}/{name}": value for name, value in event.result.metrics.items()})
+        kind = event.kind if event.result.tta == "none" else f"{event.kind}_tta"
+        self.logged(event.step, {f"{kind}/{name}": value for name, value in event.result.metrics.items()})
 
     def ended(self, summary: list[str], exit_code: int) -> None:
         self._attempt(self.close, exit_code)

@@ -57,6 +57,8 @@ def scores(runs: Sequence[History]) -> Table:
 
 def _scores_of(run: History) -> Row:
     row = _of_outcomes(run.scored) if run.scored else _of_records(run)
+    if tta := (run.of("validation").last or run.of("test").last or {}).get("tta"):
+        row["Test-time augmentation"] = str(tta)
     if run.confusion:
         row["Mistakes"] = f"{_wrong_answers(run):,}"
     elif run.labels and run.mistakes[0]:

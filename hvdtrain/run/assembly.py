@@ -29,7 +29,18 @@ from hvdtrain.data.targets.scale import TargetScale, Units
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.evaluation.loop import EvaluationLoop
 from hvdtrain.evaluation.validator import Validator
-from hvdtrain.models import catalogue, factory, first_layer, heads, modes, pretrained, surgery, weights
+from hvdtrain.models import (
+    blur_pool,
+    catalogue,
+    factory,
+    first_layer,
+    heads,
+    modes,
+    pretrained,
+    surgery,
+    weights,
+    whitening,
+)
 from hvdtrain.models.modes import Modes
 from hvdtrain.models.weights import Origin
 from hvdtrain.run import (
@@ -44,6 +55,7 @@ from hvdtrain.run import (
     regression,
     replaced_images,
     teacher,
+    whitened_start,
 )
 from hvdtrain.run.data import open_data
 from hvdtrain.step import mixing
@@ -141,6 +153,8 @@ def assemble(
         if tensors:
             with modes.training(model):
                 _load_weights(request, config, model, tensors, origin, data)
+        if training and config.whiten and overrides.model is None and not overrides.has_own_data:
+            _whiten(request, config, model, data, prefetcher)
         frozen_norms = surgery.frozen_norms(model, part(config, surgery.StartSettings))
         layer_modes = Modes(model, frozen_norms) if training else None
     team.check()
@@ -323,6 +337,7 @@ def _build_model(config: TrainConfig, overrides: Overrides, data: Data) -> nn.Mo
         channels=part(config, Preprocessing).channel_count,
         model_kwargs=config.model_kwargs,
         drop_path=config.drop_path,
+        has_blur_pool=config.blur_pool,
     )
 
 
@@ -411,6 +426,8 @@ def _load_weights(
     theirs = origins.channels_of_weights(origin, config)
     if training and theirs and (places := theirs.places_of(part(config, Preprocessing).input_channels)):
         tensors = tensors | first_layer.picked(tensors, theirs.channels, places)
+    if training:
+        tensors = blur_pool.with_filters_of(model, tensors)
     adapted = channels if training or channels == 1 else None  # without training, only grey gives the same outputs
     of_head = weights.load_into(
         model,
@@ -433,6 +450,17 @@ def _load_weights(
                 f"{source} names no classes, so its head is kept as it is: {order(classes)}. "
                 "--new-head starts it afresh."
             )
+
+
+def _whiten(request: _Request, config: TrainConfig, model: nn.Module, data: Data, prefetcher: Prefetcher) -> None:
+    """Freezes the first convolution. In a run from scratch, rank 0 first fits it to the training images."""
+    layer = whitening.first_convolution(model, part(config, Preprocessing).channel_count, config.arch)
+    layer.requires_grad_(False)
+    if config.weights or config.pretrained:
+        request.notices.add("--whiten keeps the first convolution of the starting weights as it is, and frozen.")
+    elif request.team.is_leader and not request.resumed:
+        assert data.train
+        whitened_start.fit_to_sample(layer, data.train, prefetcher, config.seed)
 
 
 def _unknown_preprocessing(request: _Request, data: Data) -> tuple[str, ...]:
@@ -459,7 +487,8 @@ def _units(data: Data, device: torch.device) -> Units | None:
 
 def _plain_task(config: TrainConfig, overrides: Overrides, data: Data, device: torch.device) -> Task:
     losses = Losses(target_form(config), part(config, LossSettings))
-    return Task(losses, overrides.loss, overrides.step, len(data.classes), units=_units(data, device))
+    units = _units(data, device)
+    return Task(losses, overrides.loss, overrides.step, len(data.classes), units=units, tta=config.tta)
 
 
 def _training_task(
@@ -490,4 +519,5 @@ def _training_task(
         augmentations=augmentations,
         distillation=distillation,
         units=_units(data, hardware.device),
+        tta=config.tta,
     )

@@ -50,7 +50,8 @@ def for_open_settings(
     where = part(layered([of_reading, given(config)]), DataSettings)
     if overrides.has_data and not (where.is_demo and config.test_dir is None):
         raise InputError("Data was given both in the config and as train_data or val_data. Give it once.")
-    of_recipe, asked_size = recipes.load(config.recipe), {"image_size": config.image_size}
+    asked, asked_size = given(config), {"image_size": config.image_size}
+    of_recipe = recipes.for_run(config.recipe, asked.get("epochs"), _arch_beside_recipe(config, overrides, origin))
     of_data, sampled = dict[str, Any](), Shapes([])
     if not overrides.has_data:
         layout = detect(where, storage)
@@ -77,12 +78,21 @@ def for_open_settings(
             of_model |= pretrained.assumed_for_file(chosen.arch, origin, chosen.model_kwargs)
         if chosen.arch.startswith(HUB) and not config.weights and "pretrained" not in given(chosen):
             of_model |= {"pretrained": True}  # such a name stands for the weights too
+        if downloads:  # published weights have not learnt with a recipe's blur
+            of_weights["blur_pool"] = False
         # Small images keep their size, unless the weights have learnt another.
         is_pretrained = chosen.pretrained or "pretrained" in of_model
         levels = [*([of_data, of_model] if is_pretrained else [of_model, of_data]), of_recipe, of_weights]
     settings = _stacked([*levels, asked_size]) | of_reading
     is_cropped_by_us = training and overrides.val_transform is None
     return settings | _of_crops(config, settings, of_data, sampled) if is_cropped_by_us else settings
+
+
+def _arch_beside_recipe(config: TrainConfig, overrides: Overrides, origin: weights.Origin) -> str | None:
+    """Returns the name of the model that the user or the weights have chosen in place of a recipe's."""
+    if overrides.model is not None:
+        return type(overrides.model).__name__
+    return given(config).get("arch") or origin.settings.get("arch")
 
 
 def _of_crops(
@@ -173,6 +183,8 @@ def stated_by_weights(origin: weights.Origin, config: TrainConfig | None = None)
     An ImageNet recipe keeps the stored orientation only for its own data. Its model sees any other photo upright.
     """
     run, settings = origin.run_settings, dict(origin.settings)
+    if origin.has_blur_pool is not None:
+        settings["blur_pool"] = origin.has_blur_pool
     if recipes.keeps_stored_orientation(run.get("recipe")) and not (config and _validates_as(config, origin)):
         settings["exif_rotate"] = True
     return settings

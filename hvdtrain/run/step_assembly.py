@@ -18,7 +18,6 @@ from hvdtrain.step.groups import GroupSettings, decay_groups
 from hvdtrain.step.lr import LearningRate
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.step.train_step import StepSettings, TrainStep
-from hvdtrain.system.notices import Notices
 from hvdtrain.system.resources import LARGE_BLOCK, keep_freed_memory
 
 
@@ -32,7 +31,7 @@ def assemble_step(components: Components, overrides: Overrides, session: Session
     if overrides.optimizer:
         optimizer = overrides.optimizer(list(model.parameters()))
     else:
-        optimizer = _built_in_optimizer(components, session.notices)
+        optimizer = _built_in_optimizer(components, session)
     lr = LearningRate(optimizer, part(config, ScheduleSettings), overrides.scheduler)
     lr.fit_to(session.stepper.plan)
     update = session.distribute(model, optimizer, whole_model=True)
@@ -71,14 +70,14 @@ def _compiled(components: Components) -> Compiled:
     return Compiled(components.model, components.task, settings)
 
 
-def _built_in_optimizer(components: Components, notices: Notices) -> torch.optim.Optimizer:
+def _built_in_optimizer(components: Components, session: Session) -> torch.optim.Optimizer:
     config, model = components.config, components.model
     peak, _ = peak_lr(part(config, ScheduleSettings)) or (1.0, "")
     groups = decay_groups(model, part(config, GroupSettings))
     only_in_loss = {*nn.ModuleList(components.task.modules).parameters()} - {*model.parameters()}
     if any(parameter.requires_grad for parameter in only_in_loss):
-        notices.add("The loss has parameters that the optimizer lacks. To train them, pass optimizer=.")
-    return optimizers.build(groups, part(config, optimizers.OptimizerSettings), peak)
+        session.notices.add("The loss has parameters that the optimizer lacks. To train them, pass optimizer=.")
+    return optimizers.build(model, groups, part(config, optimizers.OptimizerSettings), peak, session.team)
 
 
 def _require_equal_shares(session: Session) -> None:

@@ -98,7 +98,7 @@ def _size_and_channels(asked: Preprocessing) -> str:
 def _augmentations(config: TrainConfig, transform: Transform) -> list[str]:
     assert isinstance(transform, RandomShift | RandomCropAndFlip)
     if isinstance(transform, RandomShift):
-        steps, hflip = [f"shifts of up to {transform.reach} px"], transform.flips
+        steps, hflip = [f"shifts of up to {transform.reach} px" if transform.reach else "no shifts"], transform.flips
     elif transform.keeps_shape and transform.min_area == 1:
         steps, hflip = ["no crops"], transform.hflip
     else:
@@ -110,7 +110,8 @@ def _augmentations(config: TrainConfig, transform: Transform) -> list[str]:
     has_jitter = config.color_jitter and not replaces_color_jitter(config.auto_augment)
     further = {
         "no flips": not (hflip or transform.vflip),
-        "horizontal flips": hflip,
+        "horizontal flips": hflip and not config.alternate_flips,
+        "horizontal flips in every other epoch": hflip and config.alternate_flips,
         "vertical flips": transform.vflip,
         f"auto-augment {config.auto_augment}": config.auto_augment != "none",
         f"colour jitter {config.color_jitter:g}": has_jitter,
@@ -184,6 +185,7 @@ def lr_line(of_run: LearningRate, head_factor: float | None = None) -> str:
         "step": f"{factor} at epochs {milestones}",
         "cosine": f"cosine to {schedule.floor:g}",
         "linear": f"linearly to {schedule.floor:g}",
+        "poly": f"polynomially to {schedule.floor:g}, with power {schedule.power:g}",
         "constant": "constant",
     }[schedule.decay]
     warms = schedule.warmup and schedule.start != schedule.peak

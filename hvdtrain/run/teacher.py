@@ -32,7 +32,7 @@ def distillation(
         catalogue.require_known(arch, "--teacher")
         if config.teacher_weights:
             return weights.read(config.teacher_weights, flag="--teacher-weights")
-        if arch == "small_cnn" or factory.is_factory(arch):
+        if arch in catalogue.BUILT_IN or factory.is_factory(arch):
             raise InputError(f"The teacher {arch} has no published weights. Give --teacher-weights FILE.")
         is_named = arch.startswith(factory.HUB) and not all(map(is_number, classes))
         origin = origins.matched_to_classes(hub.origin(arch), classes) if is_named else weights.Origin()
@@ -46,7 +46,14 @@ def distillation(
         channels = part(own, Preprocessing).input_channels
         _require_same_channels(part(config, Preprocessing).input_channels, channels, source)
         model = catalogue.build(
-            arch, len(classes), size, 0, sizes, channels=channels.channels, model_kwargs=own.model_kwargs
+            arch,
+            len(classes),
+            size,
+            0,
+            sizes,
+            channels=channels.channels,
+            model_kwargs=own.model_kwargs,
+            has_blur_pool=bool(origin.has_blur_pool),
         )
         if origin.target_scale:
             raise InputError(f"{source} answers with numbers, so it cannot teach classes. Choose a classifier.")

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hvdtrain.cluster.team import Team
 from hvdtrain.errors import InputError, did_you_mean, extra, one_line
 from hvdtrain.models.factory import TIMM
 from hvdtrain.step.groups import GroupSettings, decay_groups
 from hvdtrain.step.lr import LR_SCALE, SHARE_OF_PEAK
+from hvdtrain.step.muon import Muon, hidden_matrices
 from hvdtrain.system.keywords import keywords
 
 _NOT_SUPPORTED = {
@@ -26,8 +28,10 @@ class OptimizerSettings(NamedTuple):
     opt_kwargs: tuple[str, ...]
 
 
-def build(groups: list[dict[str, Any]], settings: OptimizerSettings, peak_lr: float) -> torch.optim.Optimizer:
-    """Builds the optimizer that the settings name, over the given parameter groups.
+def build(
+    model: nn.Module, groups: list[dict[str, Any]], settings: OptimizerSettings, peak_lr: float, team: Team
+) -> torch.optim.Optimizer:
+    """Builds the optimizer that the settings name, over the given groups of the model's parameters.
 
     The schedule sets the learning rate before each step. `peak_lr` is only for those of timm's that want to know it.
     """
@@ -43,6 +47,8 @@ def build(groups: list[dict[str, Any]], settings: OptimizerSettings, peak_lr: fl
             return torch.optim.SGD(groups, lr=1.0, **fused | sgd)  # `Unfreezing` creates its momentum buffers
         if name == "adamw":
             return torch.optim.AdamW(groups, lr=1.0, **fused | adam)
+        if name == "muon":
+            return Muon(groups, hidden_matrices(model), team, **{"momentum": settings.momentum} | own)
         timm = extra("timm.optim", "timm", f"--optimizer {name}")
         if name == "lars":
             return timm.Lars(groups, 1.0, **foreach | sgd)

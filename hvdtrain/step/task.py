@@ -13,6 +13,7 @@ from hvdtrain.metrics import true_classes
 from hvdtrain.models.outputs import Loss, find_logits, logits, main_output, with_auxiliary_heads
 from hvdtrain.step.distillation import Distillation
 from hvdtrain.step.features import Features
+from hvdtrain.step.flipped_scoring import mean_of_both_sides
 from hvdtrain.step.losses import Losses
 from hvdtrain.step.means import Means
 from hvdtrain.step.mixing import Augment
@@ -39,10 +40,12 @@ class Task:
         augmentations: Sequence[Augment] = (),
         distillation: Distillation | None = None,
         units: Units | None = None,
+        tta: str = "none",
     ) -> None:
         self.losses, self.form, self.classes = losses, losses.form, classes
         self.distillation, self._units = distillation, units
         self.has_own_step = step is not None
+        self.tta = "none" if self.has_own_step else tta
         self.modules = [part for part in (loss, step) if isinstance(part, nn.Module)]
         self._step, self._augmentations = step, augmentations
         self._has_own_loss = loss is not None
@@ -78,6 +81,13 @@ class Task:
             return batch.inputs.head(batch.inputs.values)
         arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
         return model(*arguments, **options)
+
+    def answers(self, model: nn.Module, batch: Batch) -> Any:
+        """Returns the outputs that are scored or predicted, which --tta averages over mirror images."""
+        if self.tta == "none":
+            return self.outputs(model, batch)
+        arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
+        return mean_of_both_sides(model, None if options or len(arguments) != 1 else arguments[0], self.classes)
 
     def in_own_units(self, outputs: Any) -> Any:
         """Turns a regression model's outputs into answers in the targets' units, and leaves any others as they are."""
@@ -120,7 +130,7 @@ class Task:
             loss = self.distillation.loss(loss, logits(for_teacher, self.classes), images)
         else:
             with watching_model:
-                outputs = self.outputs(model, batch)
+                outputs = self.outputs(model, batch) if training else self.answers(model, batch)
             with watching:
                 loss = (self._training_loss if training else self._validation_loss)(outputs, batch.targets)
         if not isinstance(loss, Tensor) or loss.numel() != 1:

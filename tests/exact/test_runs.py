@@ -25,8 +25,8 @@ from tests.workers.exact import outcome
 
 SEVERAL = ["2", extended("3"), extended("5"), extended("3 under torchrun")]
 TOY_CASES = [
-    *("plain", "AdamW, EMA and a metric", "fp16 and clipping", "bf16", "spikes", "plateau and patience"),
-    *("own buffers", "a shared stream", "a GAN in a loop"),
+    *("plain", "AdamW, EMA and a metric", "Muon, flips and a polynomial", "fp16 and clipping", "bf16", "spikes"),
+    *("plateau and patience", "own buffers", "a shared stream", "a GAN in a loop"),
 ]
 REAL_IMAGES = ["ResNet-18 on real images", "Fashion-MNIST"]
 

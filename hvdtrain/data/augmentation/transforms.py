@@ -1,6 +1,7 @@
 """The crops and flips that turn a decoded image into the model's input, before it is normalised.
 
 A random transform has no generator. It is given `draws`, a row of uniform numbers in [0, 1) from the sample's seed.
+The last of them decides the flips.
 """
 
 import math
@@ -41,6 +42,8 @@ class Augmentation(NamedTuple):
     color_jitter: float
     small_images: bool | None
     shrink_turned_jpegs: bool
+    shift: int | None
+    alternate_flips: bool
 
     def crop_side(self, epoch: int, last: int) -> int:
         """Returns the short side of the training crop in this epoch, as it grows from --start-size to the side `last`.

@@ -20,7 +20,6 @@ from hvdtrain.data.decoding.sizes import sides
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.errors import extra, one_line
-from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.storage.cache import Cache, Piece
 from hvdtrain.system.terminal import note
@@ -115,7 +114,7 @@ class DecodedOnDevice(Split):
         if request.seeds is None:
             return self.split.load(request)
         images, targets, crop = _Undecoded(request, {}, {}), [], self.split.transform_for(request)
-        all_draws = randomness.uniforms(request.seeds, crop.draws).tolist()
+        all_draws = self.split.draws(request)
         try:
             for place, (read, draws) in enumerate(zip(self.split.readers(request), all_draws, strict=True)):
                 picture, target = read()
