@@ -41,6 +41,21 @@ def test_the_large_batch_study_trains_each_variant_and_plots_them():
     assert Image.open("runs/large-batch/accuracy.png").width > 500
 
 
+@pytest.mark.extended
+@pytest.mark.launch
+def test_the_study_of_optimizers_trains_each_at_its_batch():
+    Path("idx").mkdir()
+    for split in ("train", "t10k"):
+        pictures.write_idx(Path(f"idx/{split}-labels-idx1-ubyte"), labels := np.arange(20) % 10)
+        pictures.write_idx(Path(f"idx/{split}-images-idx3-ubyte"), np.ones((20, 28, 28)) * 25 * labels[:, None, None])
+    script = [*jobs.interpreter(fresh=True), EXAMPLES / "large_batch/optimizers.py"]
+    output = jobs.run([*jobs.launcher(2), *script, "--data", "idx", "--epochs", 1, "--seeds", 1])
+    runs = [jobs.load(path)["settings"] for path in Path("runs/large-batch-optimizers").glob("*/last.pt")]
+    large = {run["optimizer"] for run in runs if run["global_batch_size"] == 32 * 128}
+    assert large == {"sgd", "lars", "muon"}
+    assert "| Muon at 4,096 |" in output
+
+
 def test_the_launch_scripts_pass_on_paths_and_flags():
     pictures.write("bin", {"horovodrun": b'#!/bin/sh\nprintf "%s|" "$@"'})
     Path("bin/horovodrun").chmod(0o755)

@@ -52,7 +52,20 @@ def test_cosine_runs_from_the_peak_to_zero_and_constant_stays():
     assert constant.lr(11.9) == 2
 
 
-@given(st.sampled_from(["step", "cosine", "constant"]), st.floats(0, 100), st.floats(0, 89.99), st.floats(0, 89.99))
+@pytest.mark.parametrize("power", [0.5, 1, 2])
+def test_poly_is_torchs_polynomial_after_the_warmup(power):
+    ours = schedule(1, lr=2, epochs=12, warmup_epochs=2, schedule="poly", poly_power=power)
+    optimizer = torch.optim.SGD([torch.zeros(1)], 2)
+    theirs = torch.optim.lr_scheduler.PolynomialLR(optimizer, 20, power)
+    for step in range(21):
+        assert ours.lr(2 + step / 2) == pytest.approx(theirs.get_last_lr()[0])
+        optimizer.step()
+        theirs.step()
+
+
+@given(
+    st.sampled_from(["step", "cosine", "poly", "constant"]), st.floats(0, 100), st.floats(0, 89.99), st.floats(0, 89.99)
+)
 def test_the_learning_rate_rises_in_warmup_and_never_afterwards(decay, warmup, one, other):
     found, (early, late) = schedule(8, schedule=decay, warmup_epochs=warmup), sorted([one, other])
     assert 0 <= found.lr(early) <= found.peak * (1 + 1e-12)

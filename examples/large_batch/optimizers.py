@@ -40,9 +40,8 @@ def train(options, batch, lr, optimizer, seed):
         schedule="cosine",
         seed=seed,
         log_every=1000,
-        **optimizer,
     )
-    return Trainer(config, model=network()).fit().validation.metrics["acc1"]
+    return Trainer(config.replace(**optimizer), model=network()).fit().validation.metrics["acc1"]
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ def export(config: TrainConfig, output: Path) -> None:
     images = torch.randn(5, *shape, generator=torch.Generator().manual_seed(0))
     scoring = (InOwnUnits(model, scale) if scale else Logits(model, len(components.data.classes))).eval()
     if not write:
-        folders.require_library(components.config.arch, preprocessing)
+        folders.require_library(components.config.arch, preprocessing, has_blur_pool=components.config.blur_pool)
     beside = os.path.dirname(os.path.realpath(output))
     with files.writing(output), tempfile.TemporaryDirectory(dir=beside, prefix=".export-") as folder:
         trial = Path(folder, output.name)

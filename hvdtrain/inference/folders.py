@@ -23,8 +23,13 @@ Forward = Callable[[Tensor], Tensor]
 _IN_BOTH = ("resnet", "resnext50_32x4d", "resnext101_", "wide_resnet")
 
 
-def require_library(arch: str, preprocessing: Preprocessing) -> None:
+def require_library(arch: str, preprocessing: Preprocessing, *, has_blur_pool: bool = False) -> None:
     """Refuses a model that neither library has, or a preprocessing that its library cannot describe."""
+    if has_blur_pool:
+        raise InputError(
+            "Neither timm nor transformers can build this model with --blur-pool, so it cannot be exported as a folder. "
+            "Let --output end in .safetensors, .pt2 or .onnx."
+        )
     is_oblong_crop = preprocessing.resize_mode == "crop" and not isinstance(preprocessing.image_size, int)
     is_beyond_transformers = is_oblong_crop or preprocessing.resize_mode == "pad" or preprocessing.channel_count != 3
     if preprocessing.has_bands or (arch.startswith(HUB) and is_beyond_transformers):

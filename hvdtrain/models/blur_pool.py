@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_FILTER = "blur_filter"
-_LEAST_CHANNELS = 16  # which leaves the layer that reads the image alone
+_FILTER = "hvdtrain_blur"  # a name that no blur of a user's or a library's has
+_LEAST_CHANNELS = 16
 
 
 def add(model: nn.Module) -> None:
-    for layer in model.modules():
-        if isinstance(layer, nn.Conv2d) and max(layer.stride) > 1 and layer.in_channels >= _LEAST_CHANNELS:
+    """Blurs the input of each strided convolution, except for the first one, which reads the image."""
+    for layer in [layer for layer in model.modules() if isinstance(layer, nn.Conv2d)][1:]:
+        if max(layer.stride) > 1 and layer.in_channels >= _LEAST_CHANNELS:
             binomial = torch.tensor([0.25, 0.5, 0.25])
             layer.register_buffer(_FILTER, binomial.outer(binomial).repeat(layer.in_channels, 1, 1, 1))
             layer.register_forward_pre_hook(_blurred)

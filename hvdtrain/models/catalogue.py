@@ -75,6 +75,8 @@ def build(
             f"{arch} takes images up to {_LARGEST_FOR_BUILT_IN} px, not {shown(image_size)}. "
             "Lower --image-size, or choose another --arch, such as resnet18."
         )
+    if arch == "speed_cnn" and short_side(image_size) < speed_cnn.PATCH:
+        raise InputError(f"speed_cnn needs images of at least {speed_cnn.PATCH} px. Raise --image-size.")
     own = arguments(arch, image_size, model_kwargs, channels)
     if arch.startswith((TIMM, HUB)) and drop_path is not None:
         own["drop_path_rate"], drop_path = drop_path, None

@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
-_PATCH = 2
+PATCH = 2
 _LEAST_FILTERS = 16  # CPUs and GPUs are no faster with fewer
 _FEATURE_SCALE = 0.5  # a maximum over the image is large, and the head would start with too large steps
 
@@ -25,8 +25,8 @@ def speed_cnn(num_classes: int, channels: int = 3, width: int = 32, depth: int =
     """
     if width < 1 or depth < 1:
         raise ValueError("its width and its depth must be at least 1")
-    filters = max(_LEAST_FILTERS, 2 * channels * _PATCH**2)
-    layers: list[nn.Module] = [nn.Conv2d(channels, filters, _PATCH), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+    filters = max(_LEAST_FILTERS, 2 * channels * PATCH**2)
+    layers: list[nn.Module] = [nn.Conv2d(channels, filters, PATCH), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
     layers += [*_convolution(filters, width), nn.MaxPool2d(2, ceil_mode=True), *_convolution(width, 2 * width)]
     for _ in range(depth - 1):
         layers += _convolution(2 * width, 2 * width)

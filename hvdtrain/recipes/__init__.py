@@ -22,14 +22,10 @@ def load(name: str | None) -> dict[str, Any]:
     return yaml_file.load(str(files[name]))
 
 
-def for_run(name: str | None, epochs: int | None, arch: str | None) -> dict[str, Any]:
-    """Returns a recipe's settings for a run with the --epochs and the --arch that are given, if any."""
+def for_length(name: str | None, epochs: int | None) -> dict[str, Any]:
+    """Returns a recipe's settings for a run of these epochs, or of the recipe's own."""
     settings = load(name)
-    if name == "speedrun":
-        settings |= speedrun.for_length(epochs or settings["epochs"])
-        if arch not in (None, settings["arch"]):
-            del settings["model_kwargs"], settings["whiten"]
-    return settings
+    return settings | speedrun.for_length(epochs or settings["epochs"]) if name == "speedrun" else settings
 
 
 def keeps_stored_orientation(name: str | None) -> bool:

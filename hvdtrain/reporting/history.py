@@ -107,6 +107,16 @@ class History:
         """Whether the folder has records of training, and not only those of `eval` or of pooled folds."""
         return any(not is_of_eval for _, is_of_eval in self.events)
 
+    @property
+    def tta(self) -> str:
+        """The test-time augmentation with which the run was scored, or "" for none."""
+        return str((self.of("validation").last or self.of("test").last or {}).get("tta") or "")
+
+    @property
+    def scored_name(self) -> str:
+        """The run's name as it stands beside a score."""
+        return f"{self.name} (with --tta {self.tta})" if self.tta else self.name
+
     def of(self, event: str) -> Events:
         """Returns the run's records of one kind. Those that `eval` has written are used only if training wrote none."""
         return self.events.get((event, False)) or self.events.get((event, True)) or Events()

@@ -32,7 +32,9 @@ def write(folders: Sequence[Path], path: Path, addresses: Mapping[Path, str] | N
         divergence(folders[0], folder, runs[0].name, run.name)
         for folder, run in zip(folders[1:], runs[1:], strict=True)
     ]
-    compared = (outcomes.comparison(runs[0].scored, run.scored, runs[0].name, run.name) for run in runs[1:])
+    compared = (
+        outcomes.comparison(runs[0].scored, run.scored, runs[0].scored_name, run.scored_name) for run in runs[1:]
+    )
     comparisons = list(filter(None, compared))
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     renderer = jinja2.Environment(

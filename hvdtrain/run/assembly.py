@@ -149,6 +149,8 @@ def assemble(
             trained = resumed.trained if resumed else None
             surgery.prepare(model, part(config, surgery.StartSettings), len(data.classes), notices, trained)
             resolve.note_ineffective_settings(config, notices)
+            if "blur_pool" in given(request.given) and config.blur_pool and not blur_pool.is_in(model.state_dict()):
+                notices.add(f"--blur-pool has no effect: {config.arch} has no strided convolution after its first.")
             regression.require_known_metric(config, overrides, data)
         if tensors:
             with modes.training(model):
@@ -417,6 +419,8 @@ def _load_weights(
             f"{source} is taken to descend from torchvision's published weights, which need a mean and std of 0.5. "
             "If it was trained from scratch, add --model-kwargs transform_input=False."
         )
+    if origin.has_blur_pool and not blur_pool.is_in(model.state_dict()):
+        raise InputError(f"{source} has learnt with --blur-pool, which the model lacks. Give only its --arch.")
     has_other_outputs = regression.has_other_outputs(origin, data)
     afresh = surgery.head_tensors(model, len(classes)) if training and (config.new_head or has_other_outputs) else set()
     if afresh and not config.new_head:

@@ -18,7 +18,7 @@ from hvdtrain.data.layouts.detect import detect
 from hvdtrain.data.shapes import Shapes
 from hvdtrain.errors import InputError
 from hvdtrain.models import catalogue, families, pretrained, weights
-from hvdtrain.models.factory import HUB
+from hvdtrain.models.factory import HUB, is_factory
 from hvdtrain.run import epoch_files, regression
 from hvdtrain.run.folder import default_path
 from hvdtrain.step.overrides import Overrides
@@ -51,7 +51,7 @@ def for_open_settings(
     if overrides.has_data and not (where.is_demo and config.test_dir is None):
         raise InputError("Data was given both in the config and as train_data or val_data. Give it once.")
     asked, asked_size = given(config), {"image_size": config.image_size}
-    of_recipe = recipes.for_run(config.recipe, asked.get("epochs"), _arch_beside_recipe(config, overrides, origin))
+    of_recipe = _of_recipe(config, overrides, origin)
     of_data, sampled = dict[str, Any](), Shapes([])
     if not overrides.has_data:
         layout = detect(where, storage)
@@ -85,14 +85,33 @@ def for_open_settings(
         levels = [*([of_data, of_model] if is_pretrained else [of_model, of_data]), of_recipe, of_weights]
     settings = _stacked([*levels, asked_size]) | of_reading
     is_cropped_by_us = training and overrides.val_transform is None
-    return settings | _of_crops(config, settings, of_data, sampled) if is_cropped_by_us else settings
+    if is_cropped_by_us:
+        settings |= _of_crops(config, settings, of_data, sampled)
+    if not _has_flipped_photos(settings | asked, overrides):  # a recipe's --tta would score what was never learnt
+        settings.pop("tta", None)
+    return settings
 
 
-def _arch_beside_recipe(config: TrainConfig, overrides: Overrides, origin: weights.Origin) -> str | None:
-    """Returns the name of the model that the user or the weights have chosen in place of a recipe's."""
-    if overrides.model is not None:
-        return type(overrides.model).__name__
-    return given(config).get("arch") or origin.settings.get("arch")
+def _has_flipped_photos(settings: Mapping[str, Any], overrides: Overrides) -> bool:
+    """Returns whether the run is known to be one of ordinary photos, which it flips in training."""
+    has_own_parts = overrides.has_data or overrides.transform is not None or overrides.loss is not None
+    return not (has_own_parts or settings.get("regression")) and bool(
+        settings.get("hflip", not settings.get("small_images"))
+    )
+
+
+def _of_recipe(config: TrainConfig, overrides: Overrides, origin: weights.Origin) -> dict[str, Any]:
+    """Returns the recipe's settings, without those that build a model if the model comes from elsewhere."""
+    asked = given(config)
+    settings = recipes.for_length(config.recipe, asked.get("epochs"))
+    arch = asked.get("arch") or origin.settings.get("arch") or settings.get("arch", "")
+    if settings.get("whiten") and (overrides.model is not None or arch != settings["arch"]):
+        del settings["whiten"], settings["model_kwargs"]
+    elif settings.get("whiten") and config.weights:
+        del settings["model_kwargs"]
+    if overrides.model is not None or is_factory(arch):  # the user's model may have a blur of its own
+        settings.pop("blur_pool", None)
+    return settings
 
 
 def _of_crops(

@@ -87,7 +87,8 @@ class Task:
         if self.tta == "none":
             return self.outputs(model, batch)
         arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
-        return mean_of_both_sides(model, None if options or len(arguments) != 1 else arguments[0], self.classes)
+        images = None if options or len(arguments) != 1 else arguments[0]
+        return mean_of_both_sides(model, images, self.classes, is_for_own_loss=self._has_own_loss)
 
     def in_own_units(self, outputs: Any) -> Any:
         """Turns a regression model's outputs into answers in the targets' units, and leaves any others as they are."""

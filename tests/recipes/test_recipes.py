@@ -61,7 +61,12 @@ SOURCES = {
     },
     "fast": SGD | {
         "epochs": 16, "peak": 1.7 / 4, "label_smoothing": 0.1, "weight_decay": 1e-4, "norm_weight_decay": 0,
-        "image_size": 256, "sides": [160] * 12 + [176] + [192] * 3,
+        "image_size": 256, "sides": [160] * 12 + [176] + [192] * 3, "blur_pool": True,
+    },
+    "lars-32k": RESNET | {
+        "optimizer": "lars", "global_batch_size": 32768, "peak": pytest.approx(2**5), "first": 0, "warmup_epochs": 14,
+        "epochs": 90, "schedule": "poly", "poly_power": 2, "weight_decay": 1e-4, "norm_weight_decay": 0,
+        "bias_weight_decay": 0, "label_smoothing": 0.1,
     },
     "rsb-a1": RSB | {"epochs": 600, "weight_decay": 0.01, "mixup_alpha": 0.2, "label_smoothing": 0.1},
     "rsb-a2": RSB,
@@ -106,6 +111,11 @@ def test_torchvisions_average_follows_the_batch_and_the_epochs(workers, epochs):
     found = resolved(workers, recipe="torchvision-v2", epochs=epochs)
     assert 1 - found["ema_decay"] ** 32 == pytest.approx(2e-5 * workers * 128 * 32 / epochs)
     assert resolved(workers, recipe="torchvision-v2", ema_decay=0)["ema_decay"] == 0
+
+
+@pytest.mark.parametrize(("batch", "exponent"), [(512, 2), (1024, 2.5), (4096, 3.5), (8192, 4)])
+def test_lars_has_its_sources_rate_at_other_batches(batch, exponent):
+    assert resolved(recipe="lars-32k", global_batch_size=batch)["peak"] == pytest.approx(2**exponent)
 
 
 def test_given_settings_beat_the_recipe_and_its_sizes_follow_the_image_size():

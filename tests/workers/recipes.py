@@ -17,6 +17,8 @@ SMALL = {
     "torchvision-v2": ["--image-size", "56"],
     "mobilevit": ["--image-size", "64"],
     "fast": ["--image-size", "64"],
+    "lars-32k": ["--image-size", "32", "--arch", "small_cnn"],
+    "speedrun": ["--epochs", "2"],
     "finetune": ["--image-size", "64", "--arch", "timm:resnet18.a1_in1k", "--freeze-backbone"],
     **{name: _shrunk(name.partition("-")[0]) for name in ("rsb-a1", "rsb-a2", "rsb-a3", "deit-small", "convnext-tiny")},
     "deit-base": [*_shrunk("deit"), "--teacher", "small_cnn", "--teacher-weights", "teacher.safetensors"],
