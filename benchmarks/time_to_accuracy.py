@@ -24,10 +24,10 @@ from hvdtrain.recipes.speedrun import for_length
 from hvdtrain.system.keywords import keywords
 
 SEEDS = (0, 1, 2)
-SHORT, LONG, ON_CIFAR = 2, 14, 4  # the epochs of speedrun
+SHORT, LONG, ON_CIFAR = 2, 12, 4  # the epochs of speedrun
 SGD_RATES = (0.05, 0.1, 0.2, 0.4, 0.8)
-VIT_RATES = (0.001, 0.002, 0.004, 0.008, 0.016)
-VIT_EPOCHS = {"adamw": 3, "muon": 1}
+VIT_RATES = (0.002, 0.005, 0.0125)
+VIT_EPOCHS = {"adamw": 4, "muon": 2}
 VIT = (
     "--arch timm:vit_tiny_patch16_224 --model-kwargs patch_size=7 embed_dim=64 depth=4 num_heads=4 mlp_ratio=2 "
     "--batch-size 128 --val-batch-size 256 --schedule linear --weight-decay 0.05 --weight-decay-on matrices --shift 0"

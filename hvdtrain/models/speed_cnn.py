@@ -18,18 +18,21 @@ def _convolution(inputs: int, outputs: int) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
 
 
-def speed_cnn(num_classes: int, channels: int = 3, width: int = 32, depth: int = 1) -> nn.Module:
-    """Builds three stages with `width`, twice and four times as many channels. The second has `depth` convolutions.
+def speed_cnn(num_classes: int, channels: int = 3, width: int = 32, depth: int = 3) -> nn.Module:
+    """Builds three stages with `width`, twice and four times as many channels, and `depth` convolutions among them.
 
-    The first layer has two filters for each value in its patch, which is the room that --whiten needs to lose nothing.
+    The layer before them has two filters for each value in its patch, so that --whiten loses nothing.
     """
-    if width < 1 or depth < 1:
-        raise ValueError("its width and its depth must be at least 1")
-    filters = max(_LEAST_FILTERS, 2 * channels * PATCH**2)
-    layers: list[nn.Module] = [nn.Conv2d(channels, filters, PATCH), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
-    layers += [*_convolution(filters, width), nn.MaxPool2d(2, ceil_mode=True), *_convolution(width, 2 * width)]
-    for _ in range(depth - 1):
-        layers += _convolution(2 * width, 2 * width)
-    layers += [nn.MaxPool2d(2, ceil_mode=True), *_convolution(2 * width, 4 * width)]
+    if width < 1 or depth < 3:
+        raise ValueError("its width must be at least 1, and its depth at least 3")
+    before = max(_LEAST_FILTERS, 2 * channels * PATCH**2)
+    layers: list[nn.Module] = [nn.Conv2d(channels, before, PATCH), nn.MaxPool2d(2, ceil_mode=True), nn.ReLU()]
+    # A fourth convolution goes to the second stage, a fifth to the first, and a sixth to the third.
+    for stage, count in enumerate([(depth + 1) // 3, (depth + 2) // 3, depth // 3]):
+        if stage:
+            layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        for _ in range(count):
+            layers += _convolution(before, width * 2**stage)
+            before = width * 2**stage
     head = nn.Sequential(_MaxOverImage(), nn.Linear(4 * width, num_classes))
     return nn.Sequential(OrderedDict(features=nn.Sequential(*layers), classifier=head))

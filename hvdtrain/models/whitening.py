@@ -36,14 +36,15 @@ def fit(layer: nn.Conv2d, rows: Tensor) -> None:
     """Sets the filters to the patches' principal directions, scaled to outputs of variance 1, and to their negatives.
 
     With both signs, a ReLU loses nothing. If the layer has too few filters, the faintest directions are left out.
+    Filters that are left over keep their random weights.
     """
     rows = rows.double()
     covariance = torch.atleast_2d(rows.T.cov(correction=0))
     variances, directions = torch.linalg.eigh(covariance)
     if not variances[-1] > 0:
         raise InputError("--whiten has found only blank images in a sample of the training set. Give --no-whiten.")
-    scales = (variances + _DAMPING * variances.mean()).rsqrt() * (variances > _EMPTY * variances[-1])
-    strongest = (directions * scales).T.flip(0)[: layer.out_channels // 2]
+    scaled = directions / (variances + _DAMPING * variances.mean()).sqrt()
+    strongest = scaled.T[variances > _EMPTY * variances[-1]].flip(0)[: layer.out_channels // 2]
     filters = torch.cat([strongest, -strongest])
     layer.weight[: len(filters)] = filters.view(-1, *layer.weight.shape[1:]).to(layer.weight)
     if layer.bias is not None:

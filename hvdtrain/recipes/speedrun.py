@@ -1,14 +1,24 @@
-"""The settings of `--recipe speedrun` that follow the run's length: a longer run earns a larger model, and needs more
-regularisation.
+"""The settings of `--recipe speedrun` that follow the run's length.
+
+A longer run earns a larger model, and must be kept from learning its images by heart. Every length states the same
+settings, so that a stored run keeps all of them when it is resumed with other --epochs.
 """
 
 from typing import Any
 
 
 def for_length(epochs: int) -> dict[str, Any]:
-    settings: dict[str, Any] = {"warmup_epochs": epochs / 20, "weight_decay": 0.1}
     if epochs <= 2:
-        return settings | {"model_kwargs": ("width=32", "depth=1"), "shift": 0}
-    if epochs <= 5:
-        return settings | {"model_kwargs": ("width=32", "depth=2"), "shift": 0}
-    return settings | {"model_kwargs": ("width=48", "depth=2")}
+        width, depth = 32, 3
+    elif epochs <= 5:
+        width, depth = 32, 4
+    else:
+        width, depth = 48, 5
+    is_long = epochs > 5
+    return {
+        "model_kwargs": (f"width={width}", f"depth={depth}"),
+        "warmup_epochs": epochs / 20,
+        "weight_decay": 0.17 if is_long else 0.1,
+        "shift": 1 if is_long else 0,
+        "random_erase": 0.4 if is_long else 0.0,
+    }

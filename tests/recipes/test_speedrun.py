@@ -45,7 +45,7 @@ def test_a_resume_with_more_epochs_keeps_its_model():
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 28, 28), (13, 20, 64), (3, 2, 2)])
 def test_the_model_takes_any_small_image(shape):
-    assert speed_cnn(5, shape[0], width=4, depth=2)(torch.randn(2, *shape)).shape == (2, 5)
+    assert speed_cnn(5, shape[0], width=4, depth=5)(torch.randn(2, *shape)).shape == (2, 5)
 
 
 def bright_corners(epochs, **settings):
