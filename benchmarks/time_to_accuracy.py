@@ -23,6 +23,7 @@ from typing import NamedTuple
 from hvdtrain.recipes.speedrun import for_length
 from hvdtrain.system.keywords import keywords
 
+KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_MAX_": "0"}  # as hvdtrain does for itself
 SEEDS = (0, 1, 2)
 SHORT, LONG, ON_CIFAR = 2, 12, 4  # the epochs of speedrun
 SGD_RATES = (0.05, 0.1, 0.2, 0.4, 0.8)
@@ -44,11 +45,11 @@ class Jobs:
         self.data, self.output = data.resolve(), output.resolve()
         self.output.mkdir(parents=True, exist_ok=True)
 
-    def timed(self, command: str, checkout: Path | None = None) -> Result:
+    def timed(self, command: str, checkout: Path | None = None, **environment: str) -> Result:
         kept = self.output / f"{hashlib.sha256(command.encode()).hexdigest()[:12]}.json"
         if not kept.exists():
             shutil.rmtree(self.output / "run", ignore_errors=True)
-            settings = os.environ | {"OMP_NUM_THREADS": "1"}
+            settings = os.environ | {"OMP_NUM_THREADS": "1"} | environment
             began = time.monotonic()
             printed = subprocess.check_output(command.split(), cwd=checkout, env=settings, text=True, timeout=3600)
             seconds = time.monotonic() - began
@@ -65,7 +66,7 @@ class Jobs:
     def ddp(self, lr: float, seed: int) -> Result:
         model = keywords(for_length(ON_CIFAR)["model_kwargs"])
         launcher = "torchrun --master-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.peers.small_images_ddp"
-        return self.timed(f"{launcher} {self.data} 10 {lr} {seed} {model['width']} {model['depth']}")
+        return self.timed(f"{launcher} {self.data} 10 {lr} {seed} {model['width']} {model['depth']}", **KEEP_MEMORY)
 
 
 def fashion(jobs: Jobs, release: Path) -> list[dict[str, Result]]:

@@ -48,7 +48,7 @@ def augmented(padded, side):
 (images, labels), (test_images, test_labels) = my_share("train"), my_share("test")
 side, padded = images.shape[1], F.pad(images, (0, 0, *[PADDING] * 4))
 network = speed_cnn(len(classes), width=int(sys.argv[5]), depth=int(sys.argv[6])).to(memory_format=torch.channels_last)
-model = torch.nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, broadcast_buffers=False)
+model = torch.nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True, forward_sync_buffers=False)
 optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9, nesterov=True, weight_decay=5e-4, fused=True)
 steps = len(images) // BATCH
 schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, lr, epochs * steps, pct_start=0.1, cycle_momentum=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 def for_length(epochs: int) -> dict[str, Any]:
     if epochs <= 2:
-        width, depth = 32, 3
+        width, depth = 24, 3
     elif epochs <= 5:
         width, depth = 32, 4
     else:

@@ -173,7 +173,9 @@ class CentreCrop:
         resampling = Image.Resampling[self.interpolation.upper()]
         left, top = round((width - columns) / 2), round((height - rows) / 2)
         box = (left, top, left + columns, top + rows)
-        if width * height <= MOST_PIXELS:
+        if picture.size == (width, height) == (columns, rows):  # as small images are, for which Pillow is slow
+            out[:] = picture.pixels()
+        elif width * height <= MOST_PIXELS:
             _write(out, [plane.resize((width, height), resampling).crop(box) for plane in picture.planes()])
         else:  # a long thin strip, which would be enlarged past the limit
             x0, y0, x1, y1 = (edge * min(picture.size) / min(width, height) for edge in box)
