@@ -23,7 +23,8 @@ from hvdtrain.plan.steps import Step
 from hvdtrain.results import FitResult, ValidationResult
 from hvdtrain.run.assembly import Components
 from hvdtrain.run.startup import Worker, join, working
-from hvdtrain.run.training import Parts, Training, start_training
+from hvdtrain.run.training import Training
+from hvdtrain.run.training_start import Parts, start_training
 from hvdtrain.step.overrides import OptimizerFactory, Overrides, SchedulerFactory, StepFunction
 from hvdtrain.step.parameters import learning, set_learning
 from hvdtrain.step.train_step import TrainStep

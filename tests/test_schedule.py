@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdtrain import InputError, Loop, TrainConfig, Trainer
-from hvdtrain.cli.parsing import parse_config
 from hvdtrain.config.resolve import note_ineffective_settings, resolve, resumed
 from hvdtrain.config.schema import part
 from hvdtrain.plan.steps import Plan, Progress
@@ -12,6 +11,7 @@ from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from hvdtrain.system.notices import Notices
 from hvdtrain.upgrade import upgrade
 from tests.support import jobs, toy
+from tests.support.flags import parse_config
 from tests.support.recipes import resolved
 
 

@@ -175,10 +175,6 @@ def settings_of(command: str) -> list[str]:
     return [name for name in flags if command == "train" or about(name).in_eval]
 
 
-def parse_config(command: str, words: Sequence[str]) -> TrainConfig:
-    return Parser(command).parse_settings(words, settings_of(command))[0]
-
-
 def only(config: TrainConfig, names: Sequence[str]) -> TrainConfig:
     """Returns a config with only the named settings, which drops the rest of a run's config file."""
     return TrainConfig(**{name: value for name, value in given(config).items() if name in names})

@@ -16,7 +16,8 @@ from hvdtrain.forecast.timed_steps import measure
 from hvdtrain.lr_search.search import announce_search
 from hvdtrain.run import summary
 from hvdtrain.run.startup import join, working
-from hvdtrain.run.training import Training, start_training
+from hvdtrain.run.training import Training
+from hvdtrain.run.training_start import start_training
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.system.resources import usable_cores
 from hvdtrain.system.terminal import note, say, say_lines

@@ -27,7 +27,7 @@ def require_library(arch: str, preprocessing: Preprocessing, *, has_blur_pool: b
     """Refuses a model that neither library has, or a preprocessing that its library cannot describe."""
     if has_blur_pool:
         raise InputError(
-            "Neither timm nor transformers can build this model with --blur-pool, so it cannot be exported as a folder. "
+            "Neither timm nor transformers can build a model with --blur-pool, so it cannot be exported as a folder. "
             "Let --output end in .safetensors, .pt2 or .onnx."
         )
     is_oblong_crop = preprocessing.resize_mode == "crop" and not isinstance(preprocessing.image_size, int)

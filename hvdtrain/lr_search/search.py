@@ -17,7 +17,8 @@ from hvdtrain.lr_search.rollback import rolled_back
 from hvdtrain.lr_search.trial import TakeStep, Trial
 from hvdtrain.plan.steps import Plan
 from hvdtrain.run.stepper import Stepper
-from hvdtrain.run.training import Parts, Training
+from hvdtrain.run.training import Training
+from hvdtrain.run.training_start import Parts
 from hvdtrain.schedule import ScheduleSettings, peak_lr
 from hvdtrain.step.model_watch import ModelWatch
 from hvdtrain.system.notices import Notices

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,10 +11,10 @@ from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.placement import HardwareSettings, claim
 from hvdtrain.cluster.team import Team
 from hvdtrain.config import resolve
-from hvdtrain.config.schema import TrainConfig, about, given, layered, part, without_effect
+from hvdtrain.config.schema import TrainConfig, about, given, part, without_effect
 from hvdtrain.data import opening, preparing, shuffling
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
-from hvdtrain.data.classes import Known, order
+from hvdtrain.data.classes import Known
 from hvdtrain.data.decoding.sizes import scaled
 from hvdtrain.data.discovery.layout import DataSettings
 from hvdtrain.data.images import ImageSplit
@@ -23,9 +22,7 @@ from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.own import checks, streams
 from hvdtrain.data.own.checks import SampledTargets
 from hvdtrain.data.split import Data
-from hvdtrain.data.targets.base import LossSettings
-from hvdtrain.data.targets.forms import target_form
-from hvdtrain.data.targets.scale import TargetScale, Units
+from hvdtrain.data.targets.scale import TargetScale
 from hvdtrain.errors import InputError, did_you_mean
 from hvdtrain.evaluation.loop import EvaluationLoop
 from hvdtrain.evaluation.validator import Validator
@@ -33,13 +30,10 @@ from hvdtrain.models import (
     blur_pool,
     catalogue,
     factory,
-    first_layer,
     heads,
     modes,
-    pretrained,
     surgery,
     weights,
-    whitening,
 )
 from hvdtrain.models.modes import Modes
 from hvdtrain.models.weights import Origin
@@ -50,16 +44,15 @@ from hvdtrain.run import (
     defaults,
     epoch_files,
     fitting,
+    initial_weights,
     memory_format,
     origins,
     regression,
     replaced_images,
-    teacher,
-    whitened_start,
+    task_assembly,
 )
 from hvdtrain.run.data import open_data
-from hvdtrain.step import mixing
-from hvdtrain.step.losses import ClassWeights, Losses
+from hvdtrain.run.request import Request
 from hvdtrain.step.overrides import Overrides
 from hvdtrain.step.task import Task
 from hvdtrain.storage.access import Storage
@@ -91,19 +84,6 @@ class Components:
     modes: Modes | None  # in training
 
 
-class _Request(NamedTuple):
-    """What a command has asked `assemble` for. It is the same in all the steps of building."""
-
-    given: TrainConfig  # before any default is filled in
-    overrides: Overrides
-    team: Team
-    storage: Storage
-    notices: Notices
-    training: bool
-    resumed: Origin | None
-    planned: Cluster
-
-
 def assemble(
     config: TrainConfig,
     overrides: Overrides,
@@ -120,13 +100,13 @@ def assemble(
     Only rank 0 reads or downloads weights, so the caller must broadcast the model. A forecast names the cluster that
     it is `planned` for.
     """
-    request = _Request(config, overrides, team, storage, notices, training, resumed, planned or team.cluster)
+    request = Request(config, overrides, team, storage, notices, training, resumed, planned or team.cluster)
 
     # The settings, which depend on the starting weights and on the data.
-    tensors, origin = _read_weights(request)
+    tensors, origin = initial_weights.read(request)
     config = _with_absolute_paths(team.each(partial(_resolve_settings, request, origin)))
     hardware = claim(part(config, HardwareSettings), team, notices)
-    tensors = _download_pretrained(request, config) or tensors
+    tensors = initial_weights.download_pretrained(request, config) or tensors
 
     # The data, and a model with an output for each of its classes.
     known = _known_of_data(request, config, origin)
@@ -154,20 +134,20 @@ def assemble(
             regression.require_known_metric(config, overrides, data)
         if tensors:
             with modes.training(model):
-                _load_weights(request, config, model, tensors, origin, data)
+                initial_weights.load(request, config, model, tensors, origin, data)
         if training and config.whiten and overrides.model is None and not overrides.has_own_data:
-            _whiten(request, config, model, data, prefetcher)
+            initial_weights.whiten(request, config, model, data, prefetcher)
         frozen_norms = surgery.frozen_norms(model, part(config, surgery.StartSettings))
         layer_modes = Modes(model, frozen_norms) if training else None
     team.check()
 
     # The loss, and the validation.
     unknown_preprocessing = _unknown_preprocessing(request, data)
-    class_weights = _class_weights(request, config, data, hardware.device)
+    class_weights = task_assembly.asked_class_weights(request, config, data, hardware.device)
     if training:
-        task = _training_task(request, config, model, data, hardware, class_weights, unknown_preprocessing)
+        task = task_assembly.training_task(request, config, model, data, hardware, class_weights, unknown_preprocessing)
     else:
-        task = _plain_task(config, overrides, data, hardware.device)
+        task = task_assembly.plain_task(config, overrides, data, hardware.device)
     evaluation = EvaluationLoop(model, prefetcher, config.val_batch_size or config.batch_size, team)
     return Components(
         config=config,
@@ -189,25 +169,7 @@ def assemble(
     )
 
 
-def _read_weights(request: _Request) -> tuple[dict[str, Tensor], Origin]:
-    """Reads --weights on rank 0, and tells all workers what the file, or the hub, says about the model."""
-    config, overrides, team = request.given, request.overrides, request.team
-    tensors: dict[str, Tensor] = {}
-    origin = Origin()
-    is_reader = team.is_leader and not request.resumed
-    with team.guard():
-        if is_reader and config.weights:
-            tensors, origin = weights.read(config.weights, config.ema)
-            if overrides.model is None and "arch" not in given(config):
-                factory.refuse_unasked(origin.settings.get("arch"), f"--weights {config.weights}")
-            if not (request.training or overrides.has_own_data or overrides.val_transform is not None):
-                origins.require_preprocessing(origin, given(config), f"--weights {config.weights}")
-        elif is_reader and overrides.model is None:
-            origin = origins.of_hub_model(config, training=request.training)
-    return tensors, team.gather(origin)[0]
-
-
-def _resolve_settings(request: _Request, origin: Origin) -> TrainConfig:
+def _resolve_settings(request: Request, origin: Origin) -> TrainConfig:
     """Fills in the settings that the user has left open, from the data, the model, the recipe and the weights."""
     config, overrides = request.given, request.overrides
     if config.ema and not config.weights:
@@ -240,21 +202,7 @@ def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
     return config.model_copy(update={name: os.path.abspath(path) for name, path in paths.items()})
 
 
-def _download_pretrained(request: _Request, config: TrainConfig) -> dict[str, Tensor]:
-    """Returns the model's published weights on rank 0, if a new run has asked for them with --pretrained."""
-
-    def download() -> dict[str, Tensor]:
-        is_wanted = config.pretrained and not config.weights and request.overrides.model is None
-        if not (is_wanted and request.team.is_leader and not request.resumed):
-            return {}
-        assert config.image_size
-        arguments = catalogue.arguments(config.arch, config.image_size, config.model_kwargs)
-        return pretrained.download(config.arch, arguments)
-
-    return request.team.each(download)
-
-
-def _known_of_data(request: _Request, config: TrainConfig, origin: Origin) -> Known:
+def _known_of_data(request: Request, config: TrainConfig, origin: Origin) -> Known:
     """Collects what the starting weights, or the run that is resumed, already settle about reading the data."""
     resumed, training, asked = request.resumed, request.training, given(request.given)
     has_drawn_here = origins.has_drawn_without_a_record(origin, config, asked)
@@ -289,7 +237,7 @@ def _known_of_data(request: _Request, config: TrainConfig, origin: Origin) -> Kn
 
 
 def _open_data_and_model(
-    request: _Request, config: TrainConfig, known: Known, tensors: dict[str, Tensor], device: torch.device
+    request: Request, config: TrainConfig, known: Known, tensors: dict[str, Tensor], device: torch.device
 ) -> tuple[Data, nn.Module]:
     overrides, team, training = request.overrides, request.team, request.training
 
@@ -344,7 +292,7 @@ def _build_model(config: TrainConfig, overrides: Overrides, data: Data) -> nn.Mo
 
 
 def _settle_loading(
-    request: _Request, config: TrainConfig, data: Data, device: torch.device
+    request: Request, config: TrainConfig, data: Data, device: torch.device
 ) -> tuple[TrainConfig, Data]:
     """Decides how the opened data is read: its shuffling, where it is decoded, and its streams."""
     team, overrides = request.team, request.overrides
@@ -361,7 +309,7 @@ def _settle_loading(
     return config, data
 
 
-def _image_sizes(request: _Request, config: TrainConfig, data: Data) -> dict[str, str]:
+def _image_sizes(request: Request, config: TrainConfig, data: Data) -> dict[str, str]:
     """Has rank 0 read the sizes of the training run's files, and compare them with those of the run that is resumed."""
 
     def read() -> dict[str, str]:
@@ -381,7 +329,7 @@ def _note_replaced_settings(config: TrainConfig, overrides: Overrides, notices: 
                 notices.add(f"{flag} has no effect beside your own {name}.")
 
 
-def _place_model(request: _Request, config: TrainConfig, model: nn.Module, data: Data, prefetcher: Prefetcher) -> None:
+def _place_model(request: Request, config: TrainConfig, model: nn.Module, data: Data, prefetcher: Prefetcher) -> None:
     """Moves the model and the user's loss to the device, in the memory format that all workers agree on."""
     team, overrides, hardware = request.team, request.overrides, prefetcher.hardware
     with team.guard():
@@ -390,7 +338,7 @@ def _place_model(request: _Request, config: TrainConfig, model: nn.Module, data:
             overrides.loss.to(hardware.device)
         memory_format.choose(
             model,
-            _plain_task(config, overrides, data, hardware.device),
+            task_assembly.plain_task(config, overrides, data, hardware.device),
             data.train or data.val,
             prefetcher,
             asked=config.channels_last,
@@ -401,127 +349,10 @@ def _place_model(request: _Request, config: TrainConfig, model: nn.Module, data:
     team.each(partial(hardware.lay_out_model, model))
 
 
-def _load_weights(
-    request: _Request,
-    config: TrainConfig,
-    model: nn.Module,
-    tensors: dict[str, Tensor],
-    origin: Origin,
-    data: Data,
-) -> None:
-    """Loads the starting weights, matches their head to the data's classes, and says what became of the head."""
-    training, notices, classes = request.training, request.notices, data.classes
-    source = f"--weights {config.weights}" if config.weights else f"The pretrained {config.arch}"
-    notices.extend(origin.notices)
-    is_assumed = config.weights and request.overrides.model is None and "mean" not in given(request.given)
-    if is_assumed and pretrained.assumed_for_file(config.arch, origin, config.model_kwargs):
-        notices.add(
-            f"{source} is taken to descend from torchvision's published weights, which need a mean and std of 0.5. "
-            "If it was trained from scratch, add --model-kwargs transform_input=False."
-        )
-    if origin.has_blur_pool and not blur_pool.is_in(model.state_dict()):
-        raise InputError(f"{source} has learnt with --blur-pool, which the model lacks. Give only its --arch.")
-    has_other_outputs = regression.has_other_outputs(origin, data)
-    afresh = surgery.head_tensors(model, len(classes)) if training and (config.new_head or has_other_outputs) else set()
-    if afresh and not config.new_head:
-        notices.add(f"{source} has learnt other targets, or in other units, so the head starts afresh.")
-    rows, of_matching = heads.matched(None if afresh else origin.classes, classes, source, training=training)
-    channels = part(config, Preprocessing).channel_count
-    theirs = origins.channels_of_weights(origin, config)
-    if training and theirs and (places := theirs.places_of(part(config, Preprocessing).input_channels)):
-        tensors = tensors | first_layer.picked(tensors, theirs.channels, places)
-    if training:
-        tensors = blur_pool.with_filters_of(model, tensors)
-    adapted = channels if training or channels == 1 else None  # without training, only grey gives the same outputs
-    of_head = weights.load_into(
-        model,
-        tensors,
-        source,
-        classes=len(classes),
-        training=training,
-        afresh=afresh,
-        rows=rows,
-        channels=adapted,
-        trained_at=layered([origin.settings]).image_size,
-        notices=notices,
-    )
-    if not afresh:  # with --new-head, the user knows what becomes of the head
-        remark = of_head or of_matching
-        if remark:
-            notices.add(remark)
-        if training and classes and not (of_head or origin.classes):
-            notices.add(
-                f"{source} names no classes, so its head is kept as it is: {order(classes)}. "
-                "--new-head starts it afresh."
-            )
-
-
-def _whiten(request: _Request, config: TrainConfig, model: nn.Module, data: Data, prefetcher: Prefetcher) -> None:
-    """Freezes the first convolution. In a run from scratch, rank 0 first fits it to the training images."""
-    layer = whitening.first_convolution(model, part(config, Preprocessing).channel_count, config.arch)
-    layer.requires_grad_(False)
-    if config.weights or config.pretrained:
-        request.notices.add("--whiten keeps the first convolution of the starting weights as it is, and frozen.")
-    elif request.team.is_leader and not request.resumed:
-        assert data.train
-        whitened_start.fit_to_sample(layer, data.train, prefetcher, config.seed)
-
-
-def _unknown_preprocessing(request: _Request, data: Data) -> tuple[str, ...]:
+def _unknown_preprocessing(request: Request, data: Data) -> tuple[str, ...]:
     if request.resumed:
         return request.resumed.unknown_preprocessing
     overrides = request.overrides
     is_validated_by_us = data.val is not None or data.test is not None
     is_own = overrides.val_transform is not None or (overrides.transform is not None and not is_validated_by_us)
     return origins.unknown_preprocessing(given(request.given)) if overrides.has_own_data or is_own else ()
-
-
-def _class_weights(request: _Request, config: TrainConfig, data: Data, device: torch.device) -> ClassWeights | None:
-    """Returns what --class-weights asks for, if the built-in loss is used for training."""
-    team, overrides = request.team, request.overrides
-    if not (request.training and data.train and overrides.loss is None and overrides.step is None):
-        return None
-    of_classes = team.lead(lambda: balancing.class_weights(config, data, request.notices))
-    return ClassWeights(of_classes, team.each(data.train.targets), device) if of_classes else None
-
-
-def _units(data: Data, device: torch.device) -> Units | None:
-    return Units(data.target_scale, device) if data.target_scale else None
-
-
-def _plain_task(config: TrainConfig, overrides: Overrides, data: Data, device: torch.device) -> Task:
-    losses = Losses(target_form(config), part(config, LossSettings))
-    units = _units(data, device)
-    return Task(losses, overrides.loss, overrides.step, len(data.classes), units=units, tta=config.tta)
-
-
-def _training_task(
-    request: _Request,
-    config: TrainConfig,
-    model: nn.Module,
-    data: Data,
-    hardware: Hardware,
-    class_weights: ClassWeights | None,
-    unknown_preprocessing: tuple[str, ...],
-) -> Task:
-    """Builds the loss with all that only training adds to it: class weights, mixup and CutMix, and a teacher."""
-    team, overrides, classes = request.team, request.overrides, len(data.classes)
-    settings = part(config, mixing.MixSettings)
-    if overrides.transform is not None:
-        settings = settings._replace(random_erase=0)
-    augmentations = team.each(lambda: mixing.augmentations(settings, classes))
-    distillation = None
-    if config.teacher and overrides.step is None:
-        distillation = teacher.distillation(config, data.classes, unknown_preprocessing, hardware, team)
-        distillation.prepare(model)
-    losses = Losses(target_form(config), part(config, LossSettings), class_weights)
-    return Task(
-        losses,
-        overrides.loss,
-        overrides.step,
-        classes,
-        augmentations=augmentations,
-        distillation=distillation,
-        units=_units(data, hardware.device),
-        tta=config.tta,
-    )

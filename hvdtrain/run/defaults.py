@@ -105,10 +105,12 @@ def _of_recipe(config: TrainConfig, overrides: Overrides, origin: weights.Origin
     asked = given(config)
     settings = recipes.for_length(config.recipe, asked.get("epochs"))
     arch = asked.get("arch") or origin.settings.get("arch") or settings.get("arch", "")
-    if settings.get("whiten") and (overrides.model is not None or arch != settings["arch"]):
-        del settings["whiten"], settings["model_kwargs"]
-    elif settings.get("whiten") and config.weights:
-        del settings["model_kwargs"]
+    if config.recipe == "speedrun":
+        is_other_model = overrides.model is not None or arch != settings["arch"]
+        if is_other_model or config.weights:
+            del settings["model_kwargs"]
+        if is_other_model:
+            del settings["whiten"]
     if overrides.model is not None or is_factory(arch):  # the user's model may have a blur of its own
         settings.pop("blur_pool", None)
     return settings

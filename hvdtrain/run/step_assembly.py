@@ -5,8 +5,7 @@ from torch import nn
 
 from hvdtrain.config.schema import part
 from hvdtrain.data.decoding.sizes import sides
-from hvdtrain.data.images import ImageSplit
-from hvdtrain.data.loading.gpu_decode import DecodedOnDevice
+from hvdtrain.data.loading.gpu_decode import images_of
 from hvdtrain.errors import InputError
 from hvdtrain.run.assembly import Components
 from hvdtrain.run.session import Session
@@ -58,9 +57,7 @@ def assemble_step(components: Components, overrides: Overrides, session: Session
 
 
 def _compiled(components: Components) -> Compiled:
-    config, train = components.config, components.data.train
-    train = train.split if isinstance(train, DecodedOnDevice) else train
-    images = train if isinstance(train, ImageSplit) else None
+    config, images = components.config, images_of(components.data.train)
     settings = CompileSettings(
         is_repeatable=config.exact or config.deterministic,
         has_several_hosts=len(set(components.hardware.hosts)) > 1,

@@ -3,8 +3,7 @@
 from pathlib import Path
 
 from hvdtrain.data.formats.source import Source
-from hvdtrain.data.images import ImageSplit
-from hvdtrain.data.loading.gpu_decode import DecodedOnDevice
+from hvdtrain.data.loading.gpu_decode import images_of
 from hvdtrain.data.targets.base import ClassTargets
 from hvdtrain.reporting import suspects
 from hvdtrain.reporting.mistakes import THUMBNAILS
@@ -13,15 +12,9 @@ from hvdtrain.step.margins import Margins
 from hvdtrain.storage.remote_tree import RemoteTree
 
 
-def _images(components: Components) -> ImageSplit | None:
-    train = components.data.train
-    train = train.split if isinstance(train, DecodedOnDevice) else train
-    return train if isinstance(train, ImageSplit) else None
-
-
 def margins_of(components: Components) -> Margins | None:
     """Returns what keeps the margins, if the run trains classes on images that have names."""
-    images, form = _images(components), components.task.form
+    images, form = images_of(components.data.train), components.task.form
     return Margins(len(images), form, components.team) if images and issubclass(form, ClassTargets) else None
 
 
@@ -33,7 +26,7 @@ def _is_at_hand(source: Source, row: int) -> bool:
 
 
 def write(folder: Path, margins: Margins, components: Components) -> None:
-    images, classes, found = _images(components), components.data.classes, margins.suspects()
+    images, classes, found = images_of(components.data.train), components.data.classes, margins.suspects()
     assert images and isinstance(images.encoding, ClassTargets)
     rows = found.rows[: suspects.MOST_ROWS].tolist()
     labels = images.source.labels_at_hand([images.row(row) for row in rows])

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from hvdtrain.cli import COMMANDS, main
-from hvdtrain.cli.parsing import parse_config, settings_of
+from hvdtrain.cli.parsing import settings_of
 from hvdtrain.config.schema import TrainConfig, about, flag, given
 from hvdtrain.models.small_cnn import small_cnn
 from tests.support import jobs, pictures
+from tests.support.flags import parse_config
 
 HOROVODS_EXAMPLE = (
     "--train-dir data/train --val-dir data/val --log-dir logs --checkpoint-format ./out/checkpoint-{epoch}.pth.tar "

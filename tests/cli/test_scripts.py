@@ -14,7 +14,6 @@ from timm.data.dataset_factory import _search_split
 
 from hvdtrain import InputError
 from hvdtrain.cli import main, train
-from hvdtrain.cli.parsing import parse_config
 from hvdtrain.cluster import launcher
 from hvdtrain.config.schema import given, part
 from hvdtrain.models import weights
@@ -22,6 +21,7 @@ from hvdtrain.schedule import Schedule, ScheduleSettings, peak_lr
 from hvdtrain.step.groups import GroupSettings, decay_groups
 from hvdtrain.system.keywords import keywords
 from tests.support import jobs, pictures, recipes
+from tests.support.flags import parse_config
 
 # With the number of workers that each was for.
 PUBLISHED = {

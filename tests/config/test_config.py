@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 from hvdtrain import InputError, TrainConfig
-from hvdtrain.cli.parsing import parse_config
 from hvdtrain.config import yaml_file
 from hvdtrain.config.resolve import resolve
 from hvdtrain.config.schema import given
+from tests.support.flags import parse_config
 
 
 def from_file(content, *flags):

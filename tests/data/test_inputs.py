@@ -14,13 +14,13 @@ from PIL import Image
 import hvdtrain
 from hvdtrain import InputError, TrainConfig, Trainer
 from hvdtrain.cli import main
-from hvdtrain.cli.parsing import parse_config
 from hvdtrain.data.augmentation.transforms import RandomCropAndFlip
 from hvdtrain.data.decoding import bands
 from hvdtrain.data.decoding.arrays import as_file
 from hvdtrain.data.decoding.decode import Picture
 from hvdtrain.plan.steps import BatchRequest
 from tests.support import jobs, pictures, planted
+from tests.support.flags import parse_config
 from tests.support.tiers import extended
 
 QUICK = {"arch": "small_cnn", "epochs": 5, "batch_size": 8, "lr": 0.03, "loader_workers": 0, "tensorboard": False}

@@ -11,10 +11,10 @@ from torch import nn
 
 from hvdtrain import Callback, InputError, Loop, TrainConfig, Trainer
 from hvdtrain.cli import main
-from hvdtrain.cli.parsing import parse_config
 from hvdtrain.errors import HvdtrainError
 from hvdtrain.run import defaults
 from tests.support import jobs, pictures, toy
+from tests.support.flags import parse_config
 
 
 def stored(folder):

@@ -84,8 +84,8 @@ def test_shift_is_how_far_images_move():
 def test_a_run_or_a_config_of_0_2_0_with_the_fast_recipe_gets_neither_blur_nor_flips():
     old = {"recipe": "fast"}
     for settings in (upgrade({"settings": old})["settings"], yaml_file.settings(old | {"format_version": "1"}, "old")):
-        config = resolved(**settings)
-        assert (config.blur_pool, config.tta) == (False, "none")
+        assert (resolved(**settings).blur_pool, settings["tta"]) == (False, "none")
+    assert resolved(**old).blur_pool
 
 
 @pytest.mark.extended

@@ -14,7 +14,6 @@ from torch import nn
 import hvdtrain
 from hvdtrain import Callback, TrainConfig, Trainer, recipes
 from hvdtrain.cli import main
-from hvdtrain.cli.parsing import parse_config
 from hvdtrain.config.resolve import resolve, resumed
 from hvdtrain.config.schema import given
 from hvdtrain.data.decoding.orientation import Box
@@ -26,6 +25,7 @@ from hvdtrain.storage.access import Storage
 from hvdtrain.system.notices import Notices
 from hvdtrain.upgrade import upgrade
 from tests.support import jobs, pictures, shards, toy
+from tests.support.flags import parse_config
 
 SINCE_0_2_0 = ("small_images", "milestones_of", "fit_schedule", "head_lr_factor", "shrink_turned_jpegs")
 

@@ -160,3 +160,9 @@ class DecodedOnDevice(Split):
             crops[place] = _flipped(crop, across=across, down=down) if across or down else crop
         pixels = torch.cat([crops[place] for place in range(len(crops))]).round_().clamp_(0, 255)
         return pixels.permute(0, 2, 3, 1).to(torch.uint8, memory_format=torch.contiguous_format)
+
+
+def images_of(split: Split | None) -> ImageSplit | None:
+    """Returns a split's images, wherever they are decoded, or None if it is a data set of the user's."""
+    split = split.split if isinstance(split, DecodedOnDevice) else split
+    return split if isinstance(split, ImageSplit) else None
