@@ -19,7 +19,7 @@ class ValidationResult:
     class_metrics: dict[str, float] = field(default_factory=dict)  # percentages, such as balanced_acc or mAP
     unlabelled: int = 0  # samples in `total` whose target is no class, which the accuracies leave out
     regression_metrics: dict[str, float] = field(default_factory=dict)  # mae, rmse and r2, and those of each target
-    tta: str = "none"  # "flip" if each answer is the mean for an image and its mirror image
+    flip_tta: bool = False  # whether each answer is the mean for an image and its mirror image
     # The 95% interval of acc1, or with several labels of micro_f1, or of a regression's mae.
     interval: tuple[float, float] | None = field(default=None, compare=False)
     twins: int = field(default=0, compare=False)  # images that have a near-duplicate in training

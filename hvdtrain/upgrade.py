@@ -11,7 +11,7 @@ NEEDED_PREPROCESSING = ("image_size", "resize_size", "mean", "std")
 
 # What runs did before each of these settings existed, which is what they must go on doing when they are resumed.
 _EARLIER_INPUT = {"shrink_turned_jpegs": False, "channels": 3, "resize_mode": "crop", "near_duplicates": False}
-_EARLIER_FAST_RECIPE = {"blur_pool": False, "tta": "none"}
+_EARLIER_FAST_RECIPE = {"blur_pool": False, "flip_tta": False}
 _EARLIER_SETTINGS = {"shuffle": "global", "small_images": False, "fit_schedule": False}
 _EARLIER_SETTINGS |= _EARLIER_INPUT | _EARLIER_FAST_RECIPE
 

@@ -21,7 +21,7 @@ from hvdtrain.system.terminal import note
 from hvdtrain.system.wrapping import wrapped
 
 MODEL_SETTINGS = (
-    *("weights", "ema", "arch", "model_kwargs", "blur_pool", "pretrained", "classes", "num_classes"),
+    *("weights", "ema", "arch", "model_kwargs", "pretrained", "classes", "num_classes"),
     *("multi_label", "regression"),
     *("exif_rotate", "image_size", "resize_size", "squash", "interpolation", "mean", "std", "pixel_range"),
     *("resize_mode", "channels", "bands", "stored_bands"),

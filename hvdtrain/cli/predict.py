@@ -10,7 +10,7 @@ from hvdtrain.system.resources import quick_imports
 
 _SETTINGS = (
     *MODEL_SETTINGS,
-    "tta",
+    "flip_tta",
     "batch_size",
     "loader_workers",
     "cache_size",

@@ -132,8 +132,8 @@ def note_ineffective_settings(config: TrainConfig, notices: Notices) -> None:
                 notices.add(f"{flag(name)} has no effect without {needed}.")
     if config.shift and not config.small_images:
         notices.add("--shift has no effect: it is for small images, and these get random crops.")
-    if config.tta != "none" and (config.hflip == 0 or (config.hflip is None and config.small_images)):
-        notices.add("--tta flip scores mirror images. If the run does not train on any, add --hflip 0.5.")
+    if config.flip_tta and (config.hflip == 0 or (config.hflip is None and config.small_images)):
+        notices.add("--flip-tta scores mirror images. If the run does not train on any, add --hflip 0.5.")
     if config.class_weights == config.sampling == "balanced":
         notices.add("--class-weights and --sampling both favour the rare classes, which then count twice over.")
     if (config.warmup_epochs or 0) > config.epochs and not config.fit_schedule:

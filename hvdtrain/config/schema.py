@@ -156,14 +156,14 @@ class TrainConfig(BaseModel):
     distillation_alpha: Share = _loss(0.5, "the teacher's share of the loss", "X", replaced_by=("step", "loop"))
     distillation_tau: Positive = _loss(1.0, "the temperature of soft distillation", "X", replaced_by=("step", "loop"))
 
-    arch: str = _model("resnet50", "a torchvision name, small_cnn, speed_cnn, timm:NAME, hf:ORG/NAME or "
-        "module:factory", "NAME", in_eval=True, common=True)
+    arch: str = _model("resnet50", "a torchvision name, small_cnn, timm:NAME, hf:ORG/NAME or module:factory", "NAME",
+        in_eval=True, common=True)
     model_kwargs: kinds.Keywords = _model((), "arguments for the model's constructor", "NAME=VALUE", in_eval=True,
         replaced_by=("model",))
     drop_path: kinds.Chance | None = _model(None, "stochastic depth: the chance of skipping the last block "
         "(the model's own)", "X", replaced_by=("model",))
     blur_pool: bool = _model(False, "blur before each strided convolution (as the weights were trained)",
-        in_eval=True, replaced_by=("model",))
+        replaced_by=("model",))
     pretrained: bool = _model(False, "download the model's weights", in_eval=True, common=True, replaced_by=("model",))
     weights: PathText | None = _model(None, "weights to start from or to score, or a run's folder", "FILE",
         resume="kept", per_host=True, is_input=True, in_eval=True, common=True, replaced_by=("loop",))
@@ -225,7 +225,7 @@ class TrainConfig(BaseModel):
     streams: Literal["auto", "shared", "own"] = _python("auto", "whether workers see one IterableDataset",
         resume="kept")
     validate_every: Count = _schedule(1, "epochs between validations", "EPOCHS", resume="kept")
-    tta: Literal["none", "flip"] = _schedule("none", "score the mean answer for each image and its mirror image",
+    flip_tta: bool = _schedule(False, "answer with the mean for an image and its mirror image",
         in_eval=True, replaced_by=("step", "loop"))
     patience: Count | None = _schedule(None, "stop after so many epochs without a better score", "EPOCHS",
         resume="kept", replaced_by=("loop",))

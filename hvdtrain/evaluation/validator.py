@@ -167,7 +167,7 @@ class Tally:
         findings = self._scorer.finish(team).with_groups(groups)
         loss = (loss_sum + self._divisors.correction(team)) / samples
         result = result_of(
-            findings, twins, total=samples, loss=loss, skipped=skipped, custom=custom, tta=self._task.tta
+            findings, twins, total=samples, loss=loss, skipped=skipped, custom=custom, flip_tta=self._task.flip_tta
         )
         return result, findings
 

@@ -184,7 +184,7 @@ class _Pool:
             total=total,
             loss=sum(one.loss * one.total for one in of_folds) / total,
             skipped=sum(one.skipped for one in of_folds),
-            tta=components.task.tta,
+            flip_tta=components.task.flip_tta,
         )
         texts = [team.cluster.broadcast(json.dumps(self._rows), root) for root in range(team.cluster.size)]
         rows = sorted(itertools.chain(*map(json.loads, texts)), key=lambda row: row["row"]) if team.is_leader else []

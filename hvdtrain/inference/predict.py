@@ -60,9 +60,9 @@ class Outputs(NamedTuple):
 
 
 def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> None:
-    if outputs.heatmaps and config.tta != "none":
+    if outputs.heatmaps and config.flip_tta:
         team.fail_together(
-            "--heatmaps explains the answer for an image as it is, so it rules out --tta. Leave one out."
+            "--heatmaps explains the answer for an image as it is, so it rules out --flip-tta. Leave one out."
         )
     inputs = [images, *input_paths(config)]
     team.lead(partial(_table_output(outputs.table).require_free, inputs))
@@ -111,7 +111,7 @@ def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> N
         notices.add(f"{summary.count(unreadable, 'image')} could not be read. The error column says why.")
     if team.is_leader:
         notices.show_with(note)
-        with_tta = "" if config.tta == "none" else f" (with --tta {config.tta})"
+        with_tta = " (with --flip-tta)" if config.flip_tta else ""
         say(f"Wrote {summary.count(len(split), 'row')} to {outputs.table}{with_tta}")
         if outputs.embeddings:
             say(f"Wrote {summary.count(len(split) - unreadable, 'embedding')} to {outputs.embeddings}")

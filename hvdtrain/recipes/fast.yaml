@@ -1,7 +1,7 @@
 # After FFCV's 16-epoch ResNet-50, whose rate is 1.7 at 4,096.
 arch: resnet50
 blur_pool: true
-tta: flip
+flip_tta: true
 epochs: 16
 batch_size: 128
 lr_per_256: 0.10625

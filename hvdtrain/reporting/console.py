@@ -21,7 +21,7 @@ def errors(metrics: Mapping[str, float]) -> str:
 def scores(result: ValidationResult, classes: Sequence[str] = ()) -> str:
     """Words a validation's result in one line, with the metrics that it has. `classes` is empty if they are unknown."""
     remarks = f"  {result.skipped:,} unreadable left out" if result.skipped else ""
-    remarks += "" if result.tta == "none" else f"  (with --tta {result.tta})"
+    remarks += "  (with --flip-tta)" if result.flip_tta else ""
     own = "".join(f"  {name} {value:.6g}" for name, value in result.custom.items())
     shares = "".join(f"{name} {value:.2f}%  " for name, value in result.class_metrics.items())
     if result.regression_metrics:
@@ -44,8 +44,8 @@ def uncertainty(result: ValidationResult, title: str = "The ") -> list[str]:
     """Words the interval of a validation's score, and the score without the images that have a twin in training."""
     metric = "mae" if result.regression_metrics else "micro_f1" if "micro_f1" in result.class_metrics else "acc1"
     name, lines = f"{title}{TITLES[metric]}", []
-    if result.tta != "none":
-        name += f" with --tta {result.tta}"
+    if result.flip_tta:
+        name += " with --flip-tta"
     if result.interval:
         low, high = (worded(metric, end) for end in result.interval)
         lines.append(f"{name} is {worded(metric, result.metrics[metric])}, with a 95% interval of {low} to {high}")

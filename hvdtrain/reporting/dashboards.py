@@ -52,7 +52,7 @@ class Dashboard(Reporter):
         )
 
     def validated(self, event: Validated) -> None:
-        kind = event.kind if event.result.tta == "none" else f"{event.kind}_tta"
+        kind = f"{event.kind}_tta" if event.result.flip_tta else event.kind
         self.logged(event.step, {f"{kind}/{name}": value for name, value in event.result.metrics.items()})
 
     def ended(self, summary: list[str], exit_code: int) -> None:

@@ -108,14 +108,14 @@ class History:
         return any(not is_of_eval for _, is_of_eval in self.events)
 
     @property
-    def tta(self) -> str:
-        """The test-time augmentation with which the run was scored, or "" for none."""
-        return str((self.of("validation").last or self.of("test").last or {}).get("tta") or "")
+    def flip_tta(self) -> bool:
+        """Whether the run was scored on mirror images too."""
+        return bool((self.of("validation").last or self.of("test").last or {}).get("flip_tta"))
 
     @property
     def scored_name(self) -> str:
         """The run's name as it stands beside a score."""
-        return f"{self.name} (with --tta {self.tta})" if self.tta else self.name
+        return f"{self.name} (with --flip-tta)" if self.flip_tta else self.name
 
     def of(self, event: str) -> Events:
         """Returns the run's records of one kind. Those that `eval` has written are used only if training wrote none."""

@@ -57,7 +57,7 @@ def scores(runs: Sequence[History]) -> Table:
 
 def _scores_of(run: History) -> Row:
     row = _of_outcomes(run.scored) if run.scored else _of_records(run)
-    row["Test-time augmentation"] = run.tta
+    row["Test-time augmentation"] = "flips" if run.flip_tta else ""
     if run.confusion:
         row["Mistakes"] = f"{_wrong_answers(run):,}"
     elif run.labels and run.mistakes[0]:
@@ -113,7 +113,7 @@ def _training_of(run: History) -> Row:
         "Global batch": _cell(last.get("global_batch"), "{:,}"),
         "Workers": _cell(last.get("world_size"), "{}"),
         **({f"Best {_TITLES[best[0]]}": _worded(*best)} if best else {}),
-        "Test-time augmentation": run.tta,
+        "Test-time augmentation": "flips" if run.flip_tta else "",
         "Least loss": _cell(_least_loss(run), "{:.4f}"),
         "Images/s": _cell(speed or None, "{:,.0f}"),
         "Training time": duration(steps.seconds) if speed else "",

@@ -60,8 +60,8 @@ class Records(Reporter):
         place = {"event": event.kind, "step": event.step, "epoch": event.epoch}
         values = dataclasses.asdict(event.result) | event.result.metrics
         del values["custom"], values["class_metrics"], values["regression_metrics"]
-        if values["tta"] == "none":
-            del values["tta"]
+        if not values["flip_tta"]:
+            del values["flip_tta"]
         if not values["twins"]:
             del values["twins"], values["without_twins"]
         _append(self._path, place | values | place | {"command": event.command, "model_digest": event.model_digest})

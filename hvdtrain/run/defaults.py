@@ -87,8 +87,8 @@ def for_open_settings(
     is_cropped_by_us = training and overrides.val_transform is None
     if is_cropped_by_us:
         settings |= _of_crops(config, settings, of_data, sampled)
-    if not _has_flipped_photos(settings | asked, overrides):  # a recipe's --tta would score what was never learnt
-        settings.pop("tta", None)
+    if not _has_flipped_photos(settings | asked, overrides):  # a recipe's --flip-tta would score what was never learnt
+        settings.pop("flip_tta", None)
     return settings
 
 

@@ -77,8 +77,8 @@ class FeatureCache:
         components, config = self._components, self._components.config
         if config.exact or config.deterministic:
             return "they would round differently, and the run is to repeat to the bit"
-        if config.compile or config.teacher or config.tta != "none":
-            return "--compile, --teacher and --tta need the images"
+        if config.compile or config.teacher or config.flip_tta:
+            return "--compile, --teacher and --flip-tta need the images"
         if self._has_users_code or not all(type(split) is ImageSplit for split in components.data.splits.values()):
             return "your callbacks, loss, step or val_transform may need the whole model"
         layers = _trained_layers(components.model)

@@ -75,7 +75,7 @@ def _can_have_maps(components: Components, folder: Path) -> bool:
     split = components.data.val
     if not isinstance(split, ImageSplit) or isinstance(split, TransformedImages) or components.task.has_own_step:
         return False
-    if components.task.tta != "none":  # a map would explain the answer for one side, which may be another
+    if components.task.flip_tta:  # a map would explain the answer for one side, which may be another
         return False
     has_mistakes = (folder / mistakes.WORST).exists() and bool(mistakes.read(folder)[1])
     return has_mistakes and not any(map(_is_tied_to_user_code, components.model.modules()))

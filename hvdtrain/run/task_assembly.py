@@ -36,7 +36,7 @@ def _units(data: Data, device: torch.device) -> Units | None:
 def plain_task(config: TrainConfig, overrides: Overrides, data: Data, device: torch.device) -> Task:
     losses = Losses(target_form(config), part(config, LossSettings))
     units = _units(data, device)
-    return Task(losses, overrides.loss, overrides.step, len(data.classes), units=units, tta=config.tta)
+    return Task(losses, overrides.loss, overrides.step, len(data.classes), units=units, flip_tta=config.flip_tta)
 
 
 def training_task(
@@ -67,5 +67,5 @@ def training_task(
         augmentations=augmentations,
         distillation=distillation,
         units=_units(data, hardware.device),
-        tta=config.tta,
+        flip_tta=config.flip_tta,
     )

@@ -40,12 +40,12 @@ class Task:
         augmentations: Sequence[Augment] = (),
         distillation: Distillation | None = None,
         units: Units | None = None,
-        tta: str = "none",
+        flip_tta: bool = False,
     ) -> None:
         self.losses, self.form, self.classes = losses, losses.form, classes
         self.distillation, self._units = distillation, units
         self.has_own_step = step is not None
-        self.tta = "none" if self.has_own_step else tta
+        self.flip_tta = flip_tta and not self.has_own_step
         self.modules = [part for part in (loss, step) if isinstance(part, nn.Module)]
         self._step, self._augmentations = step, augmentations
         self._has_own_loss = loss is not None
@@ -83,8 +83,8 @@ class Task:
         return model(*arguments, **options)
 
     def answers(self, model: nn.Module, batch: Batch) -> Any:
-        """Returns the outputs that are scored or predicted, which --tta averages over mirror images."""
-        if self.tta == "none":
+        """Returns the outputs that are scored or predicted, which --flip-tta averages over mirror images."""
+        if not self.flip_tta:
             return self.outputs(model, batch)
         arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
         images = None if options or len(arguments) != 1 else arguments[0]

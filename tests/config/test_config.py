@@ -66,7 +66,7 @@ def test_a_bad_config_file_is_named_with_its_fault(content, message):
         ({"batch_size": 0}, "--batch-size is 0, but should be greater than or equal to 1"),
         ({"epochs": True}, "should be a number"),
         ({"lr": float("nan")}, "finite"),
-        ({"schedule": "cos"}, "'step', 'cosine', 'linear' or 'constant'"),
+        ({"schedule": "cos"}, "'step', 'cosine', 'linear', 'poly' or 'constant'"),
         ({"warmup_start_lr": 0.1, "warmup_start_factor": 0.1}, "Give only one"),
     ],
 )

@@ -25,7 +25,7 @@ def test_a_longer_run_gets_a_larger_model_and_more_workers_a_higher_rate():
     short, long = (resolved(recipe="speedrun", epochs=epochs) for epochs in (2, 20))
     assert short.model_kwargs < long.model_kwargs
     assert (short.warmup_epochs, long.warmup_epochs, long.lr_scaling) == (0.1, 1, "sqrt")
-    assert not (short.hflip or long.hflip or long.tta != "none")  # a mirrored digit or letter is another one
+    assert not (short.hflip or long.hflip or long.flip_tta)  # a mirrored digit or letter is another one
 
 
 def test_another_model_gets_neither_the_width_nor_the_whitening():
@@ -84,7 +84,7 @@ def test_shift_is_how_far_images_move():
 def test_a_run_or_a_config_of_0_2_0_with_the_fast_recipe_gets_neither_blur_nor_flips():
     old = {"recipe": "fast"}
     for settings in (upgrade({"settings": old})["settings"], yaml_file.settings(old | {"format_version": "1"}, "old")):
-        assert (resolved(**settings).blur_pool, settings["tta"]) == (False, "none")
+        assert (resolved(**settings).blur_pool, settings["flip_tta"]) == (False, False)
     assert resolved(**old).blur_pool
 
 
@@ -102,7 +102,7 @@ def test_the_ingredients_give_one_model_on_one_and_three_workers_and_across_a_re
     for name in RUNS:
         alone, resumed = (jobs.records(f"{run}/{name}", "validation") for run in ("alone", "resumed"))
         assert alone[-1]["model_digest"] == resumed[-1]["model_digest"] != resumed[0]["model_digest"]
-        assert (alone[-1]["loss"], alone[-1]["tta"]) == (resumed[-1]["loss"], "flip")
+        assert (alone[-1]["loss"], alone[-1]["flip_tta"]) == (resumed[-1]["loss"], True)
         for ending in ("onnx", "pt2", "safetensors"):  # each of which `export` checks against the model
             assert main(["export", "--weights", f"resumed/{name}", "--output", f"{name}.{ending}"]) == 0
         assert blur_pool.is_in(hvdtrain.load(f"{name}.safetensors").model.state_dict()) == (name == "fast")

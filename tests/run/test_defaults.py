@@ -81,7 +81,11 @@ def test_turned_photos_train_score_and_show_as_upright_ones(photos, capsys):
 
 def test_only_the_imagenet_recipes_keep_the_stored_orientation():
     names = {path.stem for path in Path(recipes.__file__).parent.glob("*.yaml")}
-    assert {name for name in names if not recipes.keeps_stored_orientation(name)} == {"finetune", "finetune-vit"}
+    assert {name for name in names if not recipes.keeps_stored_orientation(name)} == {
+        "finetune",
+        "finetune-vit",
+        "speedrun",
+    }
 
 
 def test_an_imagenet_recipes_model_sees_any_photos_but_its_own_upright(photos):

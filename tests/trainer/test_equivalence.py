@@ -71,6 +71,7 @@ def test_rank_0s_model_scores_and_predicts_each_image_once(ended, workers, size)
         "interval": pytest.approx(
             [100 * end for end in binomtest(int((place < 1).sum()), size).proportion_ci(method="wilson")]
         ),
+        "flip_tta": False,
         "twins": 0,
         "without_twins": None,
     }

@@ -177,7 +177,7 @@ def toy_cases(rank, workers):
                 log_every=1,
             ),
             "AdamW, EMA and a metric": toy_run("adamw", metrics, optimizer="adamw", lr=0.01, ema_decay=0.9),
-            "Muon, flips and a polynomial": toy_run("muon", optimizer="muon", lr=0.01, tta="flip", schedule="poly"),
+            "Muon, flips and a polynomial": toy_run("muon", optimizer="muon", lr=0.01, flip_tta=True, schedule="poly"),
             "fp16 and clipping": toy_run("fp16", precision="fp16", clip_grad_norm=0.5),
             "bf16": toy_run("bf16", precision="bf16"),
             "spikes": toy_run("spikes", spiking(), clip_grad_norm=1),
