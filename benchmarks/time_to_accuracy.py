@@ -2,7 +2,6 @@
 
     python -m benchmarks.time_to_accuracy fashion FASHION_MNIST --release CHECKOUT_OF_0.2.0
     python -m benchmarks.time_to_accuracy cifar CIFAR10
-    python -m benchmarks.time_to_accuracy ingredients CIFAR10
     python -m benchmarks.time_to_accuracy vit FASHION_MNIST
 
 CIFAR10 has the class folders train/ and test/. Finished jobs are kept in --output, so a stopped comparison goes on.
@@ -26,9 +25,8 @@ from hvdtrain.system.keywords import keywords
 
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_MAX_": "0"}  # as hvdtrain does for itself
 SEEDS = (0, 1, 2)
-SHORT, LONG, ON_CIFAR = 2, 12, 4  # the epochs of speedrun
+SHORT, LONG, ON_CIFAR = 2, 12, 5  # the epochs of speedrun
 SGD_RATES = (0.05, 0.1, 0.2, 0.4, 0.8)
-INGREDIENTS = ("", "--no-whiten", "--no-alternate-flips", "--flip-tta", "--optimizer adamw")
 VIT_RATES = (0.002, 0.005, 0.0125)
 VIT_EPOCHS = {"adamw": 4, "muon": 2}
 VIT = (
@@ -87,13 +85,6 @@ def cifar(jobs: Jobs) -> list[dict[str, Result]]:
     return [{f"DDP at {lr}": jobs.ddp(lr, seed), "speedrun": jobs.ours(flags, seed)} for seed in SEEDS]
 
 
-def ingredients(jobs: Jobs) -> list[dict[str, Result]]:
-    def run(flags: str, seed: int) -> Result:
-        return jobs.ours(f"--recipe speedrun --epochs {SHORT} --validate-every {SHORT} --hflip 0.5 {flags}", seed)
-
-    return [{flags or "all": run(flags, seed) for flags in INGREDIENTS} for seed in SEEDS]
-
-
 def vit(jobs: Jobs) -> list[dict[str, Result]]:
     def run(optimizer: str, lr: float, seed: int) -> Result:
         return jobs.ours(f"{VIT} --optimizer {optimizer} --epochs {VIT_EPOCHS[optimizer]} --lr {lr}", seed)
@@ -119,14 +110,14 @@ def show(rounds: list[dict[str, Result]]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("comparison", choices=["fashion", "cifar", "ingredients", "vit"])
+    parser.add_argument("comparison", choices=["fashion", "cifar", "vit"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--release", type=Path, help="a checkout of 0.2.0, for fashion")
     parser.add_argument("--output", type=Path, default=Path("runs/time-to-accuracy"))
     options = parser.parse_args()
     jobs = Jobs(options.data, options.output)
     if options.comparison != "fashion":
-        show({"cifar": cifar, "ingredients": ingredients, "vit": vit}[options.comparison](jobs))
+        show(cifar(jobs) if options.comparison == "cifar" else vit(jobs))
     elif options.release:
         show(fashion(jobs, options.release))
     else:
