@@ -81,7 +81,7 @@ def fashion(jobs: Jobs, release: Path) -> list[dict[str, Result]]:
 
 def cifar(jobs: Jobs) -> list[dict[str, Result]]:
     lr = max(SGD_RATES, key=lambda lr: jobs.ddp(lr, SEEDS[0]).top1)
-    flags = f"--recipe speedrun --epochs {ON_CIFAR}"
+    flags = f"--recipe speedrun --epochs {ON_CIFAR} --hflip 0.5"
     return [{f"DDP at {lr}": jobs.ddp(lr, seed), "speedrun": jobs.ours(flags, seed)} for seed in SEEDS]
 
 

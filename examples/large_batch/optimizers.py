@@ -14,15 +14,14 @@ from study import network
 
 from hvdtrain import TrainConfig, Trainer
 
-MUON = {"optimizer": "muon", "momentum": 0.8, "weight_decay": 0.1, "weight_decay_on": "matrices"}
 LARS = {"optimizer": "lars", "weight_decay_on": "matrices", "opt_kwargs": ["trust_coeff=0.02"]}
-# The global batch, the peak learning rate, and the optimizer.
+MUON = {"optimizer": "muon", "weight_decay_on": "matrices", "weight_decay": 0.1, "momentum": 0.7, "head_lr_factor": 0.1}
+# The global batch, the peak learning rate, and all else that differs.
 VARIANTS = {
     "SGD at 128": (128, 0.05, {}),
     "SGD at 4,096": (4096, 0.4, {}),
-    "LARS at 4,096": (4096, 0.4, LARS),
-    "Muon at 128": (128, 0.005, MUON),
-    "Muon at 4,096": (4096, 0.04, MUON),
+    "LARS at 4,096": (4096, 1.0, LARS),
+    "Muon at 4,096": (4096, 0.06, MUON | {"schedule": "linear", "warmup_epochs": 0.5}),
 }
 
 
