@@ -43,7 +43,5 @@ if __name__ == "__main__":
         optimizers = [optimizer_of(model, *place) for place in ((0, 1), (0, 2), (1, 2))]
         _, *rounds = ([seconds(optimizer) for optimizer in optimizers] for _ in range(1 + ROUNDS))
         shares = [max(of_two) / alone for alone, *of_two in rounds]
-        alone = median(times[0] for times in rounds)
-        print(
-            f"{name}: {1000 * alone:.0f} ms alone; on 2 workers {median(shares):.0%} ({min(shares):.0%}-{max(shares):.0%})"
-        )
+        alone, spread = median(times[0] for times in rounds), f"{min(shares):.0%}-{max(shares):.0%}"
+        print(f"{name}: {1000 * alone:.0f} ms alone; on 2 workers {median(shares):.0%} ({spread})")

@@ -40,6 +40,7 @@ def build(
     own |= keywords(settings.opt_kwargs)
     adam: dict[str, Any] = {"betas": (min(settings.momentum, 0.999), 0.999)} | own
     sgd: dict[str, Any] = {"momentum": settings.momentum, "nesterov": settings.nesterov} | own
+    muon: dict[str, Any] = {"momentum": settings.momentum} | own
     fused: dict[str, Any] = {"fused": True}
     foreach: dict[str, Any] = {"foreach": True}
     try:
@@ -48,7 +49,7 @@ def build(
         if name == "adamw":
             return torch.optim.AdamW(groups, lr=1.0, **fused | adam)
         if name == "muon":
-            return Muon(groups, hidden_matrices(model), team, **{"momentum": settings.momentum} | own)
+            return Muon(groups, hidden_matrices(model), team, **muon)
         timm = extra("timm.optim", "timm", f"--optimizer {name}")
         if name == "lars":
             return timm.Lars(groups, 1.0, **foreach | sgd)

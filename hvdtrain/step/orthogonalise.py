@@ -16,7 +16,8 @@ def orthogonalised(matrix: Tensor, rounds: int) -> Tensor:
     wide = wide / wide.norm().clamp(min=_LEAST_NORM)
     if wide.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
         wide = wide.bfloat16()
-    is_cheaper_on_gram = _cost_on_gram(*wide.shape, rounds) < _cost_directly(*wide.shape, rounds)
+    short, long = wide.shape
+    is_cheaper_on_gram = _cost_on_gram(short, long, rounds) < _cost_directly(short, long, rounds)
     if is_cheaper_on_gram and rounds <= _MOST_ROUNDS_ON_GRAM and _has_full_precision(wide):
         wide = _on_gram(wide, rounds)
     else:

@@ -6,7 +6,7 @@ from hvdtrain.cli import main
 
 RUNS = {
     "speedrun": "--recipe speedrun --epochs 3 --hflip 0.5 --shift 2 --flip-tta --schedule poly",
-    "fast": "--recipe fast --epochs 3 --arch timm:test_resnet --image-size 48 --optimizer muon --lr 0.01",
+    "fast": "--recipe fast --epochs 3 --arch timm:test_resnet --image-size 48 --optimizer muon --hflip 0.5",
 }
 
 if __name__ == "__main__":
