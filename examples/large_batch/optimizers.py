@@ -19,8 +19,8 @@ MUON = {"optimizer": "muon", "weight_decay_on": "matrices", "weight_decay": 0.1,
 # The global batch, the peak learning rate, and all else that differs.
 VARIANTS = {
     "SGD at 128": (128, 0.05, {}),
-    "SGD at 4,096": (4096, 0.4, {}),
-    "LARS at 4,096": (4096, 1.0, LARS),
+    "SGD at 4,096": (4096, 0.15, {}),
+    "LARS at 4,096": (4096, 2.0, LARS),
     "Muon at 4,096": (4096, 0.06, MUON | {"schedule": "linear", "warmup_epochs": 0.5}),
 }
 
