@@ -87,7 +87,10 @@ def accepts_its_arguments(program):
 def check_script(path, arguments):
     source = path.read_text()
     if "argparse" in source:
-        with mock.patch.object(sys, "argv", [str(path), *arguments]):
+        with (
+            mock.patch.object(sys, "path", [str(path.parent), *sys.path]),
+            mock.patch.object(sys, "argv", [str(path), *arguments]),
+        ):
             assert accepts_its_arguments(lambda: runpy.run_path(str(path), run_name="__main__"))
     elif arguments:
         assert "sys.argv" in source, f"{path.name} takes no arguments"
