@@ -22,10 +22,10 @@ def load(name: str | None) -> dict[str, Any]:
     return yaml_file.load(str(files[name]))
 
 
-def for_length(name: str | None, epochs: int | None) -> dict[str, Any]:
-    """Returns a recipe's settings for a run of these epochs, or of the recipe's own."""
+def for_run(name: str | None, epochs: int | None, arch: str | None, *, has_weights: bool) -> dict[str, Any]:
+    """Returns a recipe's settings for a run. Where `epochs` or `arch` is None, the run takes the recipe's."""
     settings = load(name)
-    return settings | speedrun.for_length(epochs or settings["epochs"]) if name == "speedrun" else settings
+    return speedrun.adapted(settings, epochs, arch, has_weights=has_weights) if name == "speedrun" else settings
 
 
 def keeps_stored_orientation(name: str | None) -> bool:

@@ -50,6 +50,7 @@ from hvdtrain.run import (
     regression,
     replaced_images,
     task_assembly,
+    whitened_start,
 )
 from hvdtrain.run.data import open_data
 from hvdtrain.run.request import Request
@@ -136,7 +137,7 @@ def assemble(
             with modes.training(model):
                 initial_weights.load(request, config, model, tensors, origin, data)
         if training and config.whiten and overrides.model is None and not overrides.has_own_data:
-            initial_weights.whiten(request, config, model, data, prefetcher)
+            whitened_start.whiten(request, config, model, data, prefetcher)
         frozen_norms = surgery.frozen_norms(model, part(config, surgery.StartSettings))
         layer_modes = Modes(model, frozen_norms) if training else None
     team.check()

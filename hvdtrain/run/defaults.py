@@ -26,6 +26,7 @@ from hvdtrain.storage.access import Storage
 from hvdtrain.system.address import is_address
 
 _FOLLOW_IMAGE_SIZE = ("resize_size", "train_size", "start_size")
+_OWN_MODEL = "your own"  # in place of an --arch
 _OF_CROPS = ("resize_mode", "resize_size", "squash")
 _OF_READING = (
     "train_labels",
@@ -101,17 +102,11 @@ def _has_flipped_photos(settings: Mapping[str, Any], overrides: Overrides) -> bo
 
 
 def _of_recipe(config: TrainConfig, overrides: Overrides, origin: weights.Origin) -> dict[str, Any]:
-    """Returns the recipe's settings, without those that build a model if the model comes from elsewhere."""
+    """Returns the recipe's settings for this run's length and model."""
     asked = given(config)
-    settings = recipes.for_length(config.recipe, asked.get("epochs"))
-    arch = asked.get("arch") or origin.settings.get("arch") or settings.get("arch", "")
-    if config.recipe == "speedrun":
-        is_other_model = overrides.model is not None or arch != settings["arch"]
-        if is_other_model or config.weights:
-            del settings["model_kwargs"]
-        if is_other_model:
-            del settings["whiten"]
-    if overrides.model is not None or is_factory(arch):  # the user's model may have a blur of its own
+    arch = _OWN_MODEL if overrides.model is not None else asked.get("arch") or origin.settings.get("arch")
+    settings = recipes.for_run(config.recipe, asked.get("epochs"), arch, has_weights=bool(config.weights))
+    if arch and (arch == _OWN_MODEL or is_factory(arch)):  # the user's model may have a blur of its own
         settings.pop("blur_pool", None)
     return settings
 

@@ -1,11 +1,10 @@
-"""Gives a model its first weights: from a file, from a download, or by whitening its first layer."""
+"""Gives a model its first weights, from a file or from a download."""
 
 from torch import Tensor, nn
 
 from hvdtrain.config.schema import TrainConfig, given, layered, part
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.classes import order
-from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.split import Data
 from hvdtrain.errors import InputError
 from hvdtrain.models import (
@@ -17,14 +16,9 @@ from hvdtrain.models import (
     pretrained,
     surgery,
     weights,
-    whitening,
 )
 from hvdtrain.models.weights import Origin
-from hvdtrain.run import (
-    origins,
-    regression,
-    whitened_start,
-)
+from hvdtrain.run import origins, regression
 from hvdtrain.run.request import Request
 
 
@@ -113,14 +107,3 @@ def load(
                 f"{source} names no classes, so its head is kept as it is: {order(classes)}. "
                 "--new-head starts it afresh."
             )
-
-
-def whiten(request: Request, config: TrainConfig, model: nn.Module, data: Data, prefetcher: Prefetcher) -> None:
-    """Freezes the first convolution. In a run from scratch, rank 0 first fits it to the training images."""
-    layer = whitening.first_convolution(model, part(config, Preprocessing).channel_count, config.arch)
-    layer.requires_grad_(False)
-    if config.weights or config.pretrained:
-        request.notices.add("--whiten keeps the first convolution of the starting weights as it is, and frozen.")
-    elif request.team.is_leader and not request.resumed:
-        assert data.train
-        whitened_start.fit_to_sample(layer, data.train, prefetcher, config.seed)

@@ -1,8 +1,7 @@
-"""Everything that surrounds the loop in `trainer.py`: logging, callbacks, the best model, and the state to save."""
+"""Everything that surrounds the loop in `trainer.py`: callbacks, the best model, and the state to save."""
 
 import contextlib
 import functools
-import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,9 +18,9 @@ from hvdtrain.cluster.team import Votes
 from hvdtrain.data.loading.steps import LoadedMicroBatch
 from hvdtrain.data.own import checks
 from hvdtrain.data.own.transform import TransformedImages
-from hvdtrain.data.split import Split, most_unreadable
+from hvdtrain.data.split import Split
 from hvdtrain.data.unreadable import SkippedImages
-from hvdtrain.errors import HvdtrainError, InputError
+from hvdtrain.errors import InputError
 from hvdtrain.evaluation.loop import Interrupted
 from hvdtrain.evaluation.validator import Scores
 from hvdtrain.models import weights
@@ -29,16 +28,13 @@ from hvdtrain.models.digest import model_digest
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import Step
 from hvdtrain.reporting import suspects
-from hvdtrain.reporting.events import Trained
 from hvdtrain.results import FitResult
 from hvdtrain.run import consistency, epoch_files, mistake_maps, summary, suspect_labels
 from hvdtrain.run.assembly import Components
 from hvdtrain.run.best import BestTracker, criterion
-from hvdtrain.run.bottleneck import Bottleneck
 from hvdtrain.run.feature_cache import FeatureCache
-from hvdtrain.run.learning import LearningCheck
 from hvdtrain.run.session import Session
-from hvdtrain.step.meter import Reading
+from hvdtrain.run.step_log import StepLog
 from hvdtrain.step.train_step import TrainStep
 from hvdtrain.system import heartbeat
 
@@ -61,12 +57,10 @@ class Training:
         self._team, self._config, self._stepper = session.team, components.config, session.stepper
         self._has_own_optimizer = has_own_optimizer
         self._callbacks = _by_checkpoint_key(callbacks)
-        self._scores, self._bottleneck, self._learning = BestTracker(), Bottleneck(), LearningCheck()
-        self._unreadable = SkippedImages()
+        self._scores, self._log = BestTracker(), StepLog(session, components, train_step.meter)
         self._margins = suspect_labels.margins_of(components)
         if self._margins:
             train_step.after_pass.append(self._margins.add)
-        self._unlogged: tuple[Step, float] | None = None  # the last step and its learning rate, until they are logged
         if self._config.checkpoint_format and self._team.is_leader and not session.is_resumed:
             self._adopt_epoch_file(self._config.checkpoint_format)
 
@@ -162,7 +156,7 @@ class Training:
     def repeat_step(self, votes: Votes) -> None:
         """Drops a step so that it is taken again, in smaller micro-batches or after the workers have merged buffers."""
         if votes.out_of_memory:
-            self._log()
+            self._log.write()
             self.session.resize(self._stepper.batch.back_off(), after_out_of_memory=True)
         else:
             self.train_step.merge()
@@ -171,16 +165,12 @@ class Training:
     def end_step(self, step: Step, lr: float) -> None:
         """Counts a finished step, logs it if that is due, and lets an adaptive batch change its size."""
         self._stepper.advance(step)
-        self._unlogged = step, lr
         if self._margins:
             self._margins.end_step(step.after.step, step.images)
-        self.session.recorder.report(lambda reporter: reporter.stepped(step.after.step))
-        # The first step's record shows early that the run works, and keeps start-up out of the next one.
-        if step.after.step % self._config.log_every == 0 or step.after.step == 1:
-            self._log()
+        self._log.add(step, lr)
         sizes = self._stepper.batch.end_step(step)
         if sizes != self._stepper.batch.sizes:
-            self._log()
+            self._log.write()
             self.session.resize(sizes)
 
     @heartbeat.doing("users", "in a callback of yours")
@@ -210,54 +200,6 @@ class Training:
         """Takes a snapshot of the run, with `save` on disk too, and keeps that time out of the measured speed."""
         self.session.checkpointer.commit(self, save=save)
         self.train_step.meter.restart()
-
-    def _log(self, *, carries_on: bool = False) -> None:
-        """Records the steps since the last record, and ends the run if their loss is not finite.
-
-        With `carries_on` they are only checked now, and count in the next record.
-        """
-        if not self._unlogged:
-            return
-        (step, lr), self._unlogged = self._unlogged, None
-        reading = self.train_step.meter.read(carries_on=carries_on)
-        if not carries_on or self._stepper.plan.is_over(step.after):
-            self._report_steps(step, lr, reading)
-        self._note_unreadable(reading.skipped)
-        if not math.isfinite(reading.loss):
-            problem = f"The loss is {reading.loss} by step {step.after.step}."
-            self._team.fail_together(f"{problem} {consistency.DIVERGED}", HvdtrainError)
-
-    def _report_steps(self, step: Step, lr: float, reading: Reading) -> None:
-        plan = self._stepper.plan
-        event = Trained(
-            step=step.after.step,
-            epoch=step.before.epoch,
-            epochs_done=plan.epochs_done(step.after),
-            lr=lr,
-            loss=reading.loss,
-            acc1=reading.acc1,
-            images=reading.images,
-            global_batch=plan.global_batch,
-            world_size=self._team.cluster.size,
-            images_per_s=reading.images / reading.seconds,
-            data_wait=reading.data_wait,
-            compute=1 - reading.data_wait - reading.communication_wait,
-            communication_wait=reading.communication_wait,
-            more=self._stepper.batch.values(),
-        )
-        self.session.recorder.report(lambda reporter: reporter.trained(event))
-        self._learning.add(reading)
-        if slow_worker := self._bottleneck.add(reading, self.components.hardware.hosts):
-            self.session.notices.add(slow_worker)
-
-    def _note_unreadable(self, skipped: list[str]) -> None:
-        self.session.notices.extend(self._unreadable.add(skipped))
-        size, share = self._stepper.plan.size, self._config.max_unreadable
-        if len(self._unreadable) > most_unreadable(size, share):
-            self._team.fail_together(
-                f"{len(self._unreadable):,} of the {size:,} training images are unreadable: over "
-                f"--max-unreadable {share:g}. `hvdtrain check-data` lists them. Repair them, or raise the limit."
-            )
 
     # Validation and the test split.
 
@@ -347,14 +289,9 @@ class Training:
         )
 
     def outcome(self, seconds: float | None) -> list[str]:
-        plan, classes = self._stepper.plan, self.components.data.classes
         if seconds is None:
-            return summary.outcome(self.result, classes)
-        first_line, *rest = summary.finished(self.result, plan, seconds, self._bottleneck.images_per_s, classes)
-        # A run that has learnt nothing gets no advice on how to go faster.
-        advice = self._learning.verdict(self.components, self.result)
-        advice = advice or self._bottleneck.verdict(self.components, plan.utilisation(self._team.cluster.size))
-        return [first_line, *self._unreadable.summary(), *advice, *rest]
+            return summary.outcome(self.result, self.components.data.classes)
+        return self._log.closing_lines(self.result, seconds)
 
     # The state that the checkpointer saves and restores.
 
@@ -373,7 +310,7 @@ class Training:
 
     def merge(self) -> None:
         # When a run is saved depends on clocks and signals, and the records of an exact run must not.
-        self._log(carries_on=self._config.exact and self._stepper.progress.consumed > 0)
+        self._log.write(carries_on=self._config.exact and self._stepper.progress.consumed > 0)
         self.train_step.merge()
         if self._margins:
             self._margins.exchange()
@@ -388,7 +325,7 @@ class Training:
             arch=self._config.arch,
             classes=self.components.data.classes,
             target_scale=scale._asdict() if scale else None,
-            unreadable=sorted(self._unreadable),
+            unreadable=sorted(self._log.unreadable),
             unknown_preprocessing=list(self.components.unknown_preprocessing),
             margins=copy(self._margins.state_dict()) if self._margins else None,
             held_out=self.components.data.held_out,
@@ -415,7 +352,7 @@ class Training:
                 self.train_step.modes.after_user_code()
         if self._margins:
             self._margins.load_state_dict(saved["margins"])
-        self._unreadable = SkippedImages(saved["unreadable"])
+        self._log.unreadable = SkippedImages(saved["unreadable"])
         self._scores = BestTracker.of(saved)
 
 

@@ -1,7 +1,7 @@
 """Computes a model's outputs and its loss for one batch."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,6 +25,10 @@ def _without_column(targets: Any, scores: Tensor) -> Any:
     """Reshapes class indices of shape (N, 1) to (N,), and leaves any other targets as they are."""
     truths = true_classes(scores, targets)
     return targets if truths is None else truths
+
+
+def _model_arguments(batch: Batch) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    return batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
 
 
 class Task:
@@ -79,14 +83,14 @@ class Task:
     def outputs(self, model: nn.Module, batch: Batch) -> Any:
         if isinstance(batch.inputs, Features):
             return batch.inputs.head(batch.inputs.values)
-        arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
+        arguments, options = _model_arguments(batch)
         return model(*arguments, **options)
 
     def answers(self, model: nn.Module, batch: Batch) -> Any:
         """Returns the outputs that are scored or predicted, which --flip-tta averages over mirror images."""
         if not self.flip_tta:
             return self.outputs(model, batch)
-        arguments, options = batch.inputs.arguments() if isinstance(batch.inputs, Collated) else ([batch.inputs], {})
+        arguments, options = _model_arguments(batch)
         images = None if options or len(arguments) != 1 else arguments[0]
         return mean_of_both_sides(model, images, self.classes, is_for_own_loss=self._has_own_loss)
 
