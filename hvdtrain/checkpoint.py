@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hvdtrain import format_version
 from hvdtrain.errors import InputError
 from hvdtrain.system import files, heartbeat
 from hvdtrain.upgrade import upgrade
 
-FORMAT_VERSION = 1
 LAST, PREVIOUS, BEST = "last.pt", "previous.pt", "best.pt"
 _NEW = ".new.pt"
 
@@ -115,9 +115,9 @@ def plain_state(owner: Any) -> Any:
 
 
 def require_readable_version(version: object, path: Path) -> None:
-    if version not in range(1, FORMAT_VERSION + 1):
+    if version not in range(1, format_version.NEWEST + 1):
         raise InputError(
-            f"{path} has format_version {version}, and this hvdtrain reads up to {FORMAT_VERSION}. "
+            f"{path} has format_version {version}, and this hvdtrain reads up to {format_version.NEWEST}. "
             "Upgrade hvdtrain to use it."
         )
 

@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from hvdtrain import format_version
 from hvdtrain.cluster.base import Cluster
 from hvdtrain.cluster.team import Team
 from hvdtrain.config.inputs import input_paths
@@ -58,7 +59,7 @@ def export(config: TrainConfig, output: Path) -> None:
     unknown = {"pixel_range"} if is_range_unknown else set()
     scale = components.data.target_scale
     about = {
-        "format_version": weights.EXPORT_VERSION,
+        "format_version": format_version.needed_for(preprocessing._asdict() | {"regression": bool(scale)}),
         "arch": components.config.arch,
         **components.config.model_dump(include={"model_kwargs", "multi_label", "hold_out"}, exclude_defaults=True),
         **({"held_out": components.origin.held_out} if components.origin.held_out and write is _safetensors else {}),

@@ -19,7 +19,7 @@ import safetensors
 import torch
 from torch import Tensor, nn
 
-from hvdtrain import checkpoint, upgrade
+from hvdtrain import checkpoint, format_version, upgrade
 from hvdtrain.data.augmentation.preprocessing import Preprocessing
 from hvdtrain.data.decoding.sizes import Size
 from hvdtrain.errors import InputError
@@ -47,7 +47,6 @@ EmaChoice = bool | Literal["if-saved"] | None
 _OF_A_RUN = (checkpoint.BEST, checkpoint.LAST)
 _FILE_ENDINGS = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
 _DESCRIBE_THE_MODEL = ("arch", "model_kwargs", "multi_label", "regression", "hold_out", *Preprocessing._fields)
-EXPORT_VERSION = 1
 _AUXILIARY_HEADS = tuple(f"{name}." for name in heads.AUXILIARY)
 
 
@@ -249,7 +248,7 @@ def _load_safetensors(path: Path, shown: str) -> dict[str, Tensor] | _Exported:
     if not description:
         return tensors
     about = json.loads(description)
-    if about["format_version"] > EXPORT_VERSION:
+    if about["format_version"] > format_version.NEWEST:
         raise InputError(f"{shown} was exported by a newer hvdtrain. Upgrade hvdtrain to use it.")
     settings = {name: value for name, value in (about | about["preprocessing"]).items() if name in _DESCRIBE_THE_MODEL}
     origin = Origin(

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from hvdtrain.checkpoint import FORMAT_VERSION, Checkpoint, StateDict, copied
+from hvdtrain import format_version
+from hvdtrain.checkpoint import Checkpoint, StateDict, copied
 from hvdtrain.cluster.team import Votes
 from hvdtrain.config import TrainConfig
 from hvdtrain.exact.exactness import Exactness
@@ -159,14 +160,15 @@ class Checkpointer:
 
     def snapshot(self, state: TrainedState, copy: Callable[[Any], Any]) -> Checkpoint:
         """Returns this worker's state as a checkpoint, with its tensors made by `copy`. It does not communicate."""
-        trained = state.snapshot(copy)
+        trained, settings = state.snapshot(copy), self._config.model_dump()
         about_run = Checkpoint(
+            format_version=format_version.needed_for(settings),
             exact=self._exactness.state_dict() if self._exactness else None,
-            settings=self._config.model_dump(),
+            settings=settings,
             fingerprints=state.fingerprints(),
             weights_digest=self._weights_digest,
         )
-        return trained | Checkpoint(format_version=FORMAT_VERSION) | self._stepper.state_dict() | about_run
+        return trained | self._stepper.state_dict() | about_run
 
     def _keep(self, snapshot: Checkpoint, *, save: bool) -> None:
         if self._team.cluster.elastic:

@@ -131,7 +131,8 @@ def write(fixtures):
         (folder := Path("data", "train" if number < 9 else "val", "abc"[number % 3])).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (12, 10), (80 * (number % 3), 20 * number, 99)).save(folder / f"{number}.png")
     assert main(["pack", "data", "pack", "--size", "10"]) == main(["--data", "pack", *FLAGS, "--output", "run"]) == 0
-    assert main(["export", "--weights", "run/last.pt", "--output", str(fixtures / "export.safetensors")]) == 0
+    exported = str(fixtures / "export.safetensors")
+    assert main(["export", "--weights", "run/last.pt", "--arch", "programs:net", "--output", exported]) == 0
     shutil.copytree("pack", fixtures / "pack")
     (fixtures / "config.yaml").write_text(Path("run/config.yaml").read_text().replace(f"{Path.cwd()}/", ""))
     torch.save(expected | {"run": last_validation("run")}, fixtures / "expected.pt")

@@ -35,11 +35,13 @@ from hvdtrain import Callback, TrainConfig, Trainer
 main = importlib.metadata.entry_points(group="console_scripts")["hvdtrain"].load()
 
 CLASSES = ("ant", "bee", "cow")
+BANDS = 5
 STOPPED_AFTER = 5  # Each run has three steps an epoch, so this is inside the second of its four epochs.
 NET = "stored_runs:net"
 SETTINGS = {"batch_size": 4, "global_batch_size": 8, "epochs": 4, "log_every": 1, "device": "cpu", "tensorboard": False}
 FLAGS = "--batch-size 4 --global-batch-size 8 --epochs 4 --log-every 1 --device cpu --no-tensorboard"
 TINY_VIT = "--model-kwargs depth=1 embed_dim=8 num_heads=1 patch_size=4 qkv_bias=false --no-pretrained"
+SOONER = "--optimizer muon --schedule poly --hflip 0.5 --alternate-flips --flip-tta --blur-pool"
 
 # For each run of the command line: its folder of data, its model, and its other flags.
 COMMANDS = {
@@ -51,14 +53,26 @@ COMMANDS = {
     "pack": ("pack", NET, "--image-size 16 --lr 0.2"),
     "frozen-backbone": ("photos", NET, "--image-size 16 --recipe finetune --freeze-backbone"),
     "finetune": ("photos", "timm:vit_tiny_patch16_224", f"--image-size 16 --recipe finetune {TINY_VIT}"),
+    "muon": ("small", "stored_runs:deeper_net", f"--lr 0.002 {SOONER}"),
+    "regression": ("measured", NET, "--image-size 12x16 --resize-mode pad --lr 0.02 --regression"),
+    "bands": ("bands", "stored_runs:net_for_bands", "--lr 0.2"),
 }
 FIRST_WEIGHTS = {"frozen-backbone": ["--weights", "export.safetensors"]}
 PROGRAMS = ("own-data", "frozen-by-callback")
 
 
-def net(num_classes):
-    features = [nn.Conv2d(3, 4, 3, 2, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.AdaptiveAvgPool2d(2), nn.Flatten()]
-    return nn.Sequential(*features, nn.Dropout(0.2), nn.Linear(16, num_classes))
+def net(num_classes, channels=3):
+    features = [nn.Conv2d(channels, 4, 3, 2, bias=False), nn.BatchNorm2d(4), nn.Tanh(), nn.AdaptiveAvgPool2d(2)]
+    return nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.2), nn.Linear(16, num_classes))
+
+
+def net_for_bands(num_classes):
+    return net(num_classes, BANDS)
+
+
+def deeper_net(num_classes):
+    """Has a hidden convolution for Muon, which is strided and wide enough for --blur-pool."""
+    return nn.Sequential(nn.Conv2d(3, 16, 1, bias=False), nn.Tanh(), *net(num_classes, 16))
 
 
 class NoisyImages(torch.utils.data.Dataset):
@@ -111,7 +125,7 @@ def train(name, output, *more_flags):
 
 def _records(folder, event, names):
     records = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
-    return [{name: record[name] for name in names} for record in records if record["event"] == event]
+    return [{name: record[name] for name in names if name in record} for record in records if record["event"] == event]
 
 
 def outcome(folder):
@@ -132,8 +146,10 @@ def use(weights, data, arch):
         assert main(["eval", "--weights", weights, "--data", data, "--arch", arch, "--output", scored]) == 0
         scores = _records(scored, "validation", ("total", "correct_top1", "loss"))
     classifier = hvdtrain.load(weights, arch=arch)
-    assert classifier.classes == list(CLASSES)
-    answers = classifier.predict(sorted(Path("photos", CLASSES[0]).iterdir()))
+    assert classifier.classes == (["height"] if data == "measured" else list(CLASSES))
+    answers = classifier.predict(sorted(Path("bands" if data == "bands" else "photos", CLASSES[0]).iterdir()))
+    if data == "measured":
+        return {"scores": scores, "values": [answer.value for answer in answers]}
     return {"scores": scores, "confidences": [answer.confidence for answer in answers]}
 
 
@@ -170,6 +186,13 @@ def _write_data():
         _new_file("tagged", "images", f"{number:02}.jpg").write_bytes(_photo(number))
         rows.append(f"{number:02}.jpg,{'|'.join(sorted({CLASSES[number % 3], CLASSES[number // 7]}))}")
     Path("tagged", "labels.csv").write_text("\n".join(rows) + "\n")
+    rows = ["file,height"]
+    for number in range(21):
+        _new_file("measured", "images", f"{number:02}.jpg").write_bytes(_photo(number))
+        rows.append(f"{number:02}.jpg,{150 + 10 * (number % 3) + number / 8}")
+        values = np.dstack([_picture(number, 12, 12), _picture(number + 30, 12, 12)])[..., :BANDS]
+        np.save(_new_file("bands", CLASSES[number % 3], f"{number:02}.npy"), values.astype(np.float32) * 7.5)
+    Path("measured", "labels.csv").write_text("\n".join(rows) + "\n")
     for shard, name in enumerate(["train-0", "train-1", "train-2", "train-3", "val-0"]):
         with tarfile.open(_new_file("shards", f"{name}.tar"), "w") as archive:
             for number in range(5 * shard, 5 * shard + 5):
@@ -203,7 +226,8 @@ def write():
         if name in COMMANDS:
             expected["uses"][name] = use(f"stopped/{name}/last.pt", *COMMANDS[name][:2])
         if name == "hold-out":
-            assert main(["export", "--weights", f"undisturbed/{name}/last.pt", "--output", "export.safetensors"]) == 0
+            trained = ["--weights", f"undisturbed/{name}/last.pt", "--arch", NET]
+            assert main(["export", *trained, "--output", "export.safetensors"]) == 0
             expected["uses"]["export"] = use("export.safetensors", "photos", NET)
     shutil.rmtree("undisturbed")
     torch.save(expected, "expected.pt")

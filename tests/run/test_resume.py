@@ -137,7 +137,7 @@ def test_a_run_with_no_whole_checkpoint_is_not_started_again():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [({"format_version": 2}, "format_version 2.*Upgrade"), ({"model": {}}, "not an hvdtrain checkpoint")],
+    [({"format_version": 3}, "format_version 3.*Upgrade"), ({"model": {}}, "not an hvdtrain checkpoint")],
 )
 def test_a_newer_or_foreign_checkpoint_is_refused(content, message):
     toy.trainer("run", max_steps=14).fit()

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hvdtrain import format_version
 from hvdtrain.data.discovery.layout import Candidate, Layout, Pixels
 from hvdtrain.data.formats import archives
 from hvdtrain.data.formats.index import Index
@@ -15,7 +16,6 @@ from hvdtrain.errors import InputError
 from hvdtrain.storage.patterns import PACK_MANIFEST
 from hvdtrain.system import limits
 
-FORMAT_VERSION = 1
 UNFINISHED = ".packing"
 
 
@@ -38,7 +38,7 @@ def recognise(candidate: Candidate) -> Layout | None:
 
 def _layout(candidate: Candidate, about: dict[str, Any]) -> Layout:
     root, version = candidate.tree, about["format_version"]
-    if version not in range(1, FORMAT_VERSION + 1):
+    if version not in range(1, format_version.NEWEST + 1):
         raise InputError(f"{root} is a pack of format_version {version}, which is too new. Upgrade hvdtrain.")
     train, val, test = (partial(_open, candidate, split) if split in about["splits"] else None for split in SPLITS)
     if train and about.get("overlap") and not candidate.settings.val_dir:

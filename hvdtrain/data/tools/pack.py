@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
+from hvdtrain import format_version
 from hvdtrain.data import shapes, shuffling
 from hvdtrain.data.augmentation.transforms import covering
 from hvdtrain.data.decoding import decode
@@ -107,7 +108,6 @@ def pack(
     if data.preprocessing.has_bands:  # JPEG cannot hold them, so the training images stay the files that they were too
         size = quality = pixel_range = None
     manifest: dict[str, Any] = {
-        "format_version": pack_format.FORMAT_VERSION,
         "classes": data.classes,
         "size": size,
         "quality": quality,
@@ -123,6 +123,7 @@ def pack(
         manifest["overlap"] = data.overlap
     for split in splits.values():
         manifest |= split.encoding.settings
+    manifest = {"format_version": format_version.needed_for(manifest | manifest.get("input", {}))} | manifest
     work = root / pack_format.UNFINISHED
     if data.train:
         shuffling.read_in_any_order(data.train, "Packing shuffles the images")

@@ -179,7 +179,7 @@ def test_a_format_1_pack_opens():
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("hvdtrain-pack.json", json.dumps({"format_version": 2}), "Upgrade hvdtrain"),
+        ("hvdtrain-pack.json", json.dumps({"format_version": 3}), "Upgrade hvdtrain"),
         ("hvdtrain-pack.json", "{", "cannot be read"),
         ("hvdtrain-pack.json", json.dumps({"format_version": 1}), "cannot be read"),
         ("val-000000.tar", "cut", "val-000000.tar is missing, or is not"),
