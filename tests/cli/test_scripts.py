@@ -125,6 +125,9 @@ def test_timms_args_yaml_is_its_command_line():
     ("changes", "message"),
     [
         ({"jsd_loss": True, "aug_splits": 3}, "--aug-splits, --jsd-loss of timm's"),
+        ({"head_init_scale": 0.0}, "--head-init-scale of timm's"),
+        ({"color_jitter_prob": 0}, "--color-jitter-prob of timm's"),
+        ({"pretrained_path": "best.pth"}, "ignores --pretrained-path without --pretrained"),
         ({"cooldown_epochs": 10}, "--cooldown-epochs"),
         ({"of_a_fork": 3}, "--of-a-fork"),
         ({"sched": "plateau"}, "--sched plateau"),
@@ -176,6 +179,11 @@ def test_without_a_whole_command_line_only_the_flags_themselves_count(line, mean
         ("--defaults-of torchvision --image-size 64", {"image_size": 64, "resize_size": None, "train_size": None}),
         ("--defaults-of timm --config mine.yaml --smoothing 0.3", {"epochs": 120, "label_smoothing": 0.3, "seed": 42}),
         ("--config mine.yaml --lr-step-size 30", {"milestones": (30, 60, 90)}),
+        ("--model resnet50 --no-persistent-workers --start-epoch 0 --grayscale-prob 0", {"arch": "timm:resnet50"}),
+        ("--defaults-of timm --opt adamw", {"lr_per_256": 0.1, "lr_scaling": "sqrt"}),
+        ("--defaults-of timm --opt adamw --lr-per-256 1e-3", {"lr_per_256": 1e-3, "lr_scaling": "linear"}),
+        ("--defaults-of timm --opt adamw --base-lr 1e-3 --lr-scaling sqrt", {"lr_scaling": "sqrt"}),
+        ("--defaults-of timm --model rexnet_100 --model-kwargs drop_rate=0.3", {"model_kwargs": ("drop_rate=0.3",)}),
     ],
 )
 def test_no_word_of_a_command_line_is_lost(line, meaning):
@@ -271,21 +279,58 @@ def test_our_own_val_split_is_no_folder_in_timms_command_line():
 
 
 @pytest.mark.parametrize(
-    ("line", "loss"),
+    ("line", "has_hard_targets"),
     [
-        ("--model resnet50 --bce-loss --smoothing 0", "ce"),
-        ("--model resnet50 --bce-loss --label-smoothing 0", "ce"),
-        ("--model resnet50 --bce-loss", "bce"),
-        ("--model resnet50 --bce-loss --smoothing 0 --cutmix 1", "bce"),
-        ("--model resnet50 --bce-loss --smoothing 0 --mixup-alpha 0.2", "bce"),
-        ("--model resnet50 --bce-loss --smoothing 0 --loss bce", "bce"),
-        ("--recipe rsb-a2 --bce-loss --smoothing 0", "bce"),
-        ("--recipe rsb-a2 --bce-loss --mixup 0 --cutmix 0", "ce"),
+        ("--model resnet50 --smoothing 0", True),
+        ("--model resnet50 --label-smoothing 0", True),
+        ("--model resnet50", False),
+        ("--model resnet50 --smoothing 0 --cutmix 1", False),
+        ("--model resnet50 --smoothing 0 --mixup-alpha 0.2", False),
+        ("--recipe rsb-a2 --smoothing 0", False),
+        ("--recipe rsb-a2 --mixup 0 --cutmix 0", True),
     ],
 )
-def test_timms_bce_needs_soft_targets(line, loss, capsys):
-    assert settings(line)["loss"] == loss
-    assert ("For BCE, give --loss bce" in "".join(capsys.readouterr())) == (loss == "ce")
+def test_timms_bce_loss_is_bce_and_says_where_an_older_timm_ignored_it(line, has_hard_targets, capsys):
+    assert settings(f"{line} --bce-loss")["loss"] == "bce"
+    assert ("give --loss ce" in " ".join("".join(capsys.readouterr()).split())) == has_hard_targets
+    assert settings(f"{line} --bce-loss --loss ce")["loss"] == "ce"
+
+
+@pytest.mark.parametrize(
+    ("line", "momentum"),
+    [
+        ("--defaults-of timm --opt adamw", 0.9),
+        ("--defaults-of timm --opt lamb", 0.9),
+        ("--defaults-of torchvision --opt adamw", 0.9),
+        ("--defaults-of deit", 0.9),
+        ("--defaults-of timm", 0.5),
+        ("--defaults-of timm --opt rmsproptf", 0.5),
+        ("--defaults-of torchvision --opt rmsprop", 0.5),
+        ("--defaults-of deit --optimizer sgd", 0.5),
+        ("--recipe deit-small --amp", 0.5),
+    ],
+)
+def test_momentum_reaches_only_the_optimizers_that_the_script_gives_it_to(line, momentum, capsys):
+    assert settings(f"{line} --momentum 0.5")["momentum"] == momentum
+    assert ("--momentum: without effect" in "".join(capsys.readouterr())) == (momentum != 0.5)
+
+
+@pytest.mark.parametrize("name", ["ghostnet_050", "repghostnet_050", "rexnet_100", "legacy_seresnet18", "resnet18"])
+def test_timms_script_turns_a_models_own_dropout_off(name):
+    arguments = keywords(parse_config("train", ["photos", "--model", name]).model_kwargs)
+    with torch.device("meta"):
+        assert timm.create_model(name, **arguments).drop_rate == 0
+
+
+@pytest.mark.parametrize(("more", "differs"), [("", True), ("--norm-weight-decay 0", False), ("--wd 0", False)])
+def test_the_user_is_told_where_torchvisions_bias_decay_differs(more, differs, capsys):
+    assert settings(f"--model resnet18 --data-path photos --bias-weight-decay 0 {more}")["bias_weight_decay"] == 0
+    assert ("The biases of normalisation layers" in "".join(capsys.readouterr())) == differs
+
+
+def test_convnexts_falling_weight_decay_is_refused():
+    with pytest.raises(InputError, match="nothing for --weight-decay-end"):
+        settings("--model convnext_tiny --weight_decay_end 0")
 
 
 SINCE_JULY_2026 = {
@@ -306,6 +351,7 @@ def defaults_of(function, *prefixes):
         SINCE_JULY_2026,
         defaults_of(timm.loss.create_classification_loss, "asl_", "poly_", "twoway_", "db_"),
         {"task": "classification", "loss": None, "multilabel_threshold": 0.5, "decay_epochs": None, "stop_epoch": None},
+        {"eval_metric": None, "persistent_workers": True, "class_stats": None, "loss_weight_beta": 0.999},
         {"save_epochs": [100, 200], "wandb_entity": "lab", "log_format": "json"},
         {"new_trick": False, "new_trick_strength": 0.3, "other_trick": "none"},
     ],
@@ -384,7 +430,7 @@ def test_convnexts_layer_decay_has_its_12_groups():
         ("--defaults-of deit --aa ''", {"color_jitter": 0.3}),
         ("--defaults-of convnext --aa ''", {"color_jitter": 0.4}),
         ("--defaults-of deit --cooldown-epochs 20 --distributed", {"epochs": 300}),
-        ("--defaults-of deit --input-size 32", {"small_images": True, "hflip": 0.5, "resize_size": 32}),
+        ("--defaults-of deit --input-size 32", {"small_images": True, "hflip": 0.5, "resize_size": 32, "shift": 4}),
         (CONVNEXT_FINETUNE, {"model_kwargs": ("head_init_scale=0.001",), "weights": "checkpoint.pth", "ema": None}),
         (f"{CONVNEXT_FINETUNE} --model_key model_ema", {"ema": True}),
         ("--model convnext_tiny --layer_scale_init_value 0", {"model_kwargs": ("ls_init_value=None",)}),

@@ -12,8 +12,7 @@ from hvdtrain.errors import InputError
 def _sizes(given: Arguments) -> Settings:
     size = given.get("image_size") or given["input_size"]
     if short_side(given["input_size"]) <= 32:  # Both scripts shift and flip such images, and do not crop them.
-        whole = {"image_size": size, "resize_size": short_side(size), "small_images": True, "hflip": 0.5}
-        return whole | {NOTICE: "Images this small are shifted, as in that script, but by 1 px where it shifts by 4."}
+        return {"image_size": size, "resize_size": short_side(size), "small_images": True, "hflip": 0.5, "shift": 4}
     if "crop_pct" in given and short_side(size) >= 384:  # ConvNeXt's script does not crop images of this size
         return {"image_size": size, "resize_size": short_side(size), "squash": True}
     return {

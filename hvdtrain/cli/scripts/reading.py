@@ -162,16 +162,21 @@ def settings(
     adjusted = [name for name in _ADJUSTED_BY_RULES if name in own and script.shares(name)]
     if "epochs" in base:
         adjusted.append("epochs")
+    if "momentum" in own and "optimizer" not in own:  # The scripts' AdamW ignores it, and ours would not.
+        adjusted.append("momentum")
     rest = own | {name: whole.settings[name] for name in adjusted if name in whole.settings}
     if "train_dir" in whole.settings and script.shares("data"):  # The script's split names have settled what is used.
         rest.pop("data", None)
+    if "lr_scaling" in whole.settings and own.keys() & {"base_lr", "lr_per_256"}:  # timm's root is for its --lr-base.
+        rest.setdefault("lr_scaling", "linear")
 
     notices = [_heading(found, is_whole=is_whole), *whole.notices]
     twice = [spelled(name) for name in own if name in translated and not script.shares(name)]
     if twice and not file:
         notices.append(f"{', '.join(twice)}: also set by that script's flags, and ours win.")
-    if whole.idle:
-        notices.append(f"{', '.join(whole.idle)}: without effect here.")
+    idle = whole.idle if rest.get("momentum") == own.get("momentum") else [*whole.idle, "--momentum"]
+    if idle:
+        notices.append(f"{', '.join(idle)}: without effect here.")
     return [defaults, base, translated, rest], notices
 
 

@@ -19,6 +19,7 @@ _REMEDIES = {
     "start_epoch": "Our runs resume from their --output",
     "test_only": "Use `hvdtrain eval`",
     "eval": "Use `hvdtrain eval`",
+    "head_init_scale": "--head-init-std sets the size of the head's first weights",
     "kd_model_name": "--teacher distils as DeiT does",
     "train_img_sizes": "--start-size lets the crops grow",
     "stop_epoch": "--max-steps stops a run early",
@@ -78,7 +79,7 @@ class Script:
         `given`, and the settings `below` it, which come from a recipe or a config file of ours.
         """
         given = {self.aliases.get(name, name): value for name, value in given.items()}
-        changed = [name for name, value in given.items() if not _is_default(value, self.defaults.get(name))]
+        changed = [name for name, value in given.items() if self._is_changed(name, value)]
         idle = [name for name in changed if name in self.idle or self._is_unknown_but_idle(name, given)]
         self._require_supported([name for name in changed if name not in idle])
         every = self.defaults | self._as_arguments(below) | {name: x for name, x in given.items() if x is not None}
@@ -104,6 +105,12 @@ class Script:
         unasked = {name: default for name, default in self.combined.items() if name not in used and name not in own}
         settings = {name: x for name, x in settings.items() if x not in (None, "", unasked.get(name))}
         return Translation(settings, list(map(spelled, idle)), notices)
+
+    def _is_changed(self, name: str, value: Any) -> bool:
+        """Returns whether an argument differs from its default. An unknown argument's default is taken to be "off"."""
+        if name not in self.defaults:
+            return bool(value)
+        return value is not None and not _is_default(value, self.defaults[name])
 
     def _as_arguments(self, settings: Settings) -> dict[str, Any]:
         """Returns those of our settings that this script merely calls by another name, under its names."""
@@ -136,7 +143,9 @@ def _is_default(value: Any, default: Any) -> bool:
         return all(map(_is_default, value, default))
     if isinstance(value, float) and isinstance(default, float):
         return round(value, 2) == round(default, 2) if default == 4 / 3 else value == default
-    return value == default or value is None or not (value or default)
+    if default is None:  # A 0 is then a choice, as in --head-init-scale 0.
+        return value in ("", [])
+    return value == default or not (value or default)
 
 
 def refusal(name: str, value: Any, known: str) -> InputError:

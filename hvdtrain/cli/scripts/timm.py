@@ -17,6 +17,8 @@ _OF_THE_MODEL = {
     "bn_momentum": "bn_momentum",
     "bn_eps": "bn_eps",
 }
+# These models have a dropout of 0.2 by default, which the script's default of --drop 0 turns off.
+_HAVE_DROPOUT = ("ghostnet", "repghostnet", "rexnet", "legacy_se")
 # If a split has no folder of its own name, timm takes the first of the same kind that exists.
 _SYNONYMS = (("train", "training"), ("val", "valid", "validation", "eval", "evaluation"))
 
@@ -27,7 +29,10 @@ def as_list(value: Any) -> list[Any]:
 
 def model_arguments(given: Arguments) -> Settings:
     named = [f"{ours}={given[name]!r}" for name, ours in _OF_THE_MODEL.items() if given.get(name)]
-    return {"model_kwargs": [*named, *as_list(given.get("model_kwargs", []))] or None}
+    arguments = [*named, *as_list(given.get("model_kwargs", []))]
+    if given["model"].startswith(_HAVE_DROPOUT) and not any(x.startswith("drop_rate=") for x in arguments):
+        arguments.append("drop_rate=0.0")
+    return {"model_kwargs": arguments or None}
 
 
 def optimizer(given: Arguments) -> Settings:
@@ -85,13 +90,13 @@ def _epochs(given: Arguments) -> Settings:
 
 
 def _loss(given: Arguments) -> Settings:
-    """Chooses the loss. timm heeds --bce-loss only if mixup, CutMix or label smoothing softens the targets."""
+    """Chooses the loss. timm's --bce-loss is its older spelling of --loss bce."""
     if given["loss"] or not given["bce_loss"]:
         return {"loss": given["loss"] or "ce"}
     if given["mixup"] or given["cutmix"] or given["smoothing"]:
         return {"loss": "bce"}
-    notice = "Without mixup, CutMix or smoothing, timm ignores --bce-loss, so the loss is cross-entropy."
-    return {"loss": "ce", NOTICE: f"{notice} For BCE, give --loss bce."}
+    notice = "The loss is BCE. Up to 1.0.30, timm ignored --bce-loss without mixup, CutMix or smoothing."
+    return {"loss": "bce", NOTICE: f"{notice} To repeat such a run, give --loss ce."}
 
 
 def _task(given: Arguments) -> Settings:
@@ -104,9 +109,11 @@ def _weights(given: Arguments) -> Settings:
     """Translates the starting weights. timm takes a file's averaged ones, and drops the head of --pretrained-path."""
     if given["initial_checkpoint"]:
         return {"weights": given["initial_checkpoint"], "ema": "if-saved"}
-    if given["pretrained_path"]:
-        return {"weights": given["pretrained_path"], "ema": "if-saved", "new_head": True}
-    return {}
+    if not given["pretrained_path"]:
+        return {}
+    if not given["pretrained"]:
+        raise InputError("timm ignores --pretrained-path without --pretrained. Add that, or leave the path out.")
+    return {"weights": given["pretrained_path"], "ema": "if-saved", "new_head": True}
 
 
 def _lr(given: Arguments) -> Settings:
@@ -242,13 +249,13 @@ TIMM = Script(
     unsupported={
         "dataset": "", "train_num_samples": None, "val_num_samples": None, "dataset_download": False,
         "input_img_mode": None, "input_key": None, "dataset_trust_remote_code": False, "resume": "",
-        "no_resume_opt": False, "head_init_scale": None,
-        "head_init_bias": None, "model_dtype": None, "device_modules": None, "clip_mode": "norm",
+        "no_resume_opt": False, "head_init_scale": None, "head_init_bias": None, "model_dtype": None,
+        "device_modules": None, "clip_mode": "norm",
         "layer_decay_min_scale": 0, "layer_decay_no_opt_scale": None, "lr_noise": None, "lr_cycle_mul": 1.0,
-        "lr_cycle_limit": 1, "lr_k_decay": 1.0, "epoch_repeats": 0.0, "start_epoch": None, "cooldown_epochs": 0,
+        "lr_cycle_limit": 1, "lr_k_decay": 1.0, "epoch_repeats": 0.0, "start_epoch": 0, "cooldown_epochs": 0,
         "no_aug": False, "train_crop_mode": "rrc", "ratio": [3 / 4, 4 / 3], "color_jitter_prob": None,
-        "grayscale_prob": None, "gaussian_blur_prob": None, "aug_splits": 0, "jsd_loss": False, "bce_pos_weight": None,
-        "resplit": False, "cutmix_minmax": None, "mixup_mode": "batch", "mixup_off_epoch": 0, "drop_connect": None,
+        "grayscale_prob": 0, "gaussian_blur_prob": 0, "aug_splits": 0, "jsd_loss": False, "bce_pos_weight": None,
+        "resplit": False, "cutmix_minmax": None, "mixup_mode": "batch", "mixup_off_epoch": 0, "drop_connect": 0,
         "split_bn": False, "model_ema_warmup": False, "tta": 0, "naflex_loader": False, "kd_model_name": None,
         "train_img_sizes": None, "train_batches_per_epoch": None, "stop_epoch": None,
     },
@@ -266,6 +273,7 @@ TIMM = Script(
         "train_size_probs": None, "train_size_schedule": "constant", "train_size_schedule_spread": 0.65,
         "train_size_random_mix": 0.1, "variable_batch_loss_scale": "none", "lr_decay_fn": None,
         "lr_stable_timescale": None, "save_epochs": [], "target_format": None, "multilabel_threshold": 0.5,
+        "persistent_workers": True, "no_persistent_workers": False,
     },
     built_in={"weight_decay_on": "matrices"},
     aliases={
@@ -274,7 +282,7 @@ TIMM = Script(
     },
     idle_families=(
         # These concern logging, saving and speed.
-        "(wandb|tensorboard|log|save|profile|torchcompile|ddp|pin|prefetch|persistent)_.*",
+        "(wandb|tensorboard|log|save|profile|torchcompile|ddp|pin|prefetch)_.*",
         # These adjust a loader, a teacher, a loss or a noise that is refused if it is turned on.
         "(naflex|train_size|kd|multilabel|asl|poly|twoway|db|lr_noise)_.*", ".*weight_(power|beta|max)",
     ),

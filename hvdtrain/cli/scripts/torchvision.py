@@ -2,12 +2,12 @@
 
 import math
 
-from hvdtrain.cli.scripts.script import Arguments, Script, Settings, device, refusal
+from hvdtrain.cli.scripts.script import NOTICE, Arguments, Script, Settings, device, refusal
 
 _OPTIMIZERS: dict[str, Settings] = {
     "sgd": {"optimizer": "sgd", "nesterov": False},
     "sgd_nesterov": {"optimizer": "sgd", "nesterov": True},
-    "adamw": {"optimizer": "adamw"},
+    "adamw": {"optimizer": "adamw", "momentum": 0.9},  # The script does not take its first beta from --momentum.
     "rmsprop": {"optimizer": "timm:rmsprop", "opt_eps": 0.0316},
 }
 
@@ -17,6 +17,15 @@ def _optimizer(given: Arguments) -> Settings:
     if name not in _OPTIMIZERS:
         raise refusal("opt", name, ", ".join(_OPTIMIZERS))
     return _OPTIMIZERS[name]
+
+
+def _bias_decay(given: Arguments) -> Settings:
+    """Tells the user where the biases of normalisation layers get another weight decay than in the script."""
+    of_norms = given["weight_decay"] if given["norm_weight_decay"] is None else given["norm_weight_decay"]
+    if given["bias_weight_decay"] in (None, of_norms):
+        return {}
+    notice = f"The biases of normalisation layers get the weight decay of those layers, {of_norms:g}."
+    return {NOTICE: f"{notice} torchvision's reference would give them --bias-weight-decay."}
 
 
 def _warmup(given: Arguments) -> Settings:
@@ -57,11 +66,13 @@ TORCHVISION = Script(
     combined={
         "device": "cuda", "opt": "sgd", "lr_scheduler": "steplr", "lr_warmup_epochs": 0, "lr_warmup_method": "constant",
         "lr_warmup_decay": 0.01, "lr_step_size": 30, "lr_gamma": 0.1, "lr_min": 0.0, "amp": False, "model_ema": False,
-        "model_ema_steps": 32, "model_ema_decay": 0.99998, "ra_sampler": False, "ra_reps": 3,
+        "model_ema_steps": 32, "model_ema_decay": 0.99998, "ra_sampler": False, "ra_reps": 3, "momentum": 0.9,
+        "norm_weight_decay": None, "bias_weight_decay": None,
     },
     rules=(
         (("device",), device),
         (("opt",), _optimizer),
+        (("bias_weight_decay",), _bias_decay),
         (("lr_warmup_epochs", "lr_warmup_method", "lr_warmup_decay"), _warmup),
         (("lr_scheduler", "lr_step_size", "lr_gamma", "lr_min"), _schedule),
         (("amp",), lambda given: {"precision": "auto" if given["amp"] else "fp32"}),
