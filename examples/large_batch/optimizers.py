@@ -5,14 +5,11 @@
 If it is stopped, the same command goes on.
 """
 
-import argparse
-from pathlib import Path
 from statistics import mean
 
-import torch
-from study import network
+from study import command_line, train
 
-from hvdtrain import TrainConfig, Trainer
+from hvdtrain import Trainer
 
 LARS = {"optimizer": "lars", "weight_decay_on": "matrices", "opt_kwargs": ["trust_coeff=0.02"]}
 MUON = {"optimizer": "muon", "weight_decay_on": "matrices", "weight_decay": 0.1, "momentum": 0.7, "head_lr_factor": 0.1}
@@ -25,34 +22,18 @@ VARIANTS = {
 }
 
 
-def train(options, batch, lr, optimizer, seed):
-    torch.manual_seed(seed)
-    config = TrainConfig(
-        data=options.data,
-        output=options.output / f"{optimizer.get('optimizer', 'sgd')}-batch{batch}-lr{lr}-seed{seed}",
-        batch_size=64,
-        global_batch_size=batch,
-        epochs=options.epochs,
-        validate_every=options.epochs,
-        lr=lr,
-        warmup_epochs=0 if batch == 128 else options.epochs / 4,
-        schedule="cosine",
-        seed=seed,
-        log_every=1000,
-    )
-    return Trainer(config.replace(**optimizer), model=network()).fit().validation.metrics["acc1"]
+def final_top1(options, batch, lr, optimizer, seed):
+    name = f"{optimizer.get('optimizer', 'sgd')}-batch{batch}-lr{lr}"
+    settings = {"global_batch_size": batch, "lr": lr, "warmup_epochs": 0 if batch == 128 else options.epochs / 4}
+    result = train(options, name, seed, validate_every=options.epochs, **settings | optimizer)
+    return result.validation.metrics["acc1"]
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", default="fashion-mnist", help="or a folder of its IDX files")
-    parser.add_argument("--output", type=Path, default=Path("runs/large-batch-optimizers"))
-    parser.add_argument("--epochs", type=int, default=8)
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
+    options = command_line(__doc__, "runs/large-batch-optimizers")
     rows = ["| Optimizer and batch | Final top-1, mean | Each seed |", "|---|--:|---|"]
     for name, variant in VARIANTS.items():
-        scores = [train(options, *variant, seed) for seed in range(options.seeds)]
+        scores = [final_top1(options, *variant, seed) for seed in range(options.seeds)]
         rows.append(f"| {name} | {mean(scores):.2f}% | {', '.join(f'{score:.2f}' for score in scores)} |")
     if Trainer().rank == 0:
         print("\n".join(rows))

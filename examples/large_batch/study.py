@@ -32,22 +32,28 @@ def network():
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
 
 
-def train(options, batch, warmup, seed):
+def train(options, name, seed, **settings):
+    """Trains the network in micro-batches of 64, by default with a cosine, and returns the run's result."""
     torch.manual_seed(seed)
     config = TrainConfig(
         data=options.data,
-        output=options.output / f"batch{batch}-warmup{warmup}-seed{seed}",
+        output=options.output / f"{name}-seed{seed}",
         batch_size=64,
-        global_batch_size=batch,
         epochs=options.epochs,
-        warmup_epochs=warmup * options.epochs,
-        warmup_start_lr=0.05,  # the small batch's rate
         schedule="cosine",
         seed=seed,
         log_every=1000,
     )
-    trainer = Trainer(config, model=network())
-    return trainer.rank, trainer.fit().output
+    return Trainer(config.replace(**settings), model=network()).fit()
+
+
+def command_line(description, output):
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("--data", default="fashion-mnist", help="or a folder of its IDX files")
+    parser.add_argument("--output", type=Path, default=Path(output))
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--seeds", type=int, default=3)
+    return parser.parse_args()
 
 
 def accuracies(folder):
@@ -75,16 +81,12 @@ def show(curves, path):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", default="fashion-mnist", help="or a folder of its IDX files")
-    parser.add_argument("--output", type=Path, default=Path("runs/large-batch"))
-    parser.add_argument("--epochs", type=int, default=8)
-    parser.add_argument("--seeds", type=int, default=3)
-    options = parser.parse_args()
+    options = command_line(__doc__, "runs/large-batch")
     folders = {name: [] for name in VARIANTS}
     for seed in range(options.seeds):
-        for name, variant in VARIANTS.items():
-            rank, folder = train(options, *variant, seed)
-            folders[name].append(folder)
-    if rank == 0:
+        for name, (batch, share) in VARIANTS.items():
+            warmup = {"warmup_epochs": share * options.epochs, "warmup_start_lr": 0.05}  # from the small batch's rate
+            result = train(options, f"batch{batch}-warmup{share}", seed, global_batch_size=batch, **warmup)
+            folders[name].append(result.output)
+    if Trainer().rank == 0:
         show({name: list(map(accuracies, runs)) for name, runs in folders.items()}, options.output / "accuracy.png")
