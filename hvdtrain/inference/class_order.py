@@ -1,6 +1,7 @@
 """Checks the order of classes that is assumed for weights that name none, since a wrong one spoils the score."""
 
 import math
+import re
 from collections.abc import Sequence
 
 from hvdtrain.data.classes import order
@@ -31,12 +32,20 @@ def _noise(confusion: Confusion, choices: int) -> float:
     return math.sqrt(sum(confusion.values()) * chance * (1 - chance))
 
 
+def _as_timm_sorts(name: str) -> list[str | int]:
+    """timm ignores letter case, and compares each run of digits as a number."""
+    pieces = re.split(r"(\d+)", name.lower())
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
+
+
 def require_plausible(confusion: Confusion, classes: Sequence[str]) -> None:
-    """Refuses to give a score if it would be clearly better with the classes sorted as ImageFolder sorts them."""
-    ours, as_text = (_correct(confusion, classes, order) for order in (list(classes), sorted(classes)))
-    if as_text > ours + 4 * _noise(confusion, len(classes)):
+    """Refuses to give a score if it would be clearly better with the classes sorted as another trainer sorts them."""
+    orders = {"as text, as ImageFolder does": sorted(classes), "as timm does": sorted(classes, key=_as_timm_sorts)}
+    right = {how: _correct(confusion, classes, outputs) for how, outputs in orders.items()}
+    ours, best = _correct(confusion, classes, list(classes)), max(right, key=right.__getitem__)
+    if right[best] > ours + 4 * _noise(confusion, len(classes)):
         raise InputError(
-            f"The class order looks wrong: sorted as text, as ImageFolder does, {as_text:,} answers would "
+            f"The class order looks wrong: sorted {best}, {right[best]:,} answers would "
             f"be right in place of {ours:,}. So no score is given; {_REMEDY}"
         )
 

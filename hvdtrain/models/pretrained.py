@@ -15,13 +15,16 @@ from hvdtrain.system.keywords import keywords
 _USE_HALVES = ("googlenet", "inception_v3")
 
 
-def preprocessing(arch: str, *, pretrained: bool) -> dict[str, Any]:
-    """Returns the preprocessing that a model expects, as a dict of settings, without downloading its weights."""
+def preprocessing(arch: str, *, pretrained: bool, side: int | None = None) -> dict[str, Any]:
+    """Returns the preprocessing that a model expects, as a dict of settings, without downloading its weights.
+
+    A timm model states the share that its crop keeps, so for another `side` its sizes are rounded as timm rounds them.
+    """
     if arch.startswith(HUB):
         return hub.preprocessing(arch)
     if arch.startswith(TIMM):
         known = catalogue.timm_settings(arch)
-        size = known.input_size[-1]
+        size = side or known.input_size[-1]
         return {
             "image_size": size,
             "resize_size": max(size, int(size / known.crop_pct)),

@@ -74,7 +74,9 @@ def for_open_settings(
         chosen = layered([of_data, of_recipe, of_weights, given(config)])
         catalogue.require_known(chosen.arch)
         downloads = chosen.pretrained and not config.weights
-        of_model = pretrained.preprocessing(chosen.arch, pretrained=downloads)
+        has_other_size = "image_size" in of_recipe | of_weights
+        side = short_side(config.image_size) if config.image_size and not has_other_size else None
+        of_model = pretrained.preprocessing(chosen.arch, pretrained=downloads, side=side)
         if config.weights:
             of_model |= pretrained.assumed_for_file(chosen.arch, origin, chosen.model_kwargs)
         if chosen.arch.startswith(HUB) and not config.weights and "pretrained" not in given(chosen):

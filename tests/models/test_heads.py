@@ -90,6 +90,10 @@ def test_weights_without_names_say_their_order_and_get_no_score_when_it_is_plain
     assert main(["eval", *words, "d/val"]) == 2
     assert "sorted as text, as ImageFolder does, 12" in capsys.readouterr().err
     shutil.rmtree("d")
+    renamed(source, dict(zip(pictures.COLOURS, ["c1", "C2", "C10"], strict=True)))
+    assert main(["eval", *words, "d/val"]) == 2
+    assert "sorted as timm does, 12" in capsys.readouterr().err
+    shutil.rmtree("d")
     renamed(source, {"blue": "00", "red": "02"})
     assert scored(*words, "d/val") == 8
     config = TrainConfig(val_dir="d/val", weights="plain.pt", image_size=8)

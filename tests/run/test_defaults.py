@@ -265,3 +265,14 @@ def test_fine_tuning_takes_the_rate_of_the_models_family_and_a_resume_keeps_it(n
         model = nn.Sequential(nn.Flatten(), nn.Linear(108, 8), norm(8), nn.Linear(8, 8), norm(8), nn.Linear(8, 7))
         Trainer(config.replace(max_steps=max_steps), model=model, train_data=toy.Images(), callbacks=[Watching()]).fit()
     assert peaks == pytest.approx({"1.weight": backbone, "5.weight": 5e-4})
+
+
+@pytest.mark.parametrize(("name", "side"), [("test_resnet", 32), ("resnet18.tv_in1k", 384), ("resnet18.a1_in1k", 288)])
+def test_a_timm_model_at_another_size_is_resized_as_timm_resizes_it(name, side):
+    import timm.data
+
+    with torch.device("meta"):
+        theirs = timm.data.resolve_data_config({"img_size": side}, model=timm.create_model(name))
+    config = TrainConfig(arch=f"timm:{name}", image_size=side, pretrained=True)
+    ours = defaults.for_open_settings(config, Overrides(), Origin(), Storage(), training=False)
+    assert ours["resize_size"] == timm.data.create_transform(**theirs).transforms[0].size
