@@ -34,6 +34,7 @@ from hvdtrain.evaluation.loop import NumberedBatch
 from hvdtrain.inference import embeddings, evaluate, heatmaps
 from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
+from hvdtrain.reporting.outcomes import FLIP_TTA_MARK
 from hvdtrain.run import summary
 from hvdtrain.run.assembly import Components
 from hvdtrain.step.overrides import Overrides
@@ -111,7 +112,7 @@ def predict(config: TrainConfig, images: str, outputs: Outputs, team: Team) -> N
         notices.add(f"{summary.count(unreadable, 'image')} could not be read. The error column says why.")
     if team.is_leader:
         notices.show_with(note)
-        with_tta = " (with --flip-tta)" if config.flip_tta else ""
+        with_tta = f" {FLIP_TTA_MARK}" if config.flip_tta else ""
         say(f"Wrote {summary.count(len(split), 'row')} to {outputs.table}{with_tta}")
         if outputs.embeddings:
             say(f"Wrote {summary.count(len(split) - unreadable, 'embedding')} to {outputs.embeddings}")

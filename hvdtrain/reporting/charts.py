@@ -44,7 +44,7 @@ _CHARTS = (
 _ONLY_IF_CHANGING = ("global_batch", "world_size")
 _SHOWN_ELSEWHERE = {
     *("step", "epoch", "epochs_done", "time", "images", "data_wait", "compute", "communication_wait"),
-    *("interval", "twins", "without_twins"),
+    *("interval", "twins", "without_twins", "flip_tta"),
     *("total", "correct_top1", "correct_top5", "skipped", "unlabelled", "acc5", *(name for _, name, _ in _CHARTS)),
 }
 
@@ -96,6 +96,9 @@ def charts(runs: Sequence[History]) -> Iterator[Chart]:
                 for epoch in _restart_epochs(run):
                     axes.axvline(epoch, color=colour(number), linestyle=":", linewidth=1)
                     caption = "dotted lines: restarts and resizes"
+        scored = {number for number, event, _, _ in lines if event.startswith("validation")}
+        if flipped := [run.scored_name for number, run in trained if number in scored and run.flip_tta]:
+            caption = "; ".join(filter(None, [caption, f"validation of {', '.join(flipped)}"]))
         if (
             name not in ("loss", "acc1", "balanced_acc", "mAP", "macro_f1", "micro_f1")
             and min(min(values) for *_, values in lines) >= 0

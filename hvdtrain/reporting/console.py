@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from rich.progress import MofNCompleteColumn
 
 from hvdtrain.reporting.events import Reporter, Started, Trained, Validated
-from hvdtrain.reporting.outcomes import TITLES, worded
+from hvdtrain.reporting.outcomes import FLIP_TTA_MARK, TITLES, worded
 from hvdtrain.results import ValidationResult
 from hvdtrain.system import terminal
 from hvdtrain.system.terminal import Bar, duration, is_live, note, say, say_lines
@@ -21,7 +21,7 @@ def errors(metrics: Mapping[str, float]) -> str:
 def scores(result: ValidationResult, classes: Sequence[str] = ()) -> str:
     """Words a validation's result in one line, with the metrics that it has. `classes` is empty if they are unknown."""
     remarks = f"  {result.skipped:,} unreadable left out" if result.skipped else ""
-    remarks += "  (with --flip-tta)" if result.flip_tta else ""
+    remarks += f"  {FLIP_TTA_MARK}" if result.flip_tta else ""
     own = "".join(f"  {name} {value:.6g}" for name, value in result.custom.items())
     shares = "".join(f"{name} {value:.2f}%  " for name, value in result.class_metrics.items())
     if result.regression_metrics:
@@ -45,7 +45,7 @@ def uncertainty(result: ValidationResult, title: str = "The ") -> list[str]:
     metric = "mae" if result.regression_metrics else "micro_f1" if "micro_f1" in result.class_metrics else "acc1"
     name, lines = f"{title}{TITLES[metric]}", []
     if result.flip_tta:
-        name += " with --flip-tta"
+        name += f" {FLIP_TTA_MARK}"
     if result.interval:
         low, high = (worded(metric, end) for end in result.interval)
         lines.append(f"{name} is {worded(metric, result.metrics[metric])}, with a 95% interval of {low} to {high}")

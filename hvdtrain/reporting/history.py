@@ -23,7 +23,7 @@ from hvdtrain.system import files, limits
 
 Record = dict[str, Any]
 _DAMAGED = (OSError, ValueError, TypeError, KeyError, RecursionError, yaml.YAMLError)
-
+_WAY_OF_SCORING = ("total", "flip_tta", "class_subset")
 
 SHARES = ("data_wait", "compute", "communication_wait")
 
@@ -115,7 +115,7 @@ class History:
     @property
     def scored_name(self) -> str:
         """The run's name as it stands beside a score."""
-        return f"{self.name} (with --flip-tta)" if self.flip_tta else self.name
+        return f"{self.name} {outcomes.FLIP_TTA_MARK}" if self.flip_tta else self.name
 
     def of(self, event: str) -> Events:
         """Returns the run's records of one kind. Those that `eval` has written are used only if training wrote none."""
@@ -130,7 +130,8 @@ class History:
         changes = []
         for before, now in itertools.pairwise(self.starts):
             was, new = before["world_size"], now["world_size"]
-            changes.append((now["step"], "restarted" if was == new else f"resized from {was} to {new} workers"))
+            resized = f"resized from {was} to {new} {'worker' if new == 1 else 'workers'}"
+            changes.append((now["step"], "restarted" if was == new else resized))
         return changes
 
 
@@ -141,6 +142,7 @@ def _records(path: Path) -> Iterator[list[Record]]:
 
 def _events(path: Path) -> dict[tuple[str, bool], Events]:
     events, trained = defaultdict[tuple[str, bool], Events](Events), dict[str, Any]()
+    evals = defaultdict[str, list[Record]](list)
     for records in _records(path):
         kinds = defaultdict(list)
         for record in records:
@@ -150,9 +152,19 @@ def _events(path: Path) -> dict[tuple[str, bool], Events]:
                 at = {"epochs_done": trained.get("epochs_done")} if trained.get("step") == record["step"] else {}
                 record = at | (record["values"] if isinstance(record.get("values"), dict) else {}) | record
             kinds[str(event), record.get("command") == "eval"].append(record)
-        for kind, alike in kinds.items():
-            events[kind].add(alike)
+        for (kind, is_of_eval), alike in kinds.items():
+            if is_of_eval:
+                evals[kind] += alike
+            else:
+                events[kind, False].add(alike)
+    for kind, alike in evals.items():
+        events[kind, True].add(_scored_like_the_last(alike))
     return dict(events)
+
+
+def _scored_like_the_last(evals: list[Record]) -> list[Record]:
+    """Returns the last record of `eval` and those that compare with it, since the report describes them as one."""
+    return [one for one in evals if all(one.get(name) == evals[-1].get(name) for name in _WAY_OF_SCORING)]
 
 
 def read(folder: Path) -> History:

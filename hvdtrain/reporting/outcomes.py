@@ -17,6 +17,7 @@ from hvdtrain.system import files
 
 FILE = "outcomes.safetensors"
 TITLES = {"acc1": "top-1", "micro_f1": "micro F1", "mae": "mae"}
+FLIP_TTA_MARK = "(with --flip-tta)"  # stands beside each score or answer that was made that way
 _CHANCE = 0.05
 _MOST_ENUMERATED, _DRAWS = 200, 20_000  # with more groups that differ, their sum is close enough to normal
 

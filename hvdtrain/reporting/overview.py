@@ -120,12 +120,18 @@ def _training_of(run: History) -> Row:
     }
 
 
+def _name_among(runs: Sequence[History], folder: str) -> str | None:
+    return next((run.name for run in runs if os.path.realpath(run.name) == os.path.realpath(folder)), None)
+
+
 def origin(run: History, runs: Sequence[History]) -> str:
     """Names the weights that a run started from, or returns "" if it had none. A parent among `runs` keeps its name."""
     if weights := run.settings.get("weights"):
         folder, _, file = str(weights).rpartition("/")
-        if not (folder and file in _CHECKPOINTS):
-            return f"the weights in {weights}"
-        alike = (other.name for other in runs if os.path.realpath(other.name) == os.path.realpath(folder))
-        return f"{file} of its parent run, {next(alike, folder)}"
+        if folder and file in _CHECKPOINTS:
+            return f"{file} of its parent run, {_name_among(runs, folder) or folder}"
+        parent = _name_among(runs, str(weights))
+        if parent or os.path.isdir(str(weights)):  # A folder that --weights takes is a run's.
+            return f"its parent run, {parent or weights}"
+        return f"the weights in {weights}"
     return f"the published weights of {run.settings.get('arch')}" if run.settings.get("pretrained") else ""

@@ -5,8 +5,11 @@ import shutil
 import tempfile
 import threading
 import time
+import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
+
+import torch
 
 from hvdtrain import checkpoint
 from hvdtrain.checkpoint import Checkpoint
@@ -20,8 +23,9 @@ from hvdtrain.storage.cache import key_of
 from hvdtrain.storage.folder_lease import LEASE, LOCK
 from hvdtrain.storage.store import Object, Store
 from hvdtrain.storage.stores import locate_output
-from hvdtrain.system import heartbeat
+from hvdtrain.system import files, heartbeat
 from hvdtrain.system.address import Address, is_address
+from hvdtrain.system.notices import Notices
 from hvdtrain.system.resources import cache_folder
 from hvdtrain.system.terminal import note
 
@@ -39,6 +43,18 @@ def download_run(store: Store, folder: str, into: Path) -> list[str]:
             store.download(listed, into / name)
             found.append(name)
     return found
+
+
+def _is_later_in_the_run(first: Path, second: Path) -> bool:
+    """Tells whether the first file is an undamaged checkpoint of the second one's run, and from a later step."""
+    try:
+        one, other = (torch.load(path, map_location="cpu", weights_only=True, mmap=True) for path in (first, second))
+        if one["step"] <= other["step"] or one["fingerprints"] != other["fingerprints"]:
+            return False
+        with zipfile.ZipFile(first) as archive:
+            return archive.testzip() is None
+    except Exception:  # The resume deals with a file that is missing or is no checkpoint.
+        return False
 
 
 class BucketFolder(RunFolder):
@@ -94,6 +110,25 @@ class BucketFolder(RunFolder):
         self._in_bucket = {name: self._store.stat(self._key(name)) for name in _CHECKPOINTS}
         self._is_current = True
         self._threads[1].start()
+
+    def latest(self, notices: Notices) -> Checkpoint | None:
+        if self._exists():
+            self._take_lock()
+            self._catch_up_with_best(notices)
+        return super().latest(notices)
+
+    @heartbeat.doing("working", "reading the checkpoint")
+    def _catch_up_with_best(self, notices: Notices) -> None:
+        """Makes best.pt the checkpoint to resume from, if a job was killed between its upload and that of last.pt.
+
+        From the older last.pt the run might not reach that score again, and would then report another for best.pt.
+        """
+        best, last = self.path / checkpoint.BEST, self.path / checkpoint.LAST
+        has_ended_in_order = bool(self._files.last_saved_step())
+        if not has_ended_in_order and _is_later_in_the_run(best, last):
+            with self.disk_errors(InputError), best.open("rb") as newer, files.replacing(last) as copy:
+                shutil.copyfileobj(newer, copy)
+            notices.add(f"{self.shown / checkpoint.BEST} is newer than {checkpoint.LAST}, so the run resumes from it.")
 
     def _missing_checkpoints(self) -> list[str]:
         """Returns the checkpoints that are on this disk, and not in the bucket."""

@@ -140,7 +140,7 @@ def download(address: str, flag: str, most_bytes: int | None = None) -> Path:
     store, key = locate(address)
     listed = store.stat(key) if key else None
     if not listed or not listed.size:
-        inside = next(store.list(key), None) if store.can_list else None
-        hint = f" Name a file in it, such as {store.address(inside.key)}." if inside else " Check the address."
-        raise InputError(f"{flag} {address} {'is a folder' if inside else 'does not exist'}.{hint}")
+        if store.can_list and next(store.list(key), None):
+            raise InputError(f"{flag} {address} is a folder. Name a file in it.")
+        raise InputError(f"{flag} {address} does not exist. Check the address.")
     return copy_of(store, listed, most_bytes)

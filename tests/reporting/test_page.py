@@ -3,7 +3,10 @@ import re
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pytest
+
 from hvdtrain.cli import main
+from hvdtrain.reporting import charts, history, overview
 from tests.support import jobs, toy
 
 HOSTILE = "<script>$\\x$ & {{ 7*7 }}"
@@ -89,6 +92,34 @@ def test_the_page_leads_with_scores_and_mistakes_names_the_parent_and_has_nothin
     ):
         assert empty not in page
     assert "child started from best.pt of its parent run, parent." in Page("report.html").texts
+
+
+def test_a_parent_is_named_when_weights_is_its_folder():
+    toy.trainer("parent", epochs=1).fit()
+    toy.trainer("child", epochs=1, weights="parent").fit()
+    assert main(["report", "child"]) == main(["report", "parent", "child"]) == 0
+    assert f"child started from its parent run, {Path('parent').resolve()}." in Page("child/report.html").texts
+    assert any(text.endswith("started from its parent run, parent.") for text in Page("report.html").texts)
+
+
+def test_each_chart_of_scores_names_the_runs_that_were_scored_with_flips():
+    toy.trainer("plain", epochs=1).fit()
+    toy.trainer("flipped", epochs=1, flip_tta=True).fit()
+    drawn = charts.charts([history.read(Path("plain")), history.read(Path("flipped"))])
+    captions = {chart.title: chart.caption for chart in drawn}
+    marked = "thin: training; dots: validation; validation of flipped (with --flip-tta)"
+    assert (captions["Loss"], captions["Top-1 accuracy, %"]) == (marked, marked)
+    assert "flip" not in captions["Learning rate"] and "flip_tta" not in captions
+
+
+@pytest.mark.parametrize("other_way", [{"flip_tta": True}, {"total": 20}, {"class_subset": 2}])
+def test_a_score_of_eval_is_not_shown_under_the_description_of_another(other_way):
+    usual = {"event": "validation", "command": "eval", "step": 7, "loss": 1.0, "total": 40, "correct_top5": 20}
+    records = [usual | {"acc1": 60.0}, usual | {"acc1": 90.0} | other_way, usual | {"acc1": 50.0}]
+    Path("run").mkdir()
+    Path("run/metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    table = overview.scores([history.read(Path("run"))])
+    assert (table.titles, table.rows) == (["Score", "Validation images"], {0: ["top-1 60.00%", "40"]})
 
 
 def test_a_run_without_stored_outcomes_still_leads_with_its_score():

@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import os
@@ -16,6 +17,7 @@ from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.run.bucket_folder import run_folder
 from hvdtrain.storage import lease
 from hvdtrain.storage.stores import locate
+from hvdtrain.system.notices import Notices
 from tests.support import jobs, toy
 
 
@@ -97,6 +99,26 @@ def test_a_run_whose_objects_vanish_puts_them_back(bucket, minio, capsys):
     result = toy.trainer(f"s3://{bucket}/run", callbacks=[At(13, empty_the_bucket)]).fit()
     assert {key for key in minio.keys(bucket) if "tensorboard" not in key} == whole
     assert step_of(minio.get(bucket, "run/last.pt")) == result.step
+
+
+@pytest.mark.parametrize(("state", "resumed_step"), [("running", 7), ("stopped", 3)])
+def test_a_kill_between_the_uploads_of_best_and_last_resumes_from_best(bucket, minio, state, resumed_step):
+    """A run that has ended in order has an older last.pt only if the user has put it there."""
+    with pytest.raises(SystemExit):
+        toy.trainer("run", callbacks=[At(2, lambda: os.kill(os.getpid(), signal.SIGTERM))]).fit()
+    older = Path("run/last.pt").read_bytes()
+    best = toy.trainer("run", max_steps=7).fit().best
+    Path("run/last.pt").unlink()
+    Path("run/last.pt").write_bytes(older)
+    Path("run/status.json").write_text(json.dumps(jobs.status("run") | {"state": state}))
+    for name in ("last.pt", "best.pt", "status.json", "metrics.jsonl", "starts.jsonl"):
+        minio.put(bucket, f"run/{name}", Path("run", name).read_bytes())
+
+    with contextlib.closing(run_folder(f"s3://{bucket}/run")) as folder:
+        saved = folder.latest(Notices())
+    assert saved["step"] == step_of(minio.get(bucket, "run/last.pt")) == resumed_step
+    if state == "running":
+        assert toy.trainer(f"s3://{bucket}/run", max_steps=7).fit().best == best
 
 
 def left_by_a_killed_job(address):
