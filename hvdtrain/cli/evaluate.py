@@ -23,6 +23,11 @@ def _with_data(config: TrainConfig) -> TrainConfig:
     """Says what is scored if no data is named. That is the run's own data if --weights is its folder, or the demo."""
     if any(getattr(config, name) for name in _PLACES):
         return config
+    if config.weights and is_address(config.weights):
+        with quick_imports():
+            from hvdtrain.models.weights import file_of
+        if file_of(config.weights) != config.weights:
+            raise InputError(f"No data is named, and the run {config.weights} is remote. Give --data or --val-dir.")
     path = os.path.join(config.weights or "", "config.yaml")
     run = yaml_file.load(path) if config.weights and os.path.isfile(path) else {}
     of_run = {name: run[name] for name in (*_PLACES, *_OF_READING) if name in run}

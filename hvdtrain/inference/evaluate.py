@@ -108,6 +108,8 @@ def evaluate(config: TrainConfig, team: Team, *, is_among_subset: bool = False) 
         say("\n".join(summary.data_and_workers(components, team.cluster)))
         if not components.origin.classes:
             notices.add(class_order.assumption(components.data.classes, config.classes))
+        if components.origin.run_settings.get("flip_tta") and not components.config.flip_tta:
+            notices.add("The run's own scores were made with --flip-tta. Add it to repeat them.")
         notices.show_with(note)
 
     def report() -> None:
