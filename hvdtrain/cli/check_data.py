@@ -37,8 +37,10 @@ def main(words: Sequence[str]) -> int:
     from PIL import Image
 
     from hvdtrain.cli.data_tools import opened
-    from hvdtrain.data.tools import list_duplicates, list_unreadable, write_manifest
+    from hvdtrain.data.tools import list_duplicates, write_manifest
     from hvdtrain.data.tools.check import check
+    from hvdtrain.data.tools.result_tables import DUPLICATES, UNREADABLE
+    from hvdtrain.data.unreadable import name_and_reason
     from hvdtrain.storage.access import Storage
 
     require_local(sheet := options["sheet"], "--sheet")
@@ -46,20 +48,21 @@ def main(words: Sequence[str]) -> int:
         raise InputError(f"Cannot write the contact sheet {sheet}. Give --sheet FILE.png, in a folder that exists.")
     manifest, duplicates, unreadable = (options[name] for name in _TABLES)
     _require_usable({f"--{name}": options[name] for name in _TABLES if options[name]}, config)
-    for table, writer in ((manifest, write_manifest), (duplicates, list_duplicates), (unreadable, list_unreadable)):
+    outputs = ((manifest, write_manifest.output), (duplicates, DUPLICATES.output), (unreadable, UNREADABLE.output))
+    for table, output in outputs:
         if table:
-            writer.output(table).require_free(input_paths(config))
+            output(table).require_free(input_paths(config))
     config = layered([given(config), {"data": options["folder"], "skip_unreadable": True}])
     with opened(config, Storage(config.cache_size)) as (data, processes):
         if manifest:
             say(f"Wrote {' and '.join(map(quoted, write_manifest.write(data, manifest, config.data)))}")
         pairs = None if config.near_duplicates is False else list_duplicates.find(data)
         if duplicates:
-            list_duplicates.write(pairs or [], data, duplicates)
+            DUPLICATES.write(((pair.file, pair.other) for pair in pairs or ()), data, duplicates)
             say(f"Wrote {quoted(duplicates)}")
         problems = check(data, sheet, processes, pairs)
         if unreadable:
-            list_unreadable.write(problems, data, unreadable)
+            UNREADABLE.write(map(name_and_reason, problems), data, unreadable)
             say(f"Wrote {quoted(unreadable)}")
         return 1 if problems else 0
 

@@ -1,7 +1,5 @@
-"""`check-data`'s search for near-duplicates, and the table that --duplicates writes."""
+"""Lists the pairs of near-duplicates that `check-data` reports."""
 
-import codecs
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +8,6 @@ from hvdtrain.data.duplicates.search import search
 from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.manifest import Part
 from hvdtrain.data.split import Data
-from hvdtrain.system import files
-from hvdtrain.system.csv_files import writing_csv
-from hvdtrain.system.outputs import Output, beginning
-
-_FLAG = "--duplicates"
-_HEADER = b'"file","other"\n'
 
 
 class Pair(NamedTuple):
@@ -24,14 +16,6 @@ class Pair(NamedTuple):
     file: str
     other: str
     joins_splits: bool
-
-
-def output(path: Path) -> Output:
-    return Output(path, _FLAG, "a table of near-duplicates", _has_our_header, is_often_edited=True)
-
-
-def _has_our_header(path: Path) -> bool:
-    return beginning(path).removeprefix(codecs.BOM_UTF8).startswith(_HEADER)
 
 
 def find(data: Data[ImageSplit]) -> list[Pair]:
@@ -44,12 +28,3 @@ def find(data: Data[ImageSplit]) -> list[Pair]:
         names += [of_source[row] for row in part.all_rows.tolist()]
         titles += [title] * len(part.all_rows)
     return [Pair(names[later], names[first], titles[later] != titles[first]) for first, later in pairs.tolist()]
-
-
-def write(pairs: list[Pair], data: Data[ImageSplit], path: Path) -> None:
-    table = output(path)
-    table.require_free(name for split in data.splits.values() for name in split.source.tables)
-    with files.writing(path, _FLAG), writing_csv(table.target.parent, table.writing) as add:
-        add(["file", "other"])
-        for pair in pairs:
-            add([pair.file, pair.other])
