@@ -108,10 +108,10 @@ def _of_classes(name: str, split: ImageSplit, classes: list[str]) -> list[str]:
     counts = split.class_counts(len(classes))[: len(classes)]
     present = np.flatnonzero(counts)
     least, most = min(present, key=counts.__getitem__, default=0), counts.argmax()
-    lines = [
-        f"{name}: {len(split):,} images in {len(present):,} classes, "
-        f"from {counts[least]:,} ({classes[least]}) to {counts[most]:,} ({classes[most]}) a class"
-    ]
+    sizes = f"from {counts[least]:,} ({classes[least]}) to {counts[most]:,} ({classes[most]}) a class"
+    if counts[least] == counts[most]:
+        sizes = f"{counts[most]:,} in each"
+    lines = [f"{name}: {len(split):,} images in {len(present):,} classes, {sizes}"]
     if counts[most] >= _IMBALANCED * counts[least] > 0:
         lines.append(f"  imbalanced: the largest class has {counts[most] / counts[least]:.1f} times the smallest")
     if absent := [classes[index] for index in np.flatnonzero(counts == 0)]:

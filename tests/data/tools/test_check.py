@@ -45,4 +45,5 @@ def test_clean_data_passes(capsys):
         {f"{name}/{n}.png": encoded(photo(9, 9, n + len(name) * 9), "PNG") for name in ("a", "bb") for n in range(3)},
     )
     assert main(["check-data", "--data", "d", "--sheet", "s.png"]) == 0
-    assert "imbalanced" not in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert "imbalanced" not in report and "in 2 classes, 2 in each" in report
