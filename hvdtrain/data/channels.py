@@ -26,6 +26,10 @@ _STRAYS = 0.1  # the share of a sample that may be of another format, and is the
 _MOST_VALUES = 4096  # of each image and channel, for the statistics
 _FAR = 10  # standard deviations
 _SWAMPED = 20  # times the spread of the middle 80% of a band's values
+_ALPHA_AS_TRANSPARENCY = (
+    "The alpha band of these images looks like data, such as infrared. It is taken for transparency, so the images "
+    "fade to white. If it is data, pick the model's bands, as in --bands 1 2 3."
+)
 
 
 def _sample(part: Part, count: int, extensions: Sequence[str] = _ANY_FILE) -> Iterator[bytes]:
@@ -41,13 +45,15 @@ def with_channels(asked: Preprocessing, part: Part, known: Known, notices: Notic
     is_open = training and asked.channels is None and not asked.bands
     if not asked.has_bands:
         may_follow = is_open or "channels" in known.stated
-        if not (may_follow and _are_more_than_pictures(part)):
+        if not may_follow and _are_more_than_pictures(part, (".png",)):  # TIFF files and arrays are refused next
+            notices.add(_ALPHA_AS_TRANSPARENCY)
+        if not (may_follow and _are_more_than_pictures(part, (*_TIFF_OR_ARRAY, ".png"))):
             is_grey = is_open and known.channels_of_weights == Channels(1) and _are_grey(part)
             return asked._replace(channels=1 if is_grey else asked.channel_count)
     found = _usual_format(part)
     if not asked.has_bands and asked.channels not in (None, found.bands):
         if found.bands in (2, 4):  # TIFF files and arrays are refused next, and only PNG files go on
-            notices.add("With --channels, an alpha band is taken for transparency. If it is data, use --bands instead.")
+            notices.add(_ALPHA_AS_TRANSPARENCY)
         return asked
     of_weights = known.channels_of_weights
     if is_open and of_weights and of_weights.stored_bands and Format.parse(of_weights.stored_bands).admits(found):
@@ -71,9 +77,9 @@ def counted(asked: Preprocessing) -> Preprocessing:
     return asked._replace(channels=count)
 
 
-def _are_more_than_pictures(part: Part) -> bool:
+def _are_more_than_pictures(part: Part, extensions: Sequence[str]) -> bool:
     def count(images: int) -> int:
-        return sum(map(decode.is_more_than_a_picture, _sample(part, images, (*_TIFF_OR_ARRAY, ".png"))))
+        return sum(map(decode.is_more_than_a_picture, _sample(part, images, extensions)))
 
     return bool(count(_FEW)) and 2 * count(_FOR_FORMAT) >= min(_FOR_FORMAT, len(part.all_rows))
 

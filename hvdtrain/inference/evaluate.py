@@ -15,7 +15,7 @@ from hvdtrain.data.split import Batch, Collate, Split
 from hvdtrain.evaluation.validator import Scores
 from hvdtrain.inference import class_order, class_subset
 from hvdtrain.models.outputs import as_rows
-from hvdtrain.models.weights import load_state
+from hvdtrain.models.weights import Origin, load_state
 from hvdtrain.reporting import classes, mistakes
 from hvdtrain.reporting.console import errors, scores, uncertainty
 from hvdtrain.reporting.records import METRICS, Records
@@ -36,7 +36,21 @@ def assemble_for_scoring(config: TrainConfig, overrides: Overrides, team: Team, 
     """Builds the model and opens the data for a command that does not train. All workers must call it together."""
     configs = team.gather(config)
     team.each(lambda: resolve.require_same(configs))
-    return assemble(config, overrides, team, Storage(config.cache_size), notices, training=False)
+    components = assemble(config, overrides, team, Storage(config.cache_size), notices, training=False)
+    if config.flip_tta and not _may_have_learnt_flips(components.origin):
+        notices.add(
+            "--flip-tta averages each answer with that for the mirror image, but these weights do not record flips in "
+            "training. If mirroring changes a label, as it does a digit or a position, leave out --flip-tta."
+        )
+    return components
+
+
+def _may_have_learnt_flips(origin: Origin) -> bool:
+    """Returns False if the weights' run had --hflip 0, or was of a kind that does not flip unless it is asked to."""
+    run = origin.run_settings or origin.settings
+    if run.get("hflip") is not None:
+        return bool(run["hflip"])
+    return not (run.get("small_images") or run.get("regression"))
 
 
 def share_model(components: Components) -> None:
