@@ -40,7 +40,7 @@ def peak_lr(settings: ScheduleSettings) -> tuple[float, str] | None:
     This is the linear scaling rule: k times the batch takes k times the rate, or with sqrt scaling the root of k.
     """
     if settings.lr is not None:
-        return settings.lr, "chosen by --lr auto" if settings.lr_searched else "as given"
+        return settings.lr, "chosen by --lr auto" if settings.lr_searched else "not scaled with the batch"
     for lr, per_batch in ((settings.base_lr, settings.batch_size), (settings.lr_per_256, 256)):
         if lr is not None and settings.lr_scaling == "sqrt":
             ratio = f"{settings.global_batch_size} / {per_batch}"

@@ -197,7 +197,9 @@ def load_file(path: Path, flag: str = "--weights", *, address: str | None = None
     if not (path.is_file() or path.is_dir()):
         raise InputError(f"{shown} is not a regular file. Save it as one.")
     if path.is_dir():
-        raise InputError(f"{shown} is a folder, but has no {' or '.join(_OF_A_RUN)}. Name a run's folder, or a file.")
+        inner = next((f", such as {file.parent}" for file in sorted(path.glob(f"*/{checkpoint.LAST}"))), "")
+        problem = f"{shown} is a folder, but has no {' or '.join(_OF_A_RUN)}."
+        raise InputError(f"{problem} Name a run's folder{inner}, or a file.")
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"

@@ -108,14 +108,25 @@ class History:
         return any(not is_of_eval for _, is_of_eval in self.events)
 
     @property
+    def _last_score(self) -> Record:
+        return self.of("validation").last or self.of("test").last or {}
+
+    @property
     def flip_tta(self) -> bool:
         """Whether the run was scored on mirror images too."""
-        return bool((self.of("validation").last or self.of("test").last or {}).get("flip_tta"))
+        return bool(self._last_score.get("flip_tta"))
+
+    @property
+    def class_subset(self) -> str:
+        """Words for the classes among which the model could choose, if --class-subset has left out the others."""
+        count = self._last_score.get("class_subset")
+        return f"among {count} classes" if count else ""
 
     @property
     def scored_name(self) -> str:
         """The run's name as it stands beside a score."""
-        return f"{self.name} {outcomes.FLIP_TTA_MARK}" if self.flip_tta else self.name
+        marks = [self.flip_tta and outcomes.FLIP_TTA_MARK, self.class_subset and f"({self.class_subset})"]
+        return " ".join([self.name, *(mark for mark in marks if mark)])
 
     def of(self, event: str) -> Events:
         """Returns the run's records of one kind. Those that `eval` has written are used only if training wrote none."""

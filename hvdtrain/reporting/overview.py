@@ -58,6 +58,7 @@ def scores(runs: Sequence[History]) -> Table:
 def _scores_of(run: History) -> Row:
     row = _of_outcomes(run.scored) if run.scored else _of_records(run)
     row["Test-time augmentation"] = "flips" if run.flip_tta else ""
+    row["Class subset"] = run.class_subset
     if run.confusion:
         row["Mistakes"] = f"{_wrong_answers(run):,}"
     elif run.labels and run.mistakes[0]:

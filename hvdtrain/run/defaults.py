@@ -118,12 +118,13 @@ def _of_crops(
 ) -> dict[str, Any]:
     """Returns the settings that keep the images whole, where the usual crops would hide or change what is to be learnt.
 
-    A crop changes a count or a size, and a flip changes a place or an angle, so a regression has neither.
+    A crop changes a count or a size, and a shift or a flip changes a place, so a regression has none of them.
     """
     is_regression = given(config).get("regression", settings.get("regression"))
     chosen: dict[str, Any] = {"hflip": 0.0} if is_regression else {}
     if of_data.get("small_images"):  # they are trained on whole, so they are validated whole
         squash = of_data.get("squash", False) or settings.get("squash", False)
+        chosen |= {"shift": 0} if is_regression else {}
         return chosen | {"resize_size": short_side(settings["image_size"]), "squash": squash}
     if is_regression or (_may_keep_whole(config) and sampled.are_hidden_by_crops(settings["image_size"])):
         chosen["resize_mode"] = "pad" if settings.get("resize_mode") == "pad" else "squash"

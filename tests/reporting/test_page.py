@@ -122,6 +122,15 @@ def test_a_score_of_eval_is_not_shown_under_the_description_of_another(other_way
     assert (table.titles, table.rows) == (["Score", "Validation images"], {0: ["top-1 60.00%", "40"]})
 
 
+def test_a_score_among_a_subset_of_the_classes_is_marked():
+    record = {"event": "validation", "command": "eval", "step": 7, "loss": 1.0, "total": 40, "correct_top5": 20}
+    Path("run").mkdir()
+    Path("run/metrics.jsonl").write_text(json.dumps(record | {"acc1": 60.0, "class_subset": 2}) + "\n")
+    run = history.read(Path("run"))
+    assert overview.scores([run]).rows == {0: ["top-1 60.00%", "40", "among 2 classes"]}
+    assert run.scored_name == "run (among 2 classes)"
+
+
 def test_a_run_without_stored_outcomes_still_leads_with_its_score():
     best = toy.trainer("run", epochs=1).fit().best
     Path("run/outcomes.safetensors").unlink()

@@ -39,6 +39,7 @@ def test_each_place_that_shows_a_score_names_the_flips_and_eval_has_them_only_on
     assert "Test-time augmentation" in Path("run/report.html").read_text()
     assert b"validation/" not in b"".join(file.read_bytes() for file in Path("run/tensorboard").iterdir())
     assert main(["eval", "run", *usual, "--output", "plain"]) == 0
+    assert "The run's own scores were made with --flip-tta" in capsys.readouterr().err
     assert main(["eval", "run", *usual, "--flip-tta", "--output", "flipped"]) == 0
     of_run, plain, flipped = (jobs.records(name, "validation")[-1] for name in ("run", "plain", "flipped"))
     assert (of_run["flip_tta"], plain.get("flip_tta"), flipped["flip_tta"]) == (True, None, True)

@@ -138,3 +138,5 @@ def test_a_factory_that_remote_weights_name_is_not_imported(minio, proxy, capsys
         assert main([*words, *data]) == 2
         assert "so nothing was imported" in capsys.readouterr().err
         assert main([*words, *data, "--arch", "own_net:make"]) == 0
+    assert main(["eval", address, "--arch", "own_net:make"]) == 2  # and not a score on the demo's images
+    assert "is remote. Give --data or --val-dir" in capsys.readouterr().err
