@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
+from PIL import Image
 from sklearn.metrics import mean_absolute_error, r2_score, root_mean_squared_error
 from torch import nn
 
@@ -339,6 +340,28 @@ def test_a_recipes_settings_for_classes_are_dropped_and_its_config_repeats_the_r
 def test_the_optimizer_is_adamw_unless_another_is_asked_for(asked, expected):
     config = resolve(TrainConfig(regression=True, **asked), {}, 1, own_lr=False)
     assert [config.optimizer, config.lr] == expected
+
+
+@pytest.mark.parametrize(
+    ("asked", "is_shifted"), [({}, False), ({"recipe": "speedrun", "epochs": 10}, False), ({"shift": 1}, True)]
+)
+def test_small_images_are_shifted_only_on_request_since_the_number_may_be_a_place(asked, is_shifted):
+    pixels = np.zeros((12, 12, 3), np.uint8)
+    pixels[5, 7] = 255
+    measured.write("d", 24, 4)
+    for path in Path("d/images").iterdir():
+        Image.fromarray(pixels).save(path)
+    places = set()
+
+    def note_bright_pixel(model, arguments):
+        if model.training:
+            places.update(arguments[0][:, 0].flatten(1).argmax(1).tolist())
+
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3 * 12 * 12, 2))
+    model.register_forward_pre_hook(note_bright_pixel)
+    fit("d", {"model": model}, random_erase=0, near_duplicates=False, max_steps=2, **asked)
+    assert 5 * 12 + 7 in places
+    assert (len(places) > 1) == is_shifted
 
 
 def test_the_users_own_auto_augment_is_kept_even_across_a_resume(trained):
