@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from hvdtrain.system.keywords import keywords
 
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_MAX_": "0"}  # as hvdtrain does for itself
 SEEDS = (0, 1, 2)
-SHORT, LONG, ON_CIFAR = 2, 12, 5  # the epochs of speedrun
+SHORT, LONG, ON_CIFAR = 2, 10, 4  # the epochs of speedrun
 SGD_RATES = (0.05, 0.1, 0.2, 0.4, 0.8)
 VIT_RATES = (0.002, 0.005, 0.0125)
 VIT_EPOCHS = {"adamw": 4, "muon": 2}
@@ -79,10 +80,18 @@ def fashion(jobs: Jobs, release: Path) -> list[dict[str, Result]]:
     return [one_round(seed) for seed in SEEDS]
 
 
-def cifar(jobs: Jobs) -> list[dict[str, Result]]:
-    lr = max(SGD_RATES, key=lambda lr: jobs.ddp(lr, SEEDS[0]).top1)
+def cifar(jobs: Jobs, rates: Sequence[float]) -> list[dict[str, Result]]:
+    lr = max(rates, key=lambda lr: jobs.ddp(lr, SEEDS[0]).top1)
     flags = f"--recipe speedrun --epochs {ON_CIFAR} --hflip 0.5"
-    return [{f"DDP at {lr}": jobs.ddp(lr, seed), "speedrun": jobs.ours(flags, seed)} for seed in SEEDS]
+
+    def one_round(seed: int) -> dict[str, Result]:
+        return {
+            f"DDP at {lr}": jobs.ddp(lr, seed),
+            "speedrun": jobs.ours(flags, seed),
+            "speedrun with --flip-tta": jobs.ours(f"{flags} --flip-tta", seed),
+        }
+
+    return [one_round(seed) for seed in SEEDS]
 
 
 def vit(jobs: Jobs) -> list[dict[str, Result]]:
@@ -113,11 +122,12 @@ if __name__ == "__main__":
     parser.add_argument("comparison", choices=["fashion", "cifar", "vit"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--release", type=Path, help="a checkout of 0.2.0, for fashion")
+    parser.add_argument("--rates", type=float, nargs="+", default=SGD_RATES, help="what the peer tries, for cifar")
     parser.add_argument("--output", type=Path, default=Path("runs/time-to-accuracy"))
     options = parser.parse_args()
     jobs = Jobs(options.data, options.output)
     if options.comparison != "fashion":
-        show(cifar(jobs) if options.comparison == "cifar" else vit(jobs))
+        show(cifar(jobs, options.rates) if options.comparison == "cifar" else vit(jobs))
     elif options.release:
         show(fashion(jobs, options.release))
     else:
