@@ -12,6 +12,7 @@ from statistics import mean
 from hvdtrain import TrainConfig, Trainer
 
 ALL = {"recipe": "speedrun", "epochs": 2, "validate_every": 2, "hflip": 0.5, "global_batch_size": 128}
+MODEL = ("width=24", "depth=3")  # smaller than the recipe's, so that twelve runs take minutes
 CHANGES = {
     "all": {},
     "adamw": {"optimizer": "adamw", "momentum": 0.9},
@@ -22,8 +23,8 @@ CHANGES = {
 
 def scores(data: str, output: Path, name: str, seed: int) -> tuple[float, float]:
     """Returns a run's top-1, and that of the same weights with --flip-tta."""
-    config = TrainConfig(**ALL | CHANGES[name], data=data, seed=seed, output=output / f"{name}-{seed}", log_every=1000)
-    result = Trainer(config).fit()
+    config = TrainConfig(**ALL | CHANGES[name], model_kwargs=MODEL, data=data, seed=seed, log_every=1000)
+    result = Trainer(config.replace(output=output / f"{name}-{seed}")).fit()
     flipped = Trainer(TrainConfig(data=data, weights=result.output, flip_tta=True, batch_size=128)).validate()
     assert result.validation
     return result.validation.metrics["acc1"], flipped.metrics["acc1"]

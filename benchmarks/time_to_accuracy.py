@@ -26,7 +26,7 @@ from hvdtrain.system.keywords import keywords
 
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_MAX_": "0"}  # as hvdtrain does for itself
 SEEDS = (0, 1, 2)
-SHORT, LONG, ON_CIFAR = 2, 10, 4  # the epochs of speedrun
+SHORT, LONG, ON_CIFAR = 1, 13, 4  # the epochs of speedrun
 SGD_RATES = (0.05, 0.1, 0.2, 0.4, 0.8)
 VIT_RATES = (0.002, 0.005, 0.0125)
 VIT_EPOCHS = {"adamw": 4, "muon": 2}

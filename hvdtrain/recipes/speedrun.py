@@ -8,15 +8,9 @@ from typing import Any
 
 
 def for_length(epochs: int) -> dict[str, Any]:
-    if epochs <= 2:
-        width, depth = 24, 3
-    elif epochs <= 5:
-        width, depth = 32, 4
-    else:
-        width, depth = 48, 5
     is_long = epochs > 5
     return {
-        "model_kwargs": (f"width={width}", f"depth={depth}"),
+        "model_kwargs": ("width=48", "depth=5") if is_long else ("width=32", "depth=4"),
         "warmup_epochs": epochs / 20,
         "weight_decay": 0.17 if is_long else 0.1,
         "shift": 1 if is_long else 0,
