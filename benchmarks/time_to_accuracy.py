@@ -74,7 +74,7 @@ def fashion(jobs: Jobs, release: Path) -> list[dict[str, Result]]:
     def one_round(seed: int) -> dict[str, Result]:
         found = {"0.2.0, 5 epochs": jobs.ours("--arch small_cnn --epochs 5", seed, release)}
         return found | {
-            f"speedrun, {n} epochs": jobs.ours(f"--recipe speedrun --epochs {n}", seed) for n in (SHORT, LONG)
+            f"speedrun --epochs {n}": jobs.ours(f"--recipe speedrun --epochs {n}", seed) for n in (SHORT, LONG)
         }
 
     return [one_round(seed) for seed in SEEDS]
