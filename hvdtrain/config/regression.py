@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from hvdtrain.config.schema import TrainConfig, flag, given, is_default, layered
-from hvdtrain.data.targets.regression import LOSSES
+from hvdtrain.data.targets.regression_names import LOSSES
 from hvdtrain.errors import InputError
 
 # A squared error has no bound on its gradient, and at the rate that SGD has for classes a ResNet diverges at once.

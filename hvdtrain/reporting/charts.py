@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from hvdtrain.data.targets.regression import metrics_of_targets
+from hvdtrain.data.targets.regression_names import metrics_of_targets
 from hvdtrain.reporting.estimates import TargetPoints
 from hvdtrain.reporting.history import History
 

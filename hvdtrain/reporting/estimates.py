@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvdtrain.data.targets.findings import Estimates, TargetResult
-from hvdtrain.data.targets.regression import PREDICTED
+from hvdtrain.data.targets.regression_names import PREDICTED
 from hvdtrain.reporting import classes, mistakes
 from hvdtrain.reporting.mistakes import Images
 from hvdtrain.system import files, heartbeat

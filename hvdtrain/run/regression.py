@@ -5,7 +5,8 @@ from typing import Any
 from hvdtrain.config.schema import TrainConfig
 from hvdtrain.data.formats.numeric_labels import asked_columns, numbered_names
 from hvdtrain.data.split import Data
-from hvdtrain.data.targets.regression import Regression, metrics_of_targets
+from hvdtrain.data.targets.regression import Regression
+from hvdtrain.data.targets.regression_names import metrics_of_targets
 from hvdtrain.data.targets.scale import TargetScale
 from hvdtrain.errors import InputError
 from hvdtrain.models.weights import Origin

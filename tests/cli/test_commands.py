@@ -1,6 +1,8 @@
+import json
 import os
 import pty
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -148,3 +150,14 @@ def test_names_that_the_locale_cannot_show_are_escaped(data):
 def test_version_is_that_of_the_package(capsys):
     assert main(["--version"]) == 0
     assert f'version = "{capsys.readouterr().out.split()[1]}"' in (needs.ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize("words", [["--help"], ["report", "."]])
+def test_help_and_the_report_do_not_wait_for_torch(words):
+    step = {"event": "step", "step": 1, "epoch": 0, "epochs_done": 1, "loss": 0.5, "lr": 0.1}
+    Path("metrics.jsonl").write_text(json.dumps(step) + "\n")
+    command = [sys.executable, "-X", "importtime", "-m", "hvdtrain", *words]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stderr
+    imported = {line.rpartition("|")[2].strip() for line in printed.splitlines()}
+    assert "hvdtrain.cli" in imported
+    assert "torch" not in imported

@@ -1,6 +1,5 @@
 """Regression, in which an image has one number or several. The metrics are scikit-learn's, in the targets' units."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,12 +14,12 @@ from hvdtrain.cluster.team import Team
 from hvdtrain.data.targets.base import Answer, Baseline, Integers, LossSettings, LossWeights, Scorer, Targets
 from hvdtrain.data.targets.findings import Estimates, Findings, TargetResult
 from hvdtrain.data.targets.outcomes import Outcomes, row_codes
+from hvdtrain.data.targets.regression_names import PREDICTED, metrics_of_targets
 from hvdtrain.data.targets.scale import as_columns
 from hvdtrain.errors import InputError
 from hvdtrain.system.text import some
 
-LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"mse": F.mse_loss, "l1": F.l1_loss, "huber": F.huber_loss}
-PREDICTED = "predicted_"  # before a target's name in a table, which can then not be mistaken for the labels
+_LOSSES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {"mse": F.mse_loss, "l1": F.l1_loss, "huber": F.huber_loss}
 _MODES = {"mae": "min", "rmse": "min", "r2": "max"}
 _LEAST_R2 = 0.02  # below this a model has not learnt, however many images it was scored on
 
@@ -65,7 +64,7 @@ class Regression(Targets):
 
     @classmethod
     def training_loss(cls, scores: Tensor, targets: Tensor, settings: LossSettings, weights: LossWeights) -> Tensor:
-        return LOSSES[settings.loss](as_columns(scores, targets.shape[1]).float(), targets.float())
+        return _LOSSES[settings.loss](as_columns(scores, targets.shape[1]).float(), targets.float())
 
     @classmethod
     def validation_loss(cls, scores: Tensor, targets: Tensor) -> Tensor:
@@ -99,16 +98,6 @@ class Regression(Targets):
     @classmethod
     def answer_columns(cls, answer: Answer | None, classes: Sequence[str], top_k: int) -> dict[str, Any]:
         return {PREDICTED + name: answer.values[place] if answer else None for place, name in enumerate(classes)}
-
-
-def metrics_of_targets(names: Sequence[str]) -> list[list[str]]:
-    """Names the metrics of each of several targets, such as `mae_age`, in characters that every dashboard takes."""
-    if len(names) < 2:
-        return []
-    suffixes = [re.sub(r"\W+", "_", name).strip("_") for name in names]
-    if len(set(suffixes) - {""}) < len(names):
-        suffixes = [str(number) for number in range(1, len(names) + 1)]
-    return [[f"{metric}_{suffix}" for metric in TargetResult._fields] for suffix in suffixes]
 
 
 def target_result(truths: NDArray[np.float64], answers: NDArray[np.float64]) -> TargetResult:
