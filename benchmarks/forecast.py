@@ -83,6 +83,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         validation = mirrored(asked.folders[0], Path(scratch, "mirrored"))
         resnet = ["--arch", "resnet18", "--train-dir", asked.folders[0], "--val-dir", validation, "-b", 16]
+        Path("classes.txt").write_text("\n".join(sorted(folder.name for folder in validation.iterdir())))
+        resnet += ["--classes", Path(scratch, "classes.txt")]  # Folders with one image each would be refused.
         local = jobs.launcher(2, "mpi", fresh=True)
         if asked.only in (None, "resnet18"):
             compare("ResNet-18 from JPEG files", local, resnet, [], asked.rounds)
