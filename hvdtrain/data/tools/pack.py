@@ -166,7 +166,8 @@ def _is_done(root: Path, manifest: dict[str, Any]) -> bool:
                 earlier = dict(json.loads(path.read_bytes()))
             except (ValueError, TypeError):
                 raise InputError(f"{path} cannot be read. Delete {root}, or choose another folder.") from None
-            compared = [key for key in manifest | earlier if key != "format_version"]  # which follows from the rest
+            # The version is named last, since a setting that differs usually explains it.
+            compared = sorted(manifest | earlier, key=lambda key: key == "format_version")
             if other := [key for key in compared if earlier.get(key) != manifest.get(key)]:
                 what = "source images" if other[0] == "splits" else other[0]
                 raise InputError(

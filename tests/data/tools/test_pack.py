@@ -160,6 +160,14 @@ def test_a_pack_with_another_scale_or_a_damaged_manifest_is_not_taken_for_done(c
     assert "hvdtrain-pack.json cannot be read" in capsys.readouterr().err
 
 
+def test_a_pack_of_a_newer_format_is_not_taken_for_done(capsys):
+    assert main(["pack", "src", "dst"]) == 0
+    path = Path("dst/hvdtrain-pack.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    assert main(["pack", "src", "dst"]) == 2
+    assert "differs in its format_version" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("destination", "message"), [("other", "is not empty"), ("src/packed", "is inside src")])
 def test_a_folder_in_use_is_not_packed_into(destination, message, capsys):
     pictures.write("other", {"thesis.txt": "mine"})
