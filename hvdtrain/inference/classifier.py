@@ -23,7 +23,7 @@ from hvdtrain.data.targets.base import Answer, Targets
 from hvdtrain.data.targets.forms import target_form
 from hvdtrain.data.targets.scale import TargetScale
 from hvdtrain.errors import InputError
-from hvdtrain.models import catalogue, factory, weights
+from hvdtrain.models import catalogue, factory, state_dicts, weights
 from hvdtrain.models.modes import evaluating
 from hvdtrain.models.outputs import logits
 from hvdtrain.models.own_units import InOwnUnits
@@ -183,7 +183,7 @@ def load(
             model_kwargs=config.model_kwargs,
             has_blur_pool=config.blur_pool,
         )
-    weights.load_into(model.train(), tensors, file, classes=len(origin.classes), training=False)
+    state_dicts.load_into(model.train(), tensors, file, classes=len(origin.classes), training=False)
     if scale := TargetScale.stored(origin.target_scale):
         model = InOwnUnits(model, scale)
     return Classifier(model.to(device).eval(), origin.classes, Transform(of_model, unknown), target_form(config))

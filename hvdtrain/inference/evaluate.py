@@ -15,7 +15,8 @@ from hvdtrain.data.split import Batch, Collate, Split
 from hvdtrain.evaluation.validator import Scores
 from hvdtrain.inference import class_order, class_subset
 from hvdtrain.models.outputs import as_rows
-from hvdtrain.models.weights import Origin, load_state
+from hvdtrain.models.state_dicts import load_state
+from hvdtrain.models.weights import Origin
 from hvdtrain.reporting import classes, mistakes
 from hvdtrain.reporting.console import errors, scores, uncertainty
 from hvdtrain.reporting.records import METRICS, Records

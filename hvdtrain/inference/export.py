@@ -31,7 +31,7 @@ from hvdtrain.errors import HvdtrainError, InputError, extra
 from hvdtrain.inference import evaluate, folders
 from hvdtrain.inference.export_files import KEY, ExportedFile, ExportedFolder
 from hvdtrain.inference.folders import Forward
-from hvdtrain.models import modes, weights
+from hvdtrain.models import modes, state_dicts, weights
 from hvdtrain.models.outputs import Logits
 from hvdtrain.models.own_units import InOwnUnits
 from hvdtrain.step.overrides import Overrides
@@ -134,7 +134,7 @@ def _safetensors(scoring: Logits, _example: Tensor, about: str, path: Path) -> F
     reloaded = copy.deepcopy(scoring).train()
     for parameter in reloaded.parameters():
         parameter.zero_()
-    weights.load_state(reloaded.model, weights.read(str(path))[0])
+    state_dicts.load_state(reloaded.model, weights.read(str(path))[0])
     return reloaded.eval()
 
 

@@ -10,7 +10,7 @@ from hvdtrain.checkpoint import Checkpoint, StateDict, copied, plain_state
 from hvdtrain.data.own import checks
 from hvdtrain.data.split import Split
 from hvdtrain.models import buffers
-from hvdtrain.models.weights import load_state
+from hvdtrain.models.state_dicts import load_state
 from hvdtrain.own_loop.collectives import Accumulator
 from hvdtrain.run import consistency, summary
 from hvdtrain.run.session import Session

@@ -32,8 +32,8 @@ from hvdtrain.models import (
     factory,
     heads,
     modes,
+    state_dicts,
     surgery,
-    weights,
 )
 from hvdtrain.models.modes import Modes
 from hvdtrain.models.weights import Origin
@@ -257,7 +257,7 @@ def _open_data_and_model(
         return data, model
     # Labels that are numbers are indices into the head. Its size can be read from the weights only by comparing
     # them with a built model, so the data and the model may have to be made a second time.
-    outputs = team.lead(lambda: weights.head_size(model, tensors, len(data.classes)))
+    outputs = team.lead(lambda: state_dicts.head_size(model, tensors, len(data.classes)))
     if outputs == len(data.classes):
         return data, model
     known = known._replace(outputs=outputs)

@@ -10,7 +10,7 @@ import torch
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.config.schema import about
 from hvdtrain.errors import InputError
-from hvdtrain.models import weights
+from hvdtrain.models import state_dicts, weights
 from hvdtrain.system import files
 
 
@@ -65,7 +65,7 @@ def adopt(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer) 
     if not isinstance(content, dict) or "format_version" in content or "model" not in content:
         raise InputError(f"{path} belongs to another run. Give that run's --output, or another --checkpoint-format.")
     try:
-        weights.load_state(model, content["model"])
+        state_dicts.load_state(model, content["model"])
     except RuntimeError:
         raise InputError(
             f"{path} does not fit this model. Horovod's example always has --arch resnet50 --num-classes 1000; "

@@ -14,6 +14,7 @@ from hvdtrain.models import (
     first_layer,
     heads,
     pretrained,
+    state_dicts,
     surgery,
     weights,
 )
@@ -86,7 +87,7 @@ def load(
     if training:
         tensors = blur_pool.with_filters_of(model, tensors)
     adapted = channels if training or channels == 1 else None  # without training, only grey gives the same outputs
-    of_head = weights.load_into(
+    of_head = state_dicts.load_into(
         model,
         tensors,
         source,

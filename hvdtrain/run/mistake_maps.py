@@ -19,7 +19,7 @@ from hvdtrain.data.images import ImageSplit
 from hvdtrain.data.own.transform import TransformedImages
 from hvdtrain.errors import one_line
 from hvdtrain.evaluation.explaining import Explainer
-from hvdtrain.models import weights
+from hvdtrain.models import state_dicts, weights
 from hvdtrain.models.saliency import NoHeatMap
 from hvdtrain.plan.steps import BatchRequest
 from hvdtrain.reporting import classes, mistakes
@@ -46,7 +46,7 @@ def add_for_best(session: Session, components: Components) -> None:
         if origin.step != classes.read(folder)[-1]:  # a kill has come between the tables and their checkpoint
             return
         model = copy.deepcopy(components.model)
-        weights.load_state(model.train(), tensors)
+        state_dicts.load_state(model.train(), tensors)
         pictures = _pictures(components, model, folder)
         with session.recorder.writing():
             mistakes.add_heat_maps(folder, pictures)

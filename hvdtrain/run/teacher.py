@@ -10,7 +10,7 @@ from hvdtrain.config.schema import TrainConfig, layered, part
 from hvdtrain.data.augmentation.preprocessing import Channels, Preprocessing
 from hvdtrain.data.decoding.sizes import scaled
 from hvdtrain.errors import InputError
-from hvdtrain.models import catalogue, factory, heads, hub, pretrained, weights
+from hvdtrain.models import catalogue, factory, heads, hub, pretrained, state_dicts, weights
 from hvdtrain.models.digest import model_digest
 from hvdtrain.models.outputs import logits
 from hvdtrain.run import origins
@@ -59,13 +59,13 @@ def distillation(
             raise InputError(f"{source} answers with numbers, so it cannot teach classes. Choose a classifier.")
         if missing := [name for name in classes if origin.classes and name not in origin.classes]:
             raise InputError(f"{source} has no output for {some(missing)}. Train the teacher on these classes.")
-        if not origin.classes and (outputs := weights.head_size(model, tensors, len(classes))) != len(classes):
+        if not origin.classes and (outputs := state_dicts.head_size(model, tensors, len(classes))) != len(classes):
             raise InputError(
                 f"{source} scores {outputs:,} classes, but the data has {len(classes):,}. "
                 "Train the teacher on these classes, and give its best.pt as --teacher-weights."
             )
         rows, _ = heads.matched(origin.classes, classes, source, training=True)
-        weights.load_into(model, tensors, source, classes=len(classes), training=False, rows=rows, flag="--teacher")
+        state_dicts.load_into(model, tensors, source, classes=len(classes), training=False, rows=rows, flag="--teacher")
         model.to(hardware.device).eval().requires_grad_(False)
         hardware.lay_out_model(model)
         is_ours_known, is_theirs_known = (_STATISTICS.isdisjoint(x) for x in (unknown, origin.unknown_preprocessing))

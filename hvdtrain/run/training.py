@@ -23,7 +23,7 @@ from hvdtrain.data.unreadable import SkippedImages
 from hvdtrain.errors import InputError
 from hvdtrain.evaluation.loop import Interrupted
 from hvdtrain.evaluation.validator import Scores
-from hvdtrain.models import weights
+from hvdtrain.models import state_dicts, weights
 from hvdtrain.models.digest import model_digest
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import Step
@@ -248,7 +248,7 @@ class Training:
 
         tensors, scores = self._team.lead(read_weights), None
         if tensors:
-            with self.scoring(), weights.borrowed(components.model, tensors):
+            with self.scoring(), state_dicts.borrowed(components.model, tensors):
                 scores = components.validator.validate(self.features.of(components.data.test), session.stop)
         else:
             session.notices.add(f"{session.output / name} is missing, so the test split is not scored.")

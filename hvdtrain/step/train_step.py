@@ -14,7 +14,7 @@ from hvdtrain.data.split import Batch
 from hvdtrain.errors import InputError, is_out_of_memory
 from hvdtrain.models import buffers, lean_batchnorm, small_maps
 from hvdtrain.models.modes import Modes, replacing_forwards
-from hvdtrain.models.weights import load_state
+from hvdtrain.models.state_dicts import load_state
 from hvdtrain.plan.steps import Step
 from hvdtrain.step import grad_checkpointing
 from hvdtrain.step.batchnorm import Statistics

@@ -6,7 +6,7 @@ from torch import nn
 from hvdtrain import InputError
 from hvdtrain.models import catalogue, stochastic_depth
 from hvdtrain.models.outputs import with_auxiliary_heads
-from hvdtrain.models.weights import load_state
+from hvdtrain.models.state_dicts import load_state
 from tests.support.tiers import extended
 
 

@@ -5,7 +5,7 @@ import timm
 import torch
 import transformers
 
-from hvdtrain.models import catalogue, weights
+from hvdtrain.models import catalogue, state_dicts
 
 
 @pytest.mark.parametrize("channels", [1, 2, 5, 13])
@@ -15,7 +15,7 @@ def test_weights_for_rgb_are_adapted_as_timm_adapts_them(name, channels):
     overlay = {"state_dict": dict(published), "num_classes": 4}
     expected = timm.create_model(name, True, pretrained_cfg_overlay=overlay, num_classes=4, in_chans=channels)
     model = catalogue.build(f"timm:{name}", 4, 160, 0, channels=channels)
-    weights.load_into(model, dict(published), "w", classes=4, training=True, channels=channels)
+    state_dicts.load_into(model, dict(published), "w", classes=4, training=True, channels=channels)
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
 
 

@@ -17,7 +17,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from hvdtrain import InputError, TrainConfig
 from hvdtrain.cli import main
-from hvdtrain.models import weights
+from hvdtrain.models import state_dicts, weights
 from hvdtrain.models.small_cnn import small_cnn
 from hvdtrain.run import defaults
 from hvdtrain.step.overrides import Overrides
@@ -70,7 +70,7 @@ def loaded(ema=None, model=None, training=False):
     model, notices, said = model or small_cnn(3), Notices(), []
     notices.show_with(said.append)
     tensors, origin = weights.read("w", ema)
-    of_head = weights.load_into(model, tensors, "w", classes=3, training=training, notices=notices)
+    of_head = state_dicts.load_into(model, tensors, "w", classes=3, training=training, notices=notices)
     return model.state_dict(), " ".join([*origin.notices, *said, of_head or ""])
 
 

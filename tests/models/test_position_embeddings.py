@@ -11,7 +11,7 @@ from timm.layers import resample_abs_pos_embed
 
 from hvdtrain import InputError
 from hvdtrain.cli import main
-from hvdtrain.models import catalogue, weights
+from hvdtrain.models import catalogue, state_dicts
 from tests.support import jobs, pictures
 
 TINY = {"embed_dim": 8, "depth": 1, "num_heads": 1}
@@ -47,18 +47,18 @@ def as_in_deit(embeddings, before, after, tokens):
 )
 def test_position_embeddings_are_resampled_for_training_and_refused_for_scoring(build, name, tokens, size, grid):
     source, model = build(32).state_dict(), build(size)
-    weights.load_into(model, dict(source), "w", classes=3, training=True)
+    state_dicts.load_into(model, dict(source), "w", classes=3, training=True)
     torch.testing.assert_close(model.state_dict(), source | {name: as_in_deit(source[name], (2, 2), grid, tokens)})
     with pytest.raises(InputError, match=f"another shape for {name}.*--image-size"):
-        weights.load_into(model, dict(source), "w", classes=3, training=False)
+        state_dicts.load_into(model, dict(source), "w", classes=3, training=False)
 
 
 def test_an_oblong_grid_is_known_from_the_size_that_the_weights_state():
     source, model = of_timm((16, 64)).state_dict(), of_timm(32)  # Both have four patches.
-    weights.load_into(model, dict(source), "w", classes=3, training=True, trained_at=(16, 64))
+    state_dicts.load_into(model, dict(source), "w", classes=3, training=True, trained_at=(16, 64))
     torch.testing.assert_close(model.pos_embed, as_in_deit(source["pos_embed"], (1, 4), (2, 2), 2))
     with pytest.raises(InputError, match="another shape for pos_embed"):
-        weights.load_into(model, of_timm((16, 48)).state_dict(), "w", classes=3, training=True)
+        state_dicts.load_into(model, of_timm((16, 48)).state_dict(), "w", classes=3, training=True)
 
 
 def test_deits_finetune_at_another_size_trains_and_can_be_fine_tuned_again(capsys):

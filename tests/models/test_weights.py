@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from hvdtrain import InputError
-from hvdtrain.models import weights
+from hvdtrain.models import state_dicts, weights
 from hvdtrain.models.small_cnn import small_cnn
 
 SOURCE = small_cnn(5).state_dict()
@@ -20,7 +20,7 @@ def prefixed(prefix):
 
 def loaded(classes=5, training=False):
     model = small_cnn(classes)
-    notice = weights.load_into(model, weights.read("w")[0], "w", classes=classes, training=training)
+    notice = state_dicts.load_into(model, weights.read("w")[0], "w", classes=classes, training=training)
     return model.state_dict(), notice
 
 
