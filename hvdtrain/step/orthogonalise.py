@@ -5,7 +5,7 @@ from torch import Tensor
 
 # Each round maps a singular value s to A s + B s^3 + C s^5. The numbers are those of Jordan et al. and of torch.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
-_LEAST_NORM = 1e-30  # only so that a matrix of zeros stays one
+_LEAST_NORM = 1e-7  # as in torch. Below it updates fade, so a layer whose gradient has vanished comes to rest
 _MOST_ROUNDS_ON_GRAM = 5  # each further round would multiply float32's rounding errors by 12
 
 
