@@ -38,5 +38,7 @@ def settled(config: TrainConfig, asked: Collection[str], *, own_lr: bool) -> Tra
         config = layered([_OPTIMIZER, given(config)])
     if "auto_augment" not in asked:  # its rotations and shifts would change angles and places
         config = config.replace(auto_augment=None)
+    if "random_erase" not in asked:  # it would change counts and areas
+        config = config.replace(random_erase=None)
     loss = config.loss if config.loss in LOSSES else "mse"
     return config.replace(loss=loss, **dict.fromkeys(_NEEDS_CLASSES))

@@ -333,6 +333,12 @@ def test_a_recipes_settings_for_classes_are_dropped_and_its_config_repeats_the_r
     assert jobs.records("again", "validation")[-1]["model_digest"] == digest
 
 
+@pytest.mark.parametrize(("asked", "erased"), [({}, 0), ({"random_erase": 0.3}, 0.3)])
+def test_only_the_users_own_erasing_is_kept(trained, asked, erased):
+    fit(trained.data, recipe="speedrun", epochs=6, max_steps=1, **asked)
+    assert jobs.load("run/last.pt")["settings"]["random_erase"] == erased
+
+
 @pytest.mark.parametrize(
     ("asked", "expected"),
     [({}, ["adamw", 1e-3]), ({"lr": 0.02}, ["adamw", 0.02]), ({"optimizer": "sgd"}, ["sgd", None])],
