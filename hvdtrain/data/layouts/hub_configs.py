@@ -53,7 +53,7 @@ def recognise(candidate: Candidate) -> Layout | None:
     notices = [f"The splits {some(unused)} of {candidate.tree} are not used. --val-dir names one."] if unused else []
     if absent:
         notices.append(f"The README of {candidate.tree} names files of {some(absent)}, which are not here.")
-    return dataclasses.replace(layout, notices=notices)
+    return dataclasses.replace(layout, notices=[*notices, *layout.notices])
 
 
 def _front_matter(readme: Tree) -> dict[str, Any]:

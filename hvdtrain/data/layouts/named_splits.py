@@ -39,7 +39,7 @@ def recognise(candidate: Candidate) -> Layout | None:
         unused += [f"{name}/" for name in others]
     layout = with_splits(candidate, train, val, test)
     notices = [f"In {root}, the images in {some(unused)} are not used. --val-dir names a split."] if unused else []
-    return dataclasses.replace(layout, notices=notices)
+    return dataclasses.replace(layout, notices=[*notices, *layout.notices])
 
 
 def with_splits(candidate: Candidate, train: Place | None, val: Place | None, test: Place | None) -> Layout:
@@ -53,11 +53,18 @@ def with_splits(candidate: Candidate, train: Place | None, val: Place | None, te
         train = train.asking(has_test_folder=val_is_a_test_set)
         val = val and val.asking(training_folder=train.folder)
         test = test and test.asking(training_folder=train.folder)
-    if not train or (test and not all(map(parquet.is_parquet, test.archives))):
-        test = None  # tar files would have to be read whole to see whether they have labels
+    notices = []
+    if not train:
+        test = None
+    elif test and not all(map(parquet.is_parquet, test.archives)):
+        # Tar files would have to be read whole to see whether they have labels.
+        if not _is_overruled(candidate, "test"):
+            notices.append(f"The test images in {some(test.archives)} are not scored. To score them, give --test-dir.")
+        test = None
     _require_apart(candidate, train, val, test)
     may_lack_labels = val_is_a_test_set and train is not None and not candidate.settings.val_labels
-    return dataclasses.replace(layout_of(candidate, train, val, test), val_is_a_test_set=may_lack_labels)
+    layout = layout_of(candidate, train, val, test)
+    return dataclasses.replace(layout, val_is_a_test_set=may_lack_labels, notices=notices)
 
 
 def _is_overruled(candidate: Candidate, split: SplitName) -> bool:

@@ -245,3 +245,14 @@ def test_a_class_whose_link_is_broken_is_not_silently_dropped():
     Path("d/amber").symlink_to("/nowhere")
     with pytest.raises(InputError, match="amber is a link that leads nowhere"):
         opened(data="d")
+
+
+def test_test_shards_that_are_not_scored_are_named():
+    for split in ("train", "val", "test"):
+        shard = {f"{split}{number}.jpg": coloured(colour) for number, colour in enumerate([*COLOURS] * 3)}
+        labels = {f"{split}{number}.cls": str(number % 3).encode() for number in range(9)}
+        write("d", {f"{split}-0.tar": tar(dict(sorted((shard | labels).items())))})
+    data = opened(data="d")
+    assert data.test is None
+    assert any("test-0.tar are not scored" in notice for notice in data.notices)
+    assert not any("are not scored" in notice for notice in opened(data="d", test_dir="d/test-0.tar").notices)
