@@ -31,6 +31,11 @@ def size(model: nn.Module | None) -> int | None:
     return len(last[1].weight) if last else None
 
 
+def width(model: nn.Module, classes: int) -> int:
+    """Returns the head's number of outputs: `classes` if a layer has that many, and otherwise the last layer's."""
+    return classes if classes and last_layer(model, classes) else size(model) or 0
+
+
 def _is_named_as_head(name: str) -> bool:
     return name in AUXILIARY or bool(_HEAD_NAME.search(name))
 

@@ -28,7 +28,7 @@ def require_heads(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Co
         return found
     raise InputError(
         f"The model has no linear layer with {classes} outputs, so its classifier cannot be found. "
-        "Leave out --new-head, --freeze-backbone and --head-init-std."
+        "Leave out --new-head, --freeze-backbone, --head-init-std and --head-lr-factor."
     )
 
 

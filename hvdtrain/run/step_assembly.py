@@ -48,8 +48,11 @@ def assemble_step(components: Components, overrides: Overrides, session: Session
         compiled=_compiled(components) if config.compile else None,
     )
     if not overrides.optimizer:
-        grouping = part(config, GroupSettings)
-        step.before_update.append(optimizers.Unfreezing(model, optimizer, grouping, can_grow=not overrides.scheduler))
+        grouping, classes = part(config, GroupSettings), len(components.data.classes)
+        unfreezing = optimizers.Unfreezing(
+            model, optimizer, grouping, classes=classes, can_grow=not overrides.scheduler
+        )
+        step.before_update.append(unfreezing)
     if components.hardware.device.type == "cpu":
         # Large activations come and go together. Large parameters' gradients and copies would leave holes among them.
         keep_freed_memory(large_blocks=all(p.nbytes < LARGE_BLOCK for p in components.model.parameters()))
@@ -68,13 +71,14 @@ def _compiled(components: Components) -> Compiled:
 
 
 def _built_in_optimizer(components: Components, session: Session) -> torch.optim.Optimizer:
-    config, model = components.config, components.model
+    config, model, classes = components.config, components.model, len(components.data.classes)
     peak, _ = peak_lr(part(config, ScheduleSettings)) or (1.0, "")
-    groups = decay_groups(model, part(config, GroupSettings))
+    groups = decay_groups(model, part(config, GroupSettings), classes)
     only_in_loss = {*nn.ModuleList(components.task.modules).parameters()} - {*model.parameters()}
     if any(parameter.requires_grad for parameter in only_in_loss):
         session.notices.add("The loss has parameters that the optimizer lacks. To train them, pass optimizer=.")
-    return optimizers.build(model, groups, part(config, optimizers.OptimizerSettings), peak, session.team)
+    settings = part(config, optimizers.OptimizerSettings)
+    return optimizers.build(model, groups, settings, peak, session.team, classes=classes)
 
 
 def _require_equal_shares(session: Session) -> None:

@@ -17,6 +17,7 @@ from hvdtrain.data.own.dataset import UserSplit
 from hvdtrain.data.own.streams import Stream
 from hvdtrain.data.own.transform import TransformedImages
 from hvdtrain.data.split import Data, Split
+from hvdtrain.models import heads
 from hvdtrain.plan.steps import Plan, Progress, even_batch_size
 from hvdtrain.reporting.console import scores, uncertainty
 from hvdtrain.results import FitResult
@@ -175,7 +176,16 @@ def batch_line(plan: Plan, workers: int, may_reach: int | None) -> str:
     return line
 
 
-def lr_line(of_run: LearningRate, head_factor: float | None = None) -> str:
+def head_rate(components: Components) -> str:
+    """Words --head-lr-factor for `lr_line`, and names the layers that get it."""
+    factor, model = components.config.head_lr_factor, components.model
+    if not factor:
+        return ""
+    names = heads.of_every_task(model, heads.width(model, len(components.data.classes)))
+    return f", and {factor:g} times that for the head ({some(list(names))})"
+
+
+def lr_line(of_run: LearningRate, head: str = "") -> str:
     schedule = of_run.schedule
     factor = "a tenth" if schedule.decay_rate == 0.1 else f"times {schedule.decay_rate:g}"
     milestones = " ".join(f"{epoch:.4g}" for epoch in schedule.milestones[:6]) or "none"
@@ -192,7 +202,6 @@ def lr_line(of_run: LearningRate, head_factor: float | None = None) -> str:
     warmup = f"warmup from {schedule.start:.4g} until epoch {schedule.warmup:.4g}, then " if warms else ""
     decay = f"{type(of_run.scheduler).__name__}" if of_run.scheduler else decay
     pace = "" if schedule.changes_every_step else "; it changes once an epoch"
-    head = f", and {head_factor:g} times that for the head" if head_factor else ""
     return f"lr       {schedule.peak:.4g} ({of_run.derivation}){head}; {warmup}{decay}{pace}"
 
 

@@ -29,7 +29,7 @@ from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import Step
 from hvdtrain.reporting import suspects
 from hvdtrain.results import FitResult
-from hvdtrain.run import consistency, epoch_files, mistake_maps, summary, suspect_labels
+from hvdtrain.run import consistency, epoch_files, mistake_maps, replaced_images, summary, suspect_labels
 from hvdtrain.run.assembly import Components
 from hvdtrain.run.best import BestTracker, criterion
 from hvdtrain.run.feature_cache import FeatureCache
@@ -104,12 +104,12 @@ class Training:
 
     def header(self) -> list[str]:
         plan, cluster = self._stepper.plan, self._team.cluster
-        head_factor = None if self._has_own_optimizer else self._config.head_lr_factor
+        head_rate = "" if self._has_own_optimizer else summary.head_rate(self.components)
         return [
             *summary.data_and_workers(self.components, cluster),
             *summary.shuffle_lines(plan, self.components.data.train),
             summary.batch_line(plan, cluster.size, self._config.adaptive_batch),
-            summary.lr_line(self.train_step.lr, head_factor),
+            summary.lr_line(self.train_step.lr, head_rate),
         ]
 
     # What is left to do.
@@ -354,6 +354,13 @@ class Training:
             self._margins.load_state_dict(saved["margins"])
         self._log.unreadable = SkippedImages(saved["unreadable"])
         self._scores = BestTracker.of(saved)
+        if self._scores.tested_step and not self._has_test_data_of(saved):
+            self._scores.record_test(None, step=0)
+            self.session.notices.add("The test split has changed since it was scored, so that score no longer counts.")
+
+    def _has_test_data_of(self, saved: Checkpoint) -> bool:
+        is_same_list = saved["fingerprints"].get("test data") == self.fingerprints().get("test data")
+        return is_same_list and not replaced_images.is_test_changed(saved["image_sizes"], self.components.image_sizes)
 
 
 def _by_checkpoint_key(callbacks: Sequence[Callback]) -> dict[str, Callback]:

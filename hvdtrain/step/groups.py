@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from hvdtrain.models import heads, layers
+from hvdtrain.models import heads, layers, surgery
 from hvdtrain.step.lr import LR_SCALE
 
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -24,14 +24,15 @@ class GroupSettings(NamedTuple):
     head_lr_factor: float | None
 
 
-def decay_groups(model: nn.Module, settings: GroupSettings) -> list[dict[str, Any]]:
-    """Returns optimizer parameter groups for the trainable parameters, with each group's weight decay and
-    `lr_scale`.
+def decay_groups(model: nn.Module, settings: GroupSettings, classes: int = 0) -> list[dict[str, Any]]:
+    """Returns optimizer parameter groups for the trainable parameters, with each group's weight decay and `lr_scale`.
+
+    The number of `classes`, where it is known, tells which layers are heads.
     """
     matrices_only, by_layer = settings.weight_decay_on == "matrices", settings.layer_decay
     spared = set(getattr(model, "no_weight_decay", tuple)()) if matrices_only else set()
     depths_below_head = layers.depths_below_head(model, settings.layer_decay_groups) if by_layer else {}
-    in_head = heads.tensor_names(model, heads.size(model) or 0) if settings.head_lr_factor else []
+    in_head = surgery.head_tensors(model, heads.width(model, classes)) if settings.head_lr_factor else set()
     groups: dict[tuple[float, int, float], list[nn.Parameter]] = {}
     for name, parameter in model.named_parameters():
         owner, _, role = name.rpartition(".")

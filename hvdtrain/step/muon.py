@@ -21,14 +21,14 @@ _MOST_ROUNDS = 20
 _ADAMW_SIZE = 0.2  # the usual root mean square of AdamW's updates (Liu et al., arXiv 2502.16982)
 
 
-def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
+def hidden_matrices(model: nn.Module, classes: int = 0) -> set[nn.Parameter]:
     """Returns the weights that Muon suits: those of linear, attention and convolutional layers inside the model.
 
     The first layer, the heads and depthwise convolutions are left out, and so are embeddings and vectors.
     """
     layers = [x for x in model.modules() if isinstance(x, nn.Linear | nn.MultiheadAttention | _ConvNd)]
     first = next((x for x in layers if isinstance(x, _ConvNd)), None) or next(iter(layers), None)
-    outer = {first, *heads.of_every_task(model, heads.size(model) or 0).values()}
+    outer = {first, *heads.of_every_task(model, heads.width(model, classes)).values()}
     return {
         weight
         for layer in layers

@@ -29,7 +29,13 @@ class OptimizerSettings(NamedTuple):
 
 
 def build(
-    model: nn.Module, groups: list[dict[str, Any]], settings: OptimizerSettings, peak_lr: float, team: Team
+    model: nn.Module,
+    groups: list[dict[str, Any]],
+    settings: OptimizerSettings,
+    peak_lr: float,
+    team: Team,
+    *,
+    classes: int,
 ) -> torch.optim.Optimizer:
     """Builds the optimizer that the settings name, over the given groups of the model's parameters.
 
@@ -49,7 +55,7 @@ def build(
         if name == "adamw":
             return torch.optim.AdamW(groups, lr=1.0, **fused | adam)
         if name == "muon":
-            return Muon(groups, hidden_matrices(model), team, **muon)
+            return Muon(groups, hidden_matrices(model, classes), team, **muon)
         timm = extra("timm.optim", "timm", f"--optimizer {name}")
         if name == "lars":
             return timm.Lars(groups, 1.0, **foreach | sgd)
@@ -103,9 +109,16 @@ class Unfreezing:
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, settings: GroupSettings, *, can_grow: bool
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        settings: GroupSettings,
+        *,
+        classes: int,
+        can_grow: bool,
     ) -> None:
         self._model, self._optimizer, self._settings, self._can_grow = model, optimizer, settings, can_grow
+        self._classes = classes
         self._held, self._left_out = 0, list[nn.Parameter]()
 
     def __call__(self) -> None:
@@ -113,7 +126,7 @@ class Unfreezing:
         if self._count() == self._held and not any(parameter.requires_grad for parameter in self._left_out):
             return
         held = {parameter for group in groups for parameter in group["params"]}
-        for wanted in decay_groups(self._model, self._settings):
+        for wanted in decay_groups(self._model, self._settings, self._classes):
             new = [parameter for parameter in wanted["params"] if parameter not in held]
             if not new:
                 continue
