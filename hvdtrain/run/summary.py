@@ -181,8 +181,9 @@ def head_rate(components: Components) -> str:
     factor, model = components.config.head_lr_factor, components.model
     if not factor:
         return ""
-    names = heads.of_every_task(model, heads.width(model, len(components.data.classes)))
-    return f", and {factor:g} times that for the head ({some(list(names))})"
+    found = heads.of_every_task(model, heads.width(model, len(components.data.classes)))
+    names = [f"model.{name}".rstrip(".") for name in found]
+    return f", and {factor:g} times that for the head ({some(names)})"
 
 
 def lr_line(of_run: LearningRate, head: str = "") -> str:
