@@ -12,20 +12,32 @@ from study import command_line, train
 from hvdtrain import Trainer
 
 LARS = {"optimizer": "lars", "weight_decay_on": "matrices", "opt_kwargs": ["trust_coeff=0.02"]}
-MUON = {"optimizer": "muon", "weight_decay_on": "matrices", "weight_decay": 0.1, "momentum": 0.7, "head_lr_factor": 0.1}
-# The global batch, the peak learning rate, and all else that differs.
+MUON = {
+    "optimizer": "muon",
+    "momentum": 0.8,
+    "opt_betas": (0.8, 0.95),
+    "weight_decay": 0.3,
+    "weight_decay_on": "matrices",
+    "head_lr_factor": 0.2,
+    "schedule": "linear",
+    "warmup_start_lr": 0,
+}
+WHITENED = {"whiten": True, "arch": "study:network"}  # hvdtrain whitens only a model that it builds itself
+# The global batch, the peak learning rate, the share of the run that warms up, and all else that differs.
 VARIANTS = {
-    "SGD at 128": (128, 0.05, {}),
-    "SGD at 4,096": (4096, 0.15, {}),
-    "LARS at 4,096": (4096, 2.0, LARS),
-    "Muon at 4,096": (4096, 0.06, MUON | {"schedule": "linear", "warmup_epochs": 0.5}),
+    "SGD at 128": (128, 0.05, 0, {}),
+    "SGD at 4,096": (4096, 0.15, 0.25, {}),
+    "LARS at 4,096": (4096, 2.0, 0.25, LARS),
+    "Muon at 4,096": (4096, 0.08, 0.2, MUON),
+    "SGD at 128, whitened": (128, 0.05, 0, WHITENED),
+    "Muon at 4,096, whitened": (4096, 0.08, 0.2, MUON | WHITENED),
 }
 
 
-def final_top1(options, batch, lr, optimizer, seed):
-    name = f"{optimizer.get('optimizer', 'sgd')}-batch{batch}-lr{lr}"
-    settings = {"global_batch_size": batch, "lr": lr, "warmup_epochs": 0 if batch == 128 else options.epochs / 4}
-    result = train(options, name, seed, validate_every=options.epochs, **settings | optimizer)
+def final_top1(options, batch, lr, warmup, others, seed):
+    name = f"{others.get('optimizer', 'sgd')}-batch{batch}-lr{lr}{'-whitened' if 'whiten' in others else ''}"
+    settings = {"global_batch_size": batch, "lr": lr, "warmup_epochs": warmup * options.epochs}
+    result = train(options, name, seed, validate_every=options.epochs, **settings | others)
     return result.validation.metrics["acc1"]
 
 

@@ -24,12 +24,12 @@ VARIANTS = {
 }
 
 
-def network():
+def network(num_classes=10):
     layers = []
     for before, width in ((3, 16), (16, 32), (32, 64)):
         convolution = nn.Conv2d(before, width, 3, padding=1, bias=False)
         layers += [convolution, nn.MaxPool2d(2, ceil_mode=True), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, 10))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, num_classes))
 
 
 def train(options, name, seed, **settings):
@@ -44,7 +44,7 @@ def train(options, name, seed, **settings):
         seed=seed,
         log_every=1000,
     )
-    return Trainer(config.replace(**settings), model=network()).fit()
+    return Trainer(config.replace(**settings), model=None if "arch" in settings else network()).fit()
 
 
 def command_line(description, output):
