@@ -8,6 +8,7 @@ from torch import nn
 
 from hvdtrain.data.classes import named
 from hvdtrain.errors import InputError
+from hvdtrain.models import data_flow
 from hvdtrain.system.text import is_number, some
 
 AUXILIARY = ("aux1", "aux2", "AuxLogits")
@@ -20,7 +21,7 @@ def last_layer(model: nn.Module, classes: int) -> tuple[str, nn.Linear | nn.Conv
     """Returns the name and module of the last Linear or Conv2d layer with `classes` outputs, or with any
     number for 0.
     """
-    layers = ((name, x) for name, x in reversed(list(model.named_modules())) if isinstance(x, nn.Linear | nn.Conv2d))
+    layers = reversed(data_flow.outer_layers(model))
     made = ((name, layer) for name, layer in layers if not isinstance(layer.weight, nn.UninitializedParameter))
     return next(((name, layer) for name, layer in made if classes in (0, len(layer.weight))), None)
 
@@ -100,10 +101,10 @@ def tensor_names(model: nn.Module, classes: int) -> list[str]:
     """
     classes = classes or size(model) or 0
     prefixes = tuple(f"{name}.".lstrip(".") for name in layers(model, classes))
-    names, is_behind = list[str](), False
-    for name, tensor in model.state_dict().items():
+    state, names, is_behind = model.state_dict(), list[str](), False
+    for name in data_flow.in_order(model, state):
         is_behind |= name.startswith(prefixes[:1])
-        if (is_behind or name.startswith(prefixes)) and getattr(tensor, "shape", ())[:1] == (classes,):
+        if (is_behind or name.startswith(prefixes)) and getattr(state[name], "shape", ())[:1] == (classes,):
             names.append(name)
     return names
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torch import nn
 
 from hvdtrain.errors import InputError, extra
+from hvdtrain.models import data_flow
 
 _LISTS = (nn.ModuleList, nn.ModuleDict)
 _CONVNEXT_STAGE = re.compile(r"stages\.([0-3])\.(?:blocks\.(\d+)|downsample)\.")
@@ -57,11 +58,14 @@ def _by_blocks(model: nn.Module) -> dict[str, int]:
     A parameter between two blocks belongs to the later one.
     """
     deep = [block for block in blocks(model) if block is not model and any(True for _ in block.parameters())]
-    numbers = {parameter: number for number, block in enumerate(deep, 1) for parameter in block.parameters()}
+    block_of = {parameter: block for block in deep for parameter in block.parameters()}
+    parameters, numbers = dict(model.named_parameters()), dict[nn.Module, int]()
     layers, current = {}, 0
-    for name, parameter in model.named_parameters():
-        current = numbers.get(parameter, current)
-        layers[name] = current if parameter in numbers or not current else current + 1
+    for name in data_flow.in_order(model, parameters):
+        block = block_of.get(parameters[name])
+        if block is not None:
+            current = numbers.setdefault(block, len(numbers) + 1)
+        layers[name] = current if block is not None or not current else current + 1
     return layers
 
 

@@ -1,6 +1,7 @@
 """Makes a regression model, which has learnt standardised targets, answer in the targets' own units."""
 
 import copy
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,8 @@ class InOwnUnits(Logits):
         """Returns a copy of the model with the scale folded into the weights and the biases of its heads."""
         model = copy.deepcopy(self.model)
         mean, std = (torch.tensor(values, dtype=torch.float64) for values in self._scale)
-        for name, layer in heads.layers(model, len(mean)).items():
+        for name in heads.layers(self.model, len(mean)):
+            layer = cast(nn.Linear | nn.Conv2d, model.get_submodule(name))
             if layer.bias is None:
                 raise InputError(f"The head {name} has no bias to hold the targets' mean. Export as .onnx or .pt2.")
             layer.weight.copy_(layer.weight * std.reshape(-1, *[1] * (layer.weight.ndim - 1)))

@@ -64,6 +64,8 @@ def _scores_of(run: History) -> Row:
     elif run.labels and run.mistakes[0]:
         row["Mistakes"] = f"{run.mistakes[0]:,}"
     test = run.of("test").last or {}
+    if test.get("step", 0) < (run.of("validation").last or {}).get("step", 0):  # the run has trained on since
+        test = {}
     metric = next((name for name in ("r2", "mAP") if name in test), "acc1" if test.get("correct_top5") else None)
     if metric:
         row[f"Test {_TITLES[metric]}"] = _worded(metric, test.get(metric))

@@ -45,8 +45,8 @@ from hvdtrain.run import (
     epoch_files,
     fitting,
     initial_weights,
-    memory_format,
     origins,
+    placement,
     regression,
     replaced_images,
     task_assembly,
@@ -122,9 +122,10 @@ def assemble(
     _note_replaced_settings(config, overrides, notices)
 
     # The model on its device, with its starting weights.
-    origin = origins.matched_to_classes(origin, data.classes)
     prefetcher = Prefetcher(hardware, request.planned.local_size)
-    _place_model(request, config, model, data, prefetcher)
+    placement.place(request, config, model, data, prefetcher)
+    data = placement.find_head(request, config, model, data, known, prefetcher)
+    origin = origins.matched_to_classes(origin, data.classes)
     with team.guard():
         if training:
             trained = resumed.trained if resumed else None
@@ -328,26 +329,6 @@ def _note_replaced_settings(config: TrainConfig, overrides: Overrides, notices: 
         if passed_in is not None:
             for flag in without_effect(config, name):
                 notices.add(f"{flag} has no effect beside your own {name}.")
-
-
-def _place_model(request: Request, config: TrainConfig, model: nn.Module, data: Data, prefetcher: Prefetcher) -> None:
-    """Moves the model and the user's loss to the device, in the memory format that all workers agree on."""
-    team, overrides, hardware = request.team, request.overrides, prefetcher.hardware
-    with team.guard():
-        model.to(hardware.device)
-        if isinstance(overrides.loss, nn.Module):
-            overrides.loss.to(hardware.device)
-        memory_format.choose(
-            model,
-            task_assembly.plain_task(config, overrides, data, hardware.device),
-            data.train or data.val,
-            prefetcher,
-            asked=config.channels_last,
-            needs_trial=overrides.model is not None or ":" in config.arch,
-        )
-    # A worker with an empty stream has nothing to try the model on, and the gradients must have one layout on all.
-    hardware.channels_last = all(team.gather(hardware.channels_last))
-    team.each(partial(hardware.lay_out_model, model))
 
 
 def _unknown_preprocessing(request: Request, data: Data) -> tuple[str, ...]:

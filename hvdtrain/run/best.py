@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self, cast
 
+import numpy as np
+
 from hvdtrain.checkpoint import Checkpoint
 from hvdtrain.config import TrainConfig
 from hvdtrain.data.targets.forms import target_form
@@ -45,6 +47,13 @@ def merit(result: ValidationResult, criterion: tuple[str, str]) -> tuple[float, 
     name, mode = criterion
     value = signed(result.metrics.get(name, 0.0), mode)  # as with accuracy where there are no classes
     return (value, -result.loss) if math.isfinite(value + result.loss) else (-math.inf, -math.inf)
+
+
+def is_same_score(one: ValidationResult, other: ValidationResult) -> bool:
+    """Tells whether two results differ only by rounding, in each metric that both have. The loss is one."""
+    shared = one.metrics.keys() & other.metrics.keys()
+    first, second = ([result.metrics[name] for name in shared] for result in (one, other))
+    return one.total == other.total and np.allclose(first, second, rtol=1e-5, atol=1e-7, equal_nan=True)
 
 
 @dataclass

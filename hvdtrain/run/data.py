@@ -91,10 +91,25 @@ def _classes_inside(
     return inside if (config.num_classes or heads.size(overrides.model) or len(inside)) == len(inside) else []
 
 
+def has_left_out_classes(data: Data, overrides: Overrides) -> bool:
+    """Tells whether the user's data sets wrap classes that have not been taken, since the model seems not to fit."""
+    return not data.classes and any(map(checks.classes_within, _datasets(overrides).values()))
+
+
+def with_classes_inside(data: Data, config: TrainConfig, overrides: Overrides, known: Known, *, training: bool) -> Data:
+    """Decides on the left-out classes again, now that the model's head is known."""
+    datasets = list(_datasets(overrides).values())
+    return dataclasses.replace(data, classes=_classes_inside(datasets, config, overrides, known, training=training))
+
+
+def _datasets(overrides: Overrides) -> dict[str, Any]:
+    return {name: dataset for name in _ARGUMENTS if (dataset := getattr(overrides, name)) is not None}
+
+
 def _users_data(config: TrainConfig, overrides: Overrides, training: bool, known: Known) -> Data:
     if training and overrides.train_data is None:
         raise InputError("There is nothing to train on. Pass train_data as well as val_data.")
-    datasets = {name: dataset for name in _ARGUMENTS if (dataset := getattr(overrides, name)) is not None}
+    datasets = _datasets(overrides)
     present, wanted = list(datasets.values()), [name for name in datasets if training or name == "val_data"]
     splits = {name: streams.of_user(datasets[name], name, overrides.collate, config.seed) for name in wanted}
     train, val, test = map(splits.get, _ARGUMENTS)

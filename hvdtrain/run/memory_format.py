@@ -2,15 +2,15 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 
-import numpy as np
 import torch
 from torch import nn
 
 from hvdtrain.data.loading.prefetch import Prefetcher
 from hvdtrain.data.split import Batch, Split
 from hvdtrain.models.modes import evaluating
-from hvdtrain.plan.steps import BatchRequest
+from hvdtrain.run import trial
 from hvdtrain.step.task import Task
 from hvdtrain.system import seeding
 from hvdtrain.system.device import Hardware
@@ -23,13 +23,7 @@ def choose(
 ) -> None:
     """Sets the hardware's `channels_last` as the user has asked, or else where it is faster and the model allows it."""
     hardware = prefetcher.hardware
-
-    def example() -> Batch:
-        if not split:
-            return Batch(None, None, 0)
-        first_two = np.arange(min(2, len(split) or 2))  # a stream may have no length
-        return next(prefetcher.batches(split, [BatchRequest(first_two)]))
-
+    example = partial(trial.example, split, prefetcher)
     _initialise_lazy_layers(model, task, example)
     hardware.channels_last = _is_faster(model, hardware) if asked is None else asked
     if asked is None and hardware.channels_last and needs_trial:
@@ -45,20 +39,18 @@ def _is_faster(model: nn.Module, hardware: Hardware) -> bool:
 def _works(model: nn.Module, task: Task, hardware: Hardware, example: Example) -> bool:
     """Tries channels_last on a copy of an unknown model. As a rule, what fails is `x.view(len(x), -1)`.
 
-    A step function, a hook or a patched `forward` would reach from the copy into the user's own objects. A model
-    that has one is not tried, and keeps the usual format.
+    A model that cannot be tried safely keeps the usual format.
     """
-    is_patched = any(x._forward_hooks or x._forward_pre_hooks or "forward" in vars(x) for x in model.modules())
-    if task.has_own_step or is_patched:
+    if not trial.is_safe(model, task):
         return False
     batch = example()
     if not batch.size:
         return True
     try:
-        trial = copy.deepcopy(model)
-        hardware.lay_out_model(trial)
+        throwaway = copy.deepcopy(model)
+        hardware.lay_out_model(throwaway)
         with torch.no_grad(), seeding.preserved():
-            task.outputs(trial.eval(), batch)
+            task.outputs(throwaway.eval(), batch)
     except Exception:  # a fault that has nothing to do with the format shows in the first real pass
         return False
     return True

@@ -25,7 +25,7 @@ def _sampled(split: ImageSplit) -> range:
 
 
 def _image_splits(data: Data) -> dict[str, ImageSplit]:
-    splits = {"training": data.train, "validation": data.val, "test": data.test}
+    splits = {"training": data.train, "validation": data.val}
     return {name: split for name, split in splits.items() if isinstance(split, ImageSplit)}
 
 
@@ -51,8 +51,6 @@ def compare(then: Mapping[str, str], now: Mapping[str, str], data: Data, max_unr
     """Returns a notice if a few images have been replaced, as when damaged ones are repaired, and refuses more."""
     notices = []
     for name, split in _image_splits(data).items():
-        if name == "test":  # it may change, and is then scored again
-            continue
         earlier, present = (np.frombuffer(base64.b64decode(texts.get(name, "")), _SIZE) for texts in (then, now))
         if len(earlier) != len(present):  # other files altogether show in the fingerprint
             continue
@@ -69,8 +67,3 @@ def compare(then: Mapping[str, str], now: Mapping[str, str], data: Data, max_unr
         if replaced:
             notices.append(problem)
     return notices
-
-
-def is_test_changed(then: Mapping[str, str], now: Mapping[str, str]) -> bool:
-    """Returns whether a file of the test split has another size, if the checkpoint has recorded their sizes."""
-    return "test" in then and then["test"] != now.get("test")

@@ -20,7 +20,7 @@ from hvdtrain.data.own import checks
 from hvdtrain.data.own.transform import TransformedImages
 from hvdtrain.data.split import Split
 from hvdtrain.data.unreadable import SkippedImages
-from hvdtrain.errors import InputError
+from hvdtrain.errors import InputError, Stopped
 from hvdtrain.evaluation.loop import Interrupted
 from hvdtrain.evaluation.validator import Scores
 from hvdtrain.models import state_dicts, weights
@@ -29,9 +29,9 @@ from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import Step
 from hvdtrain.reporting import suspects
 from hvdtrain.results import FitResult
-from hvdtrain.run import consistency, epoch_files, mistake_maps, replaced_images, summary, suspect_labels
+from hvdtrain.run import consistency, epoch_files, mistake_maps, summary, suspect_labels
 from hvdtrain.run.assembly import Components
-from hvdtrain.run.best import BestTracker, criterion
+from hvdtrain.run.best import BestTracker, criterion, is_same_score
 from hvdtrain.run.feature_cache import FeatureCache
 from hvdtrain.run.session import Session
 from hvdtrain.run.step_log import StepLog
@@ -81,6 +81,9 @@ class Training:
     def begin(self) -> None:
         """Gives all workers the checkpoint's state, or in a new run rank 0's, and starts the loaders and the logs."""
         restored = self.session.checkpointer.restore(self, self.session.notices)
+        if self.has_ended and self._is_test_score_stale():
+            self._scores.record_test(None, step=0)
+            self.session.notices.add("The test split no longer scores as it did, so its new score is recorded.")
         self.session.begin(self, restored, has_bar=True)
         if self.session.is_running and not self._has_trained_enough:
             try:
@@ -240,21 +243,38 @@ class Training:
         session, components = self.session, self.components
         assert components.data.test
         session.checkpointer.finish_saving()
-        name = checkpoint.BEST if self._scores.best else checkpoint.LAST
-
-        def read_weights() -> StateDict | None:
-            path = session.recorder.local_folder / name
-            return weights.read(str(path))[0] if path.exists() else None
-
-        tensors, scores = self._team.lead(read_weights), None
+        tensors, scores = self._weights_to_test(), None
         if tensors:
             with self.scoring(), state_dicts.borrowed(components.model, tensors):
                 scores = components.validator.validate(self.features.of(components.data.test), session.stop)
         else:
-            session.notices.add(f"{session.output / name} is missing, so the test split is not scored.")
+            session.notices.add(f"{session.output / self._file_to_test} is missing, so the test split is not scored.")
         self._scores.record_test(scores.result if scores else None, self._stepper.progress.step)
         self._report_scores("test", scores)
         self.commit(save=True)
+
+    @property
+    def _file_to_test(self) -> str:
+        return checkpoint.BEST if self._scores.best else checkpoint.LAST
+
+    def _weights_to_test(self) -> StateDict | None:
+        def read() -> StateDict | None:
+            path = self.session.recorder.local_folder / self._file_to_test
+            return weights.read(str(path))[0] if path.exists() else None
+
+        return self._team.lead(read)
+
+    def _is_test_score_stale(self) -> bool:
+        """Scores a finished run's test split without recording it, since nothing cheaper shows every change to it."""
+        components, stored = self.components, self._scores.test
+        if not (stored and components.data.test and (tensors := self._weights_to_test())):
+            return False
+        try:
+            with state_dicts.borrowed(components.model, tensors):
+                scores = components.validator.validate(components.data.test, self.session.stop)
+        except Interrupted:
+            raise Stopped from None
+        return not is_same_score(stored, scores.result)
 
     def _report_scores(self, kind: Any, scores: Scores | None) -> None:
         if scores:
@@ -284,7 +304,7 @@ class Training:
             epoch=self._stepper.progress.epoch,
             validation=self._scores.validation,
             best=self._scores.best,
-            test=self._scores.test,
+            test=self._scores.test if self._scores.tested_step == self._stepper.progress.step else None,
             model_digest=model_digest(self.components.model),
         )
 
@@ -354,13 +374,6 @@ class Training:
             self._margins.load_state_dict(saved["margins"])
         self._log.unreadable = SkippedImages(saved["unreadable"])
         self._scores = BestTracker.of(saved)
-        if self._scores.tested_step and not self._has_test_data_of(saved):
-            self._scores.record_test(None, step=0)
-            self.session.notices.add("The test split has changed since it was scored, so that score no longer counts.")
-
-    def _has_test_data_of(self, saved: Checkpoint) -> bool:
-        is_same_list = saved["fingerprints"].get("test data") == self.fingerprints().get("test data")
-        return is_same_list and not replaced_images.is_test_changed(saved["image_sizes"], self.components.image_sizes)
 
 
 def _by_checkpoint_key(callbacks: Sequence[Callback]) -> dict[str, Callback]:

@@ -1,0 +1,150 @@
+"""A user's classifier is found, wherever the model defines it."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import Subset
+
+from hvdtrain import TrainConfig, Trainer
+from hvdtrain.models import data_flow, heads
+from tests.support import toy
+
+
+class HeadFirst(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 7)
+        self.body = nn.Sequential(nn.Flatten(), nn.Linear(108, 20), nn.Tanh(), nn.Linear(20, 16), nn.Tanh())
+
+    def forward(self, images):
+        return self.fc(self.body(images))
+
+
+class SpareLayerLast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Flatten(), nn.Linear(108, 16), nn.Tanh())
+        self.fc = nn.Linear(16, 7)
+        self.spare = nn.Linear(16, 16)
+
+    def forward(self, images):
+        return self.fc(self.body(images))
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes"), [(HeadFirst, "abcdefg"), (HeadFirst, ""), (SpareLayerLast, "abcdefg"), (SpareLayerLast, "")]
+)
+def test_a_step_is_that_of_a_plain_loop_with_a_group_for_the_head(kind, classes, capsys):
+    torch.manual_seed(0)
+    model, data = kind(), toy.Images(16, augment=False)
+    data.classes, plain = list(classes), copy.deepcopy(model)
+    config = TrainConfig(epochs=1, batch_size=16, lr=0.1, head_lr_factor=3, warmup_epochs=0, weight_decay=0)
+    Trainer(config, model=model, train_data=data).fit()
+    F.cross_entropy(plain(data.images), data.labels).backward()
+    torch.optim.SGD([{"params": plain.body.parameters()}, {"params": plain.fc.parameters(), "lr": 0.3}], 0.1).step()
+    toy.assert_same_state(model.state_dict(), plain.state_dict())
+    assert re.search(r"3 times that for the head \([^)]*\bfc\b", capsys.readouterr().out)
+
+
+def block(inputs, outputs):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.Tanh())
+
+
+class Gated(nn.Module):
+    """Its first block and its gate are as wide as its head."""
+
+    def __init__(self, order, outputs=7):
+        super().__init__()
+        torch.manual_seed(0)
+        body = nn.Sequential(block(3, 7), block(7, 12), block(12, 7))
+        parts = {"body": body, "gate": nn.Conv2d(7, 7, 1), "fc": nn.Linear(7, outputs)}
+        for name in order.split():
+            setattr(self, name, parts[name])
+
+    def forward(self, images):
+        maps = self.body(images)
+        return self.fc((maps * self.gate(maps).sigmoid()).mean((2, 3)))
+
+
+def named(classes="abcdefg"):
+    data = toy.Images(16, augment=False)
+    data.classes = list(classes)
+    return data
+
+
+def fitted(model, data, **settings):
+    config = TrainConfig(epochs=1, batch_size=8, lr=0.01, warmup_epochs=0, **settings)
+    return Trainer(config, model=model, train_data=data).fit()
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"freeze_backbone": True},
+        {"head_init_std": 0.5},
+        {"head_lr_factor": 10},
+        {"layer_decay": 0.5},
+        {"weights": "start", "new_head": True},
+        {"weights": "start"},
+    ],
+    ids=" ".join,
+)
+def test_the_order_of_definition_changes_nothing(settings, is_wrapped):
+    fitted(Gated("body gate fc"), named("gfedcba"), output="start")
+    usual, unusual = Gated("body gate fc"), Gated("fc body gate")
+    fitted(usual, named(), output="usual", **settings)
+    fitted(unusual, Subset(named(), range(16)) if is_wrapped else named(), output="unusual", **settings)
+    for name, tensor in usual.state_dict().items():
+        torch.testing.assert_close(unusual.state_dict()[name], tensor, rtol=0, atol=1e-6, msg=name)
+
+
+def test_a_frozen_backbone_leaves_only_the_head_to_learn():
+    model = Gated("fc body gate")
+    before = copy.deepcopy(model.state_dict())
+    fitted(model, Subset(named(), range(16)), freeze_backbone=True)
+    changed = {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}
+    assert changed == {"fc.weight", "fc.bias"}
+
+
+def test_a_head_with_more_outputs_than_classes_beats_a_hidden_layer_with_as_many(capsys):
+    fitted(Gated("body gate fc", outputs=10), named(), head_lr_factor=10)
+    assert "for the head (model.fc)" in capsys.readouterr().out
+
+
+def test_a_model_that_cannot_be_tried_has_its_assumed_head_named(capsys):
+    model = Gated("body gate fc")
+    model.register_forward_hook(lambda *_: None)
+    fitted(model, named(), freeze_backbone=True)
+    assert "head is taken to be its layer 'fc'" in "".join(capsys.readouterr())
+
+
+def test_a_head_that_also_feeds_another_head_is_still_one():
+    model = nn.ModuleDict({"coarse": nn.Linear(4, 3), "fine": nn.Linear(3, 9)})
+    data_flow.remember(model, data_flow.trace(model, lambda m: (x := m.coarse(torch.ones(4)), m.fine(x))))
+    assert heads.last_layer(model, 3) == ("coarse", model.coarse)
+
+
+class Cosine(HeadFirst):
+    def forward(self, images):
+        return F.linear(F.normalize(self.body(images)), F.normalize(self.fc.weight))
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.mix = nn.Linear(16, 7), nn.Linear(16, 16)
+
+    def forward(self, images):
+        return self.fc(self.mix(F.embedding(images.flatten(1).argmax(1) % 7, self.fc.weight)))
+
+
+@pytest.mark.parametrize("kind", [HeadFirst, SpareLayerLast, Cosine, Tied])
+def test_the_head_is_the_layer_that_gives_the_outputs(kind):
+    model = kind()
+    data_flow.remember(model, data_flow.trace(copy.deepcopy(model), lambda trial: trial(torch.randn(2, 3, 6, 6))))
+    assert heads.last_layer(model, 0) == ("fc", model.fc)
