@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hvdtrain.cluster.team import Team
+from hvdtrain.config.schema import TrainConfig
 from hvdtrain.errors import HvdtrainError, InputError
 from hvdtrain.models.checksum import checksum
 
@@ -83,6 +85,15 @@ def require_same_run(saved: Mapping[str, str | None], present: Mapping[str, str 
                 f"{folder} holds a run with other {name} ({then or 'none'}, and now {now or 'none'}). "
                 "Give it its own again to resume, or use another --output."
             )
+
+
+def require_same_pixel_range(saved: Mapping[str, Any], config: TrainConfig, folder: object) -> None:
+    """Refuses another --pixel-range for a finished run, whose weights and scores belong to the range that it has."""
+    if TrainConfig(**saved).pixel_range != config.pixel_range:
+        raise InputError(
+            f"{folder} holds a run that has finished with another --pixel-range. To score it with this one, "
+            "use `hvdtrain eval`. To train with it, use another --output."
+        )
 
 
 @contextlib.contextmanager

@@ -20,18 +20,18 @@ from hvdtrain.data.own import checks
 from hvdtrain.data.own.transform import TransformedImages
 from hvdtrain.data.split import Split
 from hvdtrain.data.unreadable import SkippedImages
-from hvdtrain.errors import InputError, Stopped
+from hvdtrain.errors import InputError
 from hvdtrain.evaluation.loop import Interrupted
 from hvdtrain.evaluation.validator import Scores
-from hvdtrain.models import state_dicts, weights
+from hvdtrain.models import state_dicts
 from hvdtrain.models.digest import model_digest
 from hvdtrain.plan import randomness
 from hvdtrain.plan.steps import Step
 from hvdtrain.reporting import suspects
 from hvdtrain.results import FitResult
-from hvdtrain.run import consistency, epoch_files, mistake_maps, summary, suspect_labels
+from hvdtrain.run import consistency, epoch_files, mistake_maps, summary, suspect_labels, test_split
 from hvdtrain.run.assembly import Components
-from hvdtrain.run.best import BestTracker, criterion, is_same_score
+from hvdtrain.run.best import BestTracker, criterion
 from hvdtrain.run.feature_cache import FeatureCache
 from hvdtrain.run.session import Session
 from hvdtrain.run.step_log import StepLog
@@ -81,9 +81,8 @@ class Training:
     def begin(self) -> None:
         """Gives all workers the checkpoint's state, or in a new run rank 0's, and starts the loaders and the logs."""
         restored = self.session.checkpointer.restore(self, self.session.notices)
-        if self.has_ended and self._is_test_score_stale():
-            self._scores.record_test(None, step=0)
-            self.session.notices.add("The test split no longer scores as it did, so its new score is recorded.")
+        if self.has_ended:
+            self._check_finished_run(restored)
         self.session.begin(self, restored, has_bar=True)
         if self.session.is_running and not self._has_trained_enough:
             try:
@@ -91,6 +90,14 @@ class Training:
             except Interrupted:
                 self.session.save_and_stop(self)
         self.train_step.meter.restart()
+
+    def _check_finished_run(self, restored: Checkpoint) -> None:
+        """Makes sure that a run with nothing left to do repeats only scores that hold for this command."""
+        session, settings = self.session, restored["settings"]
+        self._team.each(lambda: consistency.require_same_pixel_range(settings, self._config, session.output))
+        if test_split.is_score_stale(session, self.components, self._scores):
+            self._scores.record_test(None, step=0)
+            session.notices.add("The test split no longer scores as it did, so its new score is recorded.")
 
     def use_cached_features(self) -> None:
         """Trains on a frozen backbone's stored features from now on, if the run allows for that."""
@@ -243,38 +250,16 @@ class Training:
         session, components = self.session, self.components
         assert components.data.test
         session.checkpointer.finish_saving()
-        tensors, scores = self._weights_to_test(), None
+        tensors, scores = test_split.weights_to_test(session, self._scores), None
         if tensors:
             with self.scoring(), state_dicts.borrowed(components.model, tensors):
                 scores = components.validator.validate(self.features.of(components.data.test), session.stop)
         else:
-            session.notices.add(f"{session.output / self._file_to_test} is missing, so the test split is not scored.")
+            missing = session.output / test_split.file_to_test(self._scores)
+            session.notices.add(f"{missing} is missing, so the test split is not scored.")
         self._scores.record_test(scores.result if scores else None, self._stepper.progress.step)
         self._report_scores("test", scores)
         self.commit(save=True)
-
-    @property
-    def _file_to_test(self) -> str:
-        return checkpoint.BEST if self._scores.best else checkpoint.LAST
-
-    def _weights_to_test(self) -> StateDict | None:
-        def read() -> StateDict | None:
-            path = self.session.recorder.local_folder / self._file_to_test
-            return weights.read(str(path))[0] if path.exists() else None
-
-        return self._team.lead(read)
-
-    def _is_test_score_stale(self) -> bool:
-        """Scores a finished run's test split without recording it, since nothing cheaper shows every change to it."""
-        components, stored = self.components, self._scores.test
-        if not (stored and components.data.test and (tensors := self._weights_to_test())):
-            return False
-        try:
-            with state_dicts.borrowed(components.model, tensors):
-                scores = components.validator.validate(components.data.test, self.session.stop)
-        except Interrupted:
-            raise Stopped from None
-        return not is_same_score(stored, scores.result)
 
     def _report_scores(self, kind: Any, scores: Scores | None) -> None:
         if scores:
