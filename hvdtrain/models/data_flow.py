@@ -6,6 +6,7 @@ traced, such as one of torchvision's or timm's, the order of definition counts.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,12 +15,24 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from hvdtrain.models.outputs import find_logits
+
+
+class Role(IntEnum):
+    """What becomes of the result of a Linear or Conv2d layer."""
+
+    HIDDEN = 0  # it feeds another such layer, and no output
+    OTHER = 1
+    POSSIBLE_SCORES = 2  # it ends one of the outputs, and the number of classes is unknown
+    SCORES = 3  # it ends the output that is taken for the class scores
+
 
 class Use(NamedTuple):
-    position: int  # of the module's first parameter to be used. The first of the whole model has 0
-    is_hidden: bool  # whether it is a Linear or Conv2d layer that feeds another such layer, and no output
+    position: int  # of the module's first parameter to meet the data. The first of the whole model has 0
+    role: Role
 
 
+_UNUSED = Use(-1, Role.OTHER)
 _USES: WeakKeyDictionary[nn.Module, Use] = WeakKeyDictionary()
 
 
@@ -37,37 +50,55 @@ class _Tracer(TorchFunctionMode):
             weight: layer for layer in layers for weight in layer.parameters() if weight.ndim > 1
         }
         self._sources = WeakTensorKeyDictionary()  # of each tensor: the last layers that it has passed through
+        self._made_of = WeakTensorKeyDictionary()  # of each tensor that holds no data: the parameters that it is from
+        self._made_of.update((buffer, []) for buffer in model.buffers())
+        self._made_of.update((parameter, [parameter]) for parameter in model.parameters())
         self.positions: dict[Tensor, int] = {}
-        self.hidden: set[nn.Module] = set()
+        self.feeding: set[nn.Module] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         inputs, outputs = _tensors((args, kwargs)), _tensors(result)
         if not outputs:  # it has only asked for a shape or a device
             return result
-        for tensor in inputs:
-            if isinstance(tensor, nn.Parameter):
-                self.positions.setdefault(tensor, len(self.positions))
+        parameters = list(dict.fromkeys(part for tensor in inputs for part in self._made_of.get(tensor, ())))
+        if inputs and all(x in self._made_of for x in inputs):  # as when a cosine classifier normalises its weight
+            self._made_of.update((tensor, parameters) for tensor in outputs)
+            return result
+        for parameter in parameters:
+            self.positions.setdefault(parameter, len(self.positions))
         sources = self.sources_of(inputs)
-        if applied := {self._layer_of[tensor] for tensor in inputs if tensor in self._layer_of}:
-            self.hidden = (self.hidden | sources) - applied  # of a layer that is applied twice, the last time counts
+        if applied := {self._layer_of[parameter] for parameter in parameters if parameter in self._layer_of}:
+            self.feeding = (self.feeding | sources) - applied  # of a layer that is applied twice, the last time counts
             sources = applied
         for tensor in outputs:
+            self._made_of.pop(tensor, None)
             self._sources[tensor] = sources
         return result
 
     def sources_of(self, values: Any) -> set[nn.Module]:
         return {layer for tensor in _tensors(values) for layer in self._sources.get(tensor, ())}
 
+    def position_of(self, module: nn.Module) -> int | None:
+        return min((self.positions[used] for used in module.parameters() if used in self.positions), default=None)
 
-def trace(model: nn.Module, run: Callable[[nn.Module], object]) -> dict[str, Use]:
+    def roles(self, result: Any, classes: int) -> dict[nn.Module, Role]:
+        """Returns the role of each layer that has a special one in making a model's result."""
+        roles = dict.fromkeys(self.feeding - self.sources_of(result), Role.HIDDEN)
+        for output in [] if classes else _tensors(result):
+            if ends := self.sources_of(output) - self.feeding:
+                roles[max(ends, key=lambda layer: self.position_of(layer) or 0)] = Role.POSSIBLE_SCORES
+        return roles | dict.fromkeys(self.sources_of(find_logits(result, classes)) - self.feeding, Role.SCORES)
+
+
+def trace(model: nn.Module, run: Callable[[nn.Module], object], classes: int = 0) -> dict[str, Use]:
     """Calls `run(model)`, and returns the use of each module whose parameters took part, by the module's name."""
     with _Tracer(model) as tracer:
         result = run(model)
-    hidden, uses = tracer.hidden - tracer.sources_of(result), {}
+    roles, uses = tracer.roles(result, classes), {}
     for name, module in model.named_modules():
-        if positions := [tracer.positions[used] for used in module.parameters() if used in tracer.positions]:
-            uses[name] = Use(min(positions), module in hidden)
+        if (position := tracer.position_of(module)) is not None:
+            uses[name] = Use(position, roles.get(module, Role.OTHER))
     return uses
 
 
@@ -79,12 +110,15 @@ def remember(model: nn.Module, uses: Mapping[str, Use]) -> None:
             _USES[module] = uses[name]
 
 
+def role(layer: nn.Module) -> Role:
+    return _USES.get(layer, _UNUSED).role
+
+
 def outer_layers(model: nn.Module) -> list[tuple[str, nn.Linear | nn.Conv2d]]:
-    """Returns the Linear and Conv2d layers that are not known to be hidden, in order of use. Unused ones come first."""
-    unused = Use(-1, is_hidden=False)
+    """Returns the Linear and Conv2d layers that are not known to be hidden, with the likeliest classifier last."""
     layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    outer = [(name, layer) for name, layer in layers if not _USES.get(layer, unused).is_hidden]
-    return sorted(outer, key=lambda named: _USES.get(named[1], unused).position)
+    outer = [(name, layer) for name, layer in layers if role(layer) != Role.HIDDEN]
+    return sorted(outer, key=lambda named: (role(named[1]), _USES.get(named[1], _UNUSED).position))
 
 
 def in_order(model: nn.Module, names: Iterable[str]) -> list[str]:

@@ -80,6 +80,8 @@ def of_every_task(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Co
     found = layers(model, classes)
     if not found or isinstance(model, nn.Sequential):
         return found
+    outer = data_flow.outer_layers(model)
+    found |= {name: layer for name, layer in outer if data_flow.role(layer) == data_flow.Role.POSSIBLE_SCORES}
     features = {layer.weight.shape[1] for layer in found.values()}
     for name, child in model.named_children():
         is_beside = isinstance(child, nn.Linear) and child.in_features in features

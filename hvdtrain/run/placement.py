@@ -44,10 +44,11 @@ def find_head(
     is_users = overrides.model is not None or factory.is_factory(config.arch)
     are_classes_open = has_left_out_classes(data, overrides)
     is_needed = config.optimizer == "muon" or not all(is_default(config, name) for name in _NEED_THE_HEAD)
-    if not (is_users and (is_needed or are_classes_open)):
+    split = data.val if data.train is None else data.train  # an export has neither
+    if not (is_users and split is not None and (is_needed or are_classes_open)):
         return data
     task = request.team.each(partial(task_assembly.plain_task, config, overrides, data, prefetcher.hardware.device))
-    is_traced = trial.follow_data_flow(model, task, data.train or data.val, prefetcher, request.team)
+    is_traced = trial.follow_data_flow(model, task, split, prefetcher, request.team)
     if is_needed and not is_traced and (head := heads.last_layer(model, heads.width(model, len(data.classes)))):
         request.notices.add(
             f"The model's head is taken to be its layer {head[0]!r}, from the order of definition, since a copy of "

@@ -58,6 +58,7 @@ class Training:
         self._has_own_optimizer = has_own_optimizer
         self._callbacks = _by_checkpoint_key(callbacks)
         self._scores, self._log = BestTracker(), StepLog(session, components, train_step.meter)
+        self._closing_remarks: list[str] = []  # for a run that had finished before this command
         self._margins = suspect_labels.margins_of(components)
         if self._margins:
             train_step.after_pass.append(self._margins.add)
@@ -81,8 +82,11 @@ class Training:
     def begin(self) -> None:
         """Gives all workers the checkpoint's state, or in a new run rank 0's, and starts the loaders and the logs."""
         restored = self.session.checkpointer.restore(self, self.session.notices)
+        if self.session.is_resumed and self._has_trained_enough:
+            settings, output = restored["settings"], self.session.output
+            self._team.each(lambda: consistency.require_same_pixel_range(settings, self._config, output))
         if self.has_ended:
-            self._check_finished_run(restored)
+            self._check_test_score()
         self.session.begin(self, restored, has_bar=True)
         if self.session.is_running and not self._has_trained_enough:
             try:
@@ -91,12 +95,16 @@ class Training:
                 self.session.save_and_stop(self)
         self.train_step.meter.restart()
 
-    def _check_finished_run(self, restored: Checkpoint) -> None:
-        """Makes sure that a run with nothing left to do repeats only scores that hold for this command."""
-        session, settings = self.session, restored["settings"]
-        self._team.each(lambda: consistency.require_same_pixel_range(settings, self._config, session.output))
-        if test_split.is_score_stale(session, self.components, self._scores):
-            self._scores.record_test(None, step=0)
+    def _check_test_score(self) -> None:
+        """Makes sure that a run with nothing left to do repeats its test score only if that still holds."""
+        session, scores = self.session, self._scores
+        if not (scores.test and self.components.data.test):
+            return
+        if not (tensors := test_split.weights_to_test(session, scores)):
+            scores.record_test(None, scores.tested_step)  # nothing is due, so the checkpoint keeps the score
+            self._closing_remarks.append(test_split.why_not_scored(session, scores))
+        elif test_split.is_score_stale(session, self.components, scores.test, tensors):
+            scores.record_test(None, step=0)
             session.notices.add("The test split no longer scores as it did, so its new score is recorded.")
 
     def use_cached_features(self) -> None:
@@ -255,8 +263,7 @@ class Training:
             with self.scoring(), state_dicts.borrowed(components.model, tensors):
                 scores = components.validator.validate(self.features.of(components.data.test), session.stop)
         else:
-            missing = session.output / test_split.file_to_test(self._scores)
-            session.notices.add(f"{missing} is missing, so the test split is not scored.")
+            session.notices.add(test_split.why_not_scored(session, self._scores))
         self._scores.record_test(scores.result if scores else None, self._stepper.progress.step)
         self._report_scores("test", scores)
         self.commit(save=True)
@@ -295,7 +302,7 @@ class Training:
 
     def outcome(self, seconds: float | None) -> list[str]:
         if seconds is None:
-            return summary.outcome(self.result, self.components.data.classes)
+            return summary.outcome(self.result, self.components.data.classes) + self._closing_remarks
         return self._log.closing_lines(self.result, seconds)
 
     # The state that the checkpointer saves and restores.

@@ -6,6 +6,7 @@ import copy
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from hvdtrain.cluster.team import Team
 from hvdtrain.data.loading.prefetch import Prefetcher
@@ -32,18 +33,29 @@ def is_safe(model: nn.Module, task: Task) -> bool:
     return not (task.has_own_step or is_patched)
 
 
+def _copy(model: nn.Module, training: bool) -> nn.Module:
+    """Copies a model in the given mode, but with BatchNorm at rest: it may need more samples, or other workers."""
+    throwaway = copy.deepcopy(model)
+    throwaway.train(training)
+    for module in throwaway.modules():
+        if isinstance(module, _BatchNorm):
+            module.eval()
+    return throwaway
+
+
 def follow_data_flow(model: nn.Module, task: Task, split: Split | None, prefetcher: Prefetcher, team: Team) -> bool:
     """Traces the model so that its head can be found, and returns whether that has worked. All workers call it."""
 
-    def traced() -> dict[str, tuple[int, bool]]:
+    def traced() -> dict[str, tuple[int, int]]:
         if is_safe(model, task) and (batch := example(split, prefetcher)).size:
-            # A fault of the model shows in the first real pass.
-            with contextlib.suppress(Exception), torch.no_grad(), seeding.preserved():
-                uses = data_flow.trace(copy.deepcopy(model).eval(), lambda trial: task.outputs(trial, batch))
-                return {name: (use.position, use.is_hidden) for name, use in uses.items()}
+            for training in (True, False):  # some models apply their classifier only in training
+                # A fault of the model shows in the first real pass.
+                with contextlib.suppress(Exception), torch.no_grad(), seeding.preserved():
+                    uses = data_flow.trace(_copy(model, training), lambda m: task.outputs(m, batch), task.classes)
+                    return {name: (use.position, int(use.role)) for name, use in uses.items()}
         return {}
 
     # A worker with an empty stream has nothing to try the model on.
-    found: dict[str, tuple[int, bool]] = next(filter(None, team.gather(team.each(traced))), {})
-    data_flow.remember(model, {name: data_flow.Use(*use) for name, use in found.items()})
+    found: dict[str, tuple[int, int]] = next(filter(None, team.gather(team.each(traced))), {})
+    data_flow.remember(model, {name: data_flow.Use(at, data_flow.Role(role)) for name, (at, role) in found.items()})
     return bool(found)

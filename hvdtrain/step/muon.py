@@ -14,7 +14,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.optim.adamw import adamw
 
 from hvdtrain.cluster.team import Team
-from hvdtrain.models import heads
+from hvdtrain.models import data_flow, heads
 from hvdtrain.step import orthogonalise
 
 _MOST_ROUNDS = 20
@@ -26,7 +26,9 @@ def hidden_matrices(model: nn.Module, classes: int = 0) -> set[nn.Parameter]:
 
     The first layer, the heads and depthwise convolutions are left out, and so are embeddings and vectors.
     """
-    layers = [x for x in model.modules() if isinstance(x, nn.Linear | nn.MultiheadAttention | _ConvNd)]
+    modules = {f"{name}.weight": module for name, module in model.named_modules()}
+    in_order = (modules[name] for name in data_flow.in_order(model, modules))
+    layers = [x for x in in_order if isinstance(x, nn.Linear | nn.MultiheadAttention | _ConvNd)]
     first = next((x for x in layers if isinstance(x, _ConvNd)), None) or next(iter(layers), None)
     outer = {first, *heads.of_every_task(model, heads.width(model, classes)).values()}
     return {

@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import Subset
 
 from hvdtrain import TrainConfig, Trainer
-from hvdtrain.models import data_flow, heads
+from hvdtrain.models import data_flow, heads, layers
+from hvdtrain.step.muon import hidden_matrices
 from tests.support import toy
 
 
@@ -89,6 +90,7 @@ def fitted(model, data, **settings):
         {"head_init_std": 0.5},
         {"head_lr_factor": 10},
         {"layer_decay": 0.5},
+        {"optimizer": "muon"},
         {"weights": "start", "new_head": True},
         {"weights": "start"},
     ],
@@ -148,3 +150,65 @@ def test_the_head_is_the_layer_that_gives_the_outputs(kind):
     model = kind()
     data_flow.remember(model, data_flow.trace(copy.deepcopy(model), lambda trial: trial(torch.randn(2, 3, 6, 6))))
     assert heads.last_layer(model, 0) == ("fc", model.fc)
+
+
+def traced(model):
+    data_flow.remember(model, data_flow.trace(copy.deepcopy(model), lambda trial: trial(torch.randn(2, 3, 6, 6))))
+    return model
+
+
+class EarlyCosine(Gated):
+    def forward(self, images):
+        weight = F.normalize(self.fc.weight)
+        return F.linear(F.normalize(self.body(images).mean((2, 3))), weight)
+
+
+def test_a_weight_is_placed_where_it_meets_the_data():
+    model = traced(EarlyCosine("body fc"))
+    depths = layers.depths_below_head(model)
+    assert [depths[f"{name}.weight"] for name in ("body.0.0", "body.1.0", "body.2.0", "fc")] == [3, 2, 1, 0]
+    assert heads.tensor_names(model, 7) == ["fc.weight", "fc.bias"]
+
+
+def test_muon_leaves_out_the_layer_that_runs_first():
+    model = traced(HeadFirst())
+    assert hidden_matrices(model) == {model.body[3].weight}
+
+
+class Projecting(HeadFirst):
+    def __init__(self, width, is_first):
+        super().__init__()
+        self.proj, self.is_first = nn.Sequential(nn.Linear(16, 12), nn.Tanh(), nn.Linear(12, width)), is_first
+
+    def forward(self, images):
+        features = self.body(images)
+        scores, projection = self.fc(features), self.proj(features)
+        return (projection, scores) if self.is_first else (scores, projection)
+
+
+def learners(model, loss=None, **settings):
+    data, before = toy.Images(16, augment=False), copy.deepcopy(model.state_dict())
+    data.classes = []
+    config = TrainConfig(epochs=1, batch_size=8, lr=0.01, warmup_epochs=0, freeze_backbone=True, **settings)
+    Trainer(config, model=model, train_data=data, loss=loss).fit()
+    return {name.rpartition(".")[0] for name, x in model.state_dict().items() if not torch.equal(x, before[name])}
+
+
+@pytest.mark.parametrize("num_classes", [None, 7])
+@pytest.mark.parametrize("is_first", [False, True])
+@pytest.mark.parametrize("width", [4, 10])
+def test_the_classifier_learns_beside_a_projection(width, is_first, num_classes):
+    def loss(outputs, targets):
+        return F.cross_entropy(outputs[is_first], targets) + outputs[not is_first].square().mean()
+
+    found = learners(Projecting(width, is_first), loss, num_classes=num_classes)
+    assert found == ({"fc"} if num_classes else {"fc", "proj.2"})
+
+
+class Embedding(HeadFirst):
+    def forward(self, images):
+        return super().forward(images) if self.training else self.body(images)
+
+
+def test_a_classifier_that_is_used_only_in_training_is_the_head():
+    assert learners(Embedding()) == {"fc"}

@@ -53,3 +53,16 @@ def test_a_run_that_has_trained_on_without_its_test_split_has_no_test_score():
     assert Trainer(CONFIG.replace(epochs=2)).fit().test is None
     assert main(["report", "run", "--output", "after.html"]) == 0
     assert ["Test images" in Path(name).read_text() for name in ("before.html", "after.html")] == [True, False]
+
+
+def test_a_score_that_cannot_be_checked_is_neither_repeated_nor_lost(capsys):
+    pictures.data_set(Path("d"))
+    pictures.class_folders(Path("d/test"), 3, size=(36, 30))
+    first = Trainer(CONFIG).fit().test
+    Path("run/best.pt").rename("deployed.pt")
+    other = str(pictures.class_folders(Path("other"), 2, size=(38, 30)))
+    assert Trainer(CONFIG.replace(test_dir=other)).fit().test is None
+    assert "best.pt is missing, so the test split is not scored" in "".join(capsys.readouterr())
+    Path("deployed.pt").rename("run/best.pt")
+    assert first and Trainer(CONFIG).fit().test == first
+    assert len(jobs.records("run", "test")) == 1

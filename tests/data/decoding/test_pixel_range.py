@@ -101,12 +101,14 @@ def test_checkpoints_packs_and_exports_remember_the_range(capsys):
     assert "trained with --pixel-range 0 4095" in capsys.readouterr().err
 
 
-def test_a_finished_run_keeps_the_range_of_its_weights_and_scores(capsys):
-    run = ["--data", data_set("d", 4095, count=4), "--test-dir", data_set("t", 4095, "tif"), "--output", "run"]
+@pytest.mark.parametrize("was_tested", [True, False])
+def test_a_finished_run_keeps_the_range_of_its_weights_and_scores(was_tested, capsys):
+    test = ["--test-dir", data_set("t", 4095, "tif")]
+    run = ["--data", data_set("d", 4095, count=4), *(test if was_tested else []), "--output", "run"]
     run += ["--arch", "small_cnn", "--image-size", "16", "--epochs", "1", "--loader-workers", "0"]
     assert main(run) == 0
     before = Path("run/last.pt").read_bytes()
-    assert main([*run, "--pixel-range", "0", "16383"]) == 2
+    assert main([*run, *test, "--pixel-range", "0", "16383"]) == 2
     assert "has finished with another --pixel-range" in capsys.readouterr().err
     assert main([*run, "--pixel-range", "0", "4095"]) == main(run) == 0
     assert Path("run/last.pt").read_bytes() == before
