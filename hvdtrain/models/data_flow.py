@@ -23,8 +23,9 @@ class Role(IntEnum):
 
     HIDDEN = 0  # it feeds another such layer, and no output
     OTHER = 1
-    POSSIBLE_SCORES = 2  # it ends one of the outputs, and the number of classes is unknown
-    SCORES = 3  # it ends the output that is taken for the class scores
+    RETURNED_AND_FEEDING = 2  # it ends an output that another layer takes: features, or scores for a discriminator
+    POSSIBLE_SCORES = 3  # it ends one of the outputs, and the number of classes is unknown
+    SCORES = 4  # it ends the output that is taken for the class scores
 
 
 class Use(NamedTuple):
@@ -32,6 +33,8 @@ class Use(NamedTuple):
     role: Role
 
 
+# With a matrix of parameters, each of these does the work of a layer.
+_PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum", "cdist", "conv1d", "conv2d", "conv3d"}
 _UNUSED = Use(-1, Role.OTHER)
 _USES: WeakKeyDictionary[nn.Module, Use] = WeakKeyDictionary()
 
@@ -68,7 +71,8 @@ class _Tracer(TorchFunctionMode):
         for parameter in parameters:
             self.positions.setdefault(parameter, len(self.positions))
         sources = self.sources_of(inputs)
-        if applied := {self._layer_of[parameter] for parameter in parameters if parameter in self._layer_of}:
+        applied = {self._layer_of[parameter] for parameter in parameters if parameter in self._layer_of}
+        if applied or (getattr(func, "__name__", "") in _PRODUCTS and any(x.ndim > 1 for x in parameters)):
             self.feeding = (self.feeding | sources) - applied  # of a layer that is applied twice, the last time counts
             sources = applied
         for tensor in outputs:
@@ -82,13 +86,25 @@ class _Tracer(TorchFunctionMode):
     def position_of(self, module: nn.Module) -> int | None:
         return min((self.positions[used] for used in module.parameters() if used in self.positions), default=None)
 
+    def _ends(self, output: Tensor) -> list[nn.Module]:
+        """Returns the layers that give an output its columns, and not those that merely weight it, such as a gate."""
+        sources = self.sources_of(output)
+        layers = sorted(sources - self.feeding or sources, key=lambda layer: self.position_of(layer) or 0)
+        widths = {layer: getattr(layer, "out_features", 0) or getattr(layer, "out_channels", 0) for layer in layers}
+        if output.shape[1:2] == (sum(widths.values()),):  # they are concatenated
+            return layers
+        return [layer for layer in layers if output.shape[1:2] == (widths[layer],)] or layers[-1:]
+
     def roles(self, result: Any, classes: int) -> dict[nn.Module, Role]:
         """Returns the role of each layer that has a special one in making a model's result."""
         roles = dict.fromkeys(self.feeding - self.sources_of(result), Role.HIDDEN)
-        for output in [] if classes else _tensors(result):
-            if ends := self.sources_of(output) - self.feeding:
-                roles[max(ends, key=lambda layer: self.position_of(layer) or 0)] = Role.POSSIBLE_SCORES
-        return roles | dict.fromkeys(self.sources_of(find_logits(result, classes)) - self.feeding, Role.SCORES)
+        scores = find_logits(result, classes)
+        for output in _tensors(scores if classes else [result, scores]):
+            own = Role.SCORES if output is scores else Role.POSSIBLE_SCORES
+            for layer in self._ends(output):
+                found = Role.RETURNED_AND_FEEDING if layer in self.feeding else own
+                roles[layer] = max(found, roles.get(layer, found))
+        return roles
 
 
 def trace(model: nn.Module, run: Callable[[nn.Module], object], classes: int = 0) -> dict[str, Use]:

@@ -9,6 +9,7 @@ from torch import nn
 from hvdtrain.data.classes import named
 from hvdtrain.errors import InputError
 from hvdtrain.models import data_flow
+from hvdtrain.models.data_flow import Role
 from hvdtrain.system.text import is_number, some
 
 AUXILIARY = ("aux1", "aux2", "AuxLogits")
@@ -35,6 +36,23 @@ def size(model: nn.Module | None) -> int | None:
 def width(model: nn.Module, classes: int) -> int:
     """Returns the head's number of outputs: `classes` if a layer has that many, and otherwise the last layer's."""
     return classes if classes and last_layer(model, classes) else size(model) or 0
+
+
+def may_score(model: nn.Module | None, classes: int) -> bool:
+    """Tells whether a model's head, or the last layer of another of its outputs, could score so many classes."""
+    outer = data_flow.outer_layers(model) if model is not None else []
+    widths = [len(layer.weight) for _, layer in outer if data_flow.role(layer) > Role.OTHER]
+    return classes in (*widths, size(model) or classes)
+
+
+def require_clear(model: nn.Module) -> None:
+    """Refuses a traced model whose head only the number of classes could single out."""
+    of_role = {data_flow.role(layer): name for name, layer in data_flow.outer_layers(model)}
+    if Role.SCORES not in of_role and {Role.RETURNED_AND_FEEDING, Role.POSSIBLE_SCORES} <= of_role.keys():
+        raise InputError(
+            f"The model returns the outputs of its layers {of_role[Role.RETURNED_AND_FEEDING]!r} and "
+            f"{of_role[Role.POSSIBLE_SCORES]!r}, and it is unclear which is its classifier. Set num_classes."
+        )
 
 
 def _is_named_as_head(name: str) -> bool:
@@ -81,7 +99,7 @@ def of_every_task(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Co
     if not found or isinstance(model, nn.Sequential):
         return found
     outer = data_flow.outer_layers(model)
-    found |= {name: layer for name, layer in outer if data_flow.role(layer) == data_flow.Role.POSSIBLE_SCORES}
+    found |= {name: layer for name, layer in outer if data_flow.role(layer) >= Role.POSSIBLE_SCORES}
     features = {layer.weight.shape[1] for layer in found.values()}
     for name, child in model.named_children():
         is_beside = isinstance(child, nn.Linear) and child.in_features in features

@@ -26,8 +26,9 @@ class StartSettings(NamedTuple):
 def require_heads(model: nn.Module, classes: int) -> dict[str, nn.Linear | nn.Conv2d]:
     if found := heads.of_every_task(model, classes):
         return found
+    lacking = f"with {classes} outputs" if classes else "that gives its outputs"
     raise InputError(
-        f"The model has no linear layer with {classes} outputs, so its classifier cannot be found. "
+        f"The model has no linear layer {lacking}, so its classifier cannot be found. "
         "Leave out --new-head, --freeze-backbone, --head-init-std and --head-lr-factor."
     )
 

@@ -88,7 +88,8 @@ def _classes_inside(
         return inside if inside == (known.classes or [])[: len(inside)] else []
     if not training and known.classes:
         return inside if set(inside) & set(known.classes) else known.classes
-    return inside if (config.num_classes or heads.size(overrides.model) or len(inside)) == len(inside) else []
+    fits = config.num_classes == len(inside) if config.num_classes else heads.may_score(overrides.model, len(inside))
+    return inside if fits else []
 
 
 def has_left_out_classes(data: Data, overrides: Overrides) -> bool:

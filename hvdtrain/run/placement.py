@@ -13,7 +13,8 @@ from hvdtrain.run import memory_format, task_assembly, trial
 from hvdtrain.run.data import has_left_out_classes, with_classes_inside
 from hvdtrain.run.request import Request
 
-_NEED_THE_HEAD = ("weights", "new_head", "freeze_backbone", "head_init_std", "head_lr_factor", "layer_decay")
+_ACT_ON_THE_HEAD = ("new_head", "freeze_backbone", "head_init_std", "head_lr_factor")
+_NEED_THE_HEAD = (*_ACT_ON_THE_HEAD, "weights", "layer_decay")
 
 
 def place(request: Request, config: TrainConfig, model: nn.Module, data: Data, prefetcher: Prefetcher) -> None:
@@ -47,11 +48,21 @@ def find_head(
     split = data.val if data.train is None else data.train  # an export has neither
     if not (is_users and split is not None and (is_needed or are_classes_open)):
         return data
-    task = request.team.each(partial(task_assembly.plain_task, config, overrides, data, prefetcher.hardware.device))
-    is_traced = trial.follow_data_flow(model, task, split, prefetcher, request.team)
+
+    def trace(data: Data) -> bool:
+        task = request.team.each(partial(task_assembly.plain_task, config, overrides, data, prefetcher.hardware.device))
+        return trial.follow_data_flow(model, task, split, prefetcher, request.team)
+
+    is_traced = trace(data)
+    if are_classes_open:
+        data = with_classes_inside(data, config, overrides, known, training=request.training)
+        if is_traced and data.classes:  # they may single out one of several outputs
+            trace(data)
+    if request.training and not all(is_default(config, name) for name in _ACT_ON_THE_HEAD):
+        request.team.each(partial(heads.require_clear, model))
     if is_needed and not is_traced and (head := heads.last_layer(model, heads.width(model, len(data.classes)))):
         request.notices.add(
             f"The model's head is taken to be its layer {head[0]!r}, from the order of definition, since a copy of "
             "the model could not be tried. If another layer gives the outputs, define that one last."
         )
-    return with_classes_inside(data, config, overrides, known, training=request.training) if are_classes_open else data
+    return data

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import Subset
 
-from hvdtrain import TrainConfig, Trainer
+from hvdtrain import InputError, TrainConfig, Trainer
 from hvdtrain.models import data_flow, heads, layers
 from hvdtrain.step.muon import hidden_matrices
 from tests.support import toy
@@ -212,3 +212,73 @@ class Embedding(HeadFirst):
 
 def test_a_classifier_that_is_used_only_in_training_is_the_head():
     assert learners(Embedding()) == {"fc"}
+
+
+class Discriminating(HeadFirst):
+    def __init__(self, width):
+        super().__init__()
+        self.discriminator = nn.Linear(7, width)
+
+    def forward(self, images):
+        scores = super().forward(images)
+        return scores, self.discriminator(scores.softmax(1))
+
+
+def loss_of_two(outputs, targets):
+    return F.cross_entropy(outputs[0], targets) + outputs[1].square().mean()
+
+
+@pytest.mark.parametrize("width", [1, 2])
+def test_scores_that_feed_another_output_need_the_number_of_classes(width):
+    with pytest.raises(InputError, match=r"'fc' and 'discriminator'.*Set num_classes"):
+        learners(Discriminating(width), loss_of_two)
+    assert learners(Discriminating(width), loss_of_two, num_classes=7) == {"fc"}
+
+
+class WithFeatures(HeadFirst):
+    def forward(self, images):
+        features = self.body(images)
+        return self.fc(features), features
+
+
+def test_features_beside_the_scores_are_no_head():
+    assert learners(WithFeatures(), loss_of_two) == {"fc"}
+
+
+@pytest.mark.parametrize("make", [lambda: Projecting(4, False), lambda: Discriminating(2)])
+def test_a_subset_keeps_its_classes_if_any_output_fits_them(make):
+    model = make()
+    config = TrainConfig(epochs=1, batch_size=8, freeze_backbone=True, output="run")
+    Trainer(config, model=model, train_data=Subset(named(), range(16)), loss=loss_of_two).fit()
+    assert torch.load("run/last.pt")["classes"] == list("abcdefg")
+    assert list(heads.of_every_task(model, 7)) == ["fc"]
+
+
+class Concatenating(HeadFirst):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.ModuleList([nn.Linear(16, 3), nn.Linear(16, 4)])
+
+    def forward(self, images):
+        features = self.body(images)
+        return torch.cat([part(features) for part in self.fc], 1)
+
+
+def test_concatenated_heads_all_learn():
+    assert learners(Concatenating()) == {"fc.0", "fc.1"}
+
+
+class BareHead(HeadFirst):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Parameter(torch.randn(7, 16))
+
+    def forward(self, images):
+        return F.normalize(self.body(images)) @ F.normalize(self.fc).T
+
+
+@pytest.mark.parametrize("settings", [{"freeze_backbone": True}, {"head_lr_factor": 10}], ids=" ".join)
+@pytest.mark.parametrize("classes", ["", "abcdefg"])
+def test_the_layer_before_a_bare_parameter_does_not_pass_for_the_head(classes, settings):
+    with pytest.raises(InputError, match="its classifier cannot be found"):
+        fitted(BareHead(), named(classes), **settings)
