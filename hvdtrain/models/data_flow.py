@@ -96,7 +96,7 @@ class _Tracer(TorchFunctionMode):
         return [layer for layer in layers if output.shape[1:2] == (widths[layer],)] or layers[-1:]
 
     def roles(self, result: Any, classes: int) -> dict[nn.Module, Role]:
-        """Returns the role of each layer that has a special one in making a model's result."""
+        """Returns the layers' roles in making a model's result. A layer that is left out has Role.OTHER."""
         roles = dict.fromkeys(self.feeding - self.sources_of(result), Role.HIDDEN)
         scores = find_logits(result, classes)
         for output in _tensors(scores if classes else [result, scores]):

@@ -46,7 +46,7 @@ def may_score(model: nn.Module | None, classes: int) -> bool:
 
 
 def require_clear(model: nn.Module) -> None:
-    """Refuses a traced model whose head only the number of classes could single out."""
+    """Asks for `num_classes` if one of a traced model's outputs feeds another, and either could be the scores."""
     of_role = {data_flow.role(layer): name for name, layer in data_flow.outer_layers(model)}
     if Role.SCORES not in of_role and {Role.RETURNED_AND_FEEDING, Role.POSSIBLE_SCORES} <= of_role.keys():
         raise InputError(

@@ -46,6 +46,7 @@ from hvdtrain.run import (
     fitting,
     initial_weights,
     origins,
+    own_head,
     placement,
     regression,
     replaced_images,
@@ -124,7 +125,7 @@ def assemble(
     # The model on its device, with its starting weights.
     prefetcher = Prefetcher(hardware, request.planned.local_size)
     placement.place(request, config, model, data, prefetcher)
-    data = placement.find_head(request, config, model, data, known, prefetcher)
+    data = own_head.find_head(request, config, model, data, known, prefetcher)
     origin = origins.matched_to_classes(origin, data.classes)
     with team.guard():
         if training:

@@ -50,7 +50,7 @@ def merit(result: ValidationResult, criterion: tuple[str, str]) -> tuple[float, 
 
 
 def is_same_score(one: ValidationResult, other: ValidationResult) -> bool:
-    """Tells whether two results differ only by rounding, in each metric that both have. The loss is one."""
+    """Tells whether two results differ only by rounding, in the loss and the other metrics that both have."""
     shared = one.metrics.keys() & other.metrics.keys()
     first, second = ([result.metrics[name] for name in shared] for result in (one, other))
     return one.total == other.total and np.allclose(first, second, rtol=1e-5, atol=1e-7, equal_nan=True)

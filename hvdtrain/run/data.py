@@ -93,7 +93,7 @@ def _classes_inside(
 
 
 def has_left_out_classes(data: Data, overrides: Overrides) -> bool:
-    """Tells whether the user's data sets wrap classes that have not been taken, since the model seems not to fit."""
+    """Tells whether a data set inside the user's, as in a Subset, has class names that the run has not adopted."""
     return not data.classes and any(map(checks.classes_within, _datasets(overrides).values()))
 
 

@@ -34,7 +34,7 @@ def is_safe(model: nn.Module, task: Task) -> bool:
 
 
 def _copy(model: nn.Module, training: bool) -> nn.Module:
-    """Copies a model in the given mode, but with BatchNorm at rest: it may need more samples, or other workers."""
+    """Copies a model in the given mode, but with BatchNorm in eval mode, where it needs no batch or other workers."""
     throwaway = copy.deepcopy(model)
     throwaway.train(training)
     for module in throwaway.modules():
