@@ -1,7 +1,7 @@
 PYTHON ?= python3
 IMAGES ?= $(or $(HVDTRAIN_IMAGENET_SAMPLE),../shared/imagenet-sample)/val
 VENV := .venv
-PYTEST := $(VENV)/bin/pytest --numprocesses 2 --dist loadgroup
+PYTEST := $(VENV)/bin/pytest --numprocesses 2 --dist loadgroup --max-worker-restart 0
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
 .PHONY: setup demo test test-all test-fast lint docs install-check bench gpu-kit gpu-check

@@ -46,7 +46,7 @@ class Worker:
         """Takes (name, factor) pairs. Each use is checkpointed, so a parameter used twice gets two gradients."""
         loss = torch.zeros((), dtype=torch.float64, requires_grad=True)
         for name, factor in uses:
-            loss = checkpoint(self._add_term, loss, name, factor, use_reentrant=True)
+            loss = checkpoint(self._add_term, loss, name, factor, use_reentrant=True, preserve_rng_state=False)
         return loss
 
     def _add_term(self, loss, name, factor):

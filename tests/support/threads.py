@@ -1,4 +1,8 @@
-"""A cluster whose workers are threads of the test's process, for code that needs collectives but no launcher."""
+"""A cluster whose workers are threads of the test's process, for code that needs collectives but no launcher.
+
+Workers must not save or restore the state of torch's global generator, as `checkpoint` does by default. torch holds the
+generator's lock while it makes the state's tensor, so a garbage collection at that moment can deadlock two threads.
+"""
 
 import itertools
 import threading
