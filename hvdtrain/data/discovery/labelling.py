@@ -1,4 +1,4 @@
-"""Gives each image of a listing its label, its split and its group, and accounts for whatever else could.
+"""Gives each image of a listing its label, its split and its group.
 
 The labels come from the first of these that applies: the layout's own labeller, --label-pattern, the label file that
 was named, the shards themselves, --label-column, the class folders, a table nearby, the file beside each image.
@@ -19,8 +19,9 @@ from hvdtrain.data.discovery import (
 )
 from hvdtrain.data.discovery.nearby_tables import NearbyTables
 from hvdtrain.data.discovery.request import NoLabels, Request
+from hvdtrain.data.discovery.rival_labels import RivalLabels
 from hvdtrain.data.discovery.sidecars import Sidecars
-from hvdtrain.data.discovery.table_labels import TableLabels, agree
+from hvdtrain.data.discovery.table_labels import TableLabels
 from hvdtrain.data.discovery.table_splits import NO_SPLITS, Splits
 from hvdtrain.data.discovery.unlabelled_images import drop_unlabelled
 from hvdtrain.data.formats.listing import Listing, SplitName
@@ -29,7 +30,7 @@ from hvdtrain.data.tables import cells
 from hvdtrain.data.tables.label_file import LabelFile, Labels, in_order_of_ids
 from hvdtrain.errors import InputError
 from hvdtrain.storage.tree import Tree
-from hvdtrain.system.text import quoted, some
+from hvdtrain.system.text import quoted
 
 
 def label(listing: Listing, request: Request, near: list[Tree], where: str) -> None:
@@ -49,6 +50,7 @@ class _Labelling:
         self._tables = NearbyTables(listing, request, near, where)
         self._table_labels = TableLabels(listing, request, self._tables, where)
         self._sidecars = Sidecars(listing, request.columns.fields)
+        self._rivals = RivalLabels(listing, request, self._tables, self._table_labels, self._sidecars, where)
         self._opened: list[LabelFile] = []  # the tables that name images here
         self._label_files: list[LabelFile] = []  # those of them that give the labels
         self._splits = NO_SPLITS
@@ -60,14 +62,14 @@ class _Labelling:
             labels = self._from_named_file(request.label_file)
         elif listing.archives:
             labels = self._from_names() or Labels(listing.labels, listing.classes, is_from_a_table=False)
-            self._check_tables_beside_shards(labels)
+            self._rivals.check_tables_beside_shards(labels)
         else:
             labels = self._from_what_is_there()
         listing.labels, listing.classes = labels.of_images, labels.classes
         if labels.is_from_a_table:
             listing.numbers = "unsure"
         elif not listing.archives:
-            self._account_for_second_images()
+            masks.account_for(listing, request, self._where)
         with_groups = groups_and_splits.take_groups(listing, self._sidecars, self._group_tables(), self._label_columns)
         of_samples = groups_and_splits.splits_of_samples(listing, request, self._where)
         self._take_splits(labels, self._splits.of_images or of_samples)
@@ -111,7 +113,7 @@ class _Labelling:
             is_one_split = table_files.split_of(path.name)
             dividing = [
                 other
-                for other in self._worth_reading(has_labels=True)
+                for other in tables.worth_reading(has_labels=True)
                 if table_files.says_splits(other.name) or (table_files.split_of(other.name) and not is_one_split)
             ]
             opened = tables.about_this_folder(dividing, has_labels=True)
@@ -146,7 +148,7 @@ class _Labelling:
 
     def _open_tables(self, *, has_labels: bool) -> None:
         tables, request = self._tables, self._request
-        files = self._worth_reading(has_labels=has_labels)
+        files = tables.worth_reading(has_labels=has_labels)
         if files:
             tables.join_ids()
         self._opened = tables.about_this_folder(files, has_labels=has_labels)
@@ -171,7 +173,7 @@ class _Labelling:
             return None
         self._label_files = list(chosen)
         labels = self._with_class_names(self._table_labels.merged(chosen))
-        self._check_sidecars(labels, f"{request.flag_prefix}-labels {quoted(self._label_files[0].file)}")
+        self._rivals.check_sidecars(labels, f"{request.flag_prefix}-labels {quoted(self._label_files[0].file)}")
         return labels
 
     def _beside_class_folders(self, by_folders: Labels) -> Labels:
@@ -186,7 +188,7 @@ class _Labelling:
                     "the folders' names are the numbers, add --class-folders top."
                 )
             elif request.columns.regression:
-                self._note_numbers_beside_folders()
+                self._rivals.note_numbers_beside_folders(self._opened)
             elif request.split == "train" and request.columns.label_column:
                 listing.unexplained.append(
                     f"--label-column {request.columns.label_column}: no table or JSON file of {self._where} has that "
@@ -197,53 +199,10 @@ class _Labelling:
             if file and (labels := file.labels()):
                 self._label_files = [file]
                 return self._with_class_names(labels)
-            self._check_sidecars(by_folders, "--class-folders top")
-            self._check_tables_of_folders(by_folders)
+            self._rivals.check_sidecars(by_folders, "--class-folders top")
+            self._rivals.check_tables_of_folders(by_folders, self._opened)
         order = in_order_of_ids(listing.names_by_id) if self._splits.of_images else []
         return by_folders._replace(classes=order if set(by_folders.of_images) <= {None, *order} else [])
-
-    def _note_numbers_beside_folders(self) -> None:
-        """Folders may be numbered by year or by batch, so they are the targets only if nothing else could be."""
-        listing, keep = self._listing, "If the folders' names are the numbers, add --class-folders top."
-        for file in self._opened:
-            if file.is_for_testing or file.file in self._tables.joined or not file.columns.label_candidates():
-                continue
-            flag = f"{self._request.flag_prefix}-labels {quoted(file.file)}"
-            if file.columns.says_predicted:
-                listing.notices.append(f"The numbers are the folders. To take them from {file.file}, add {flag}")
-            else:
-                listing.unexplained.append(f"{file.file} may hold the targets. Take those with {flag}. {keep}")
-        if self._sidecars.are_beside_most_images and (key := self._sidecars.number_key):
-            listing.unexplained.append(
-                f"The files beside the images, such as {self._sidecars.example}, may hold the targets. Name their key, "
-                f"as in --label-column {quoted(key)}. {keep}"
-            )
-
-    def _check_tables_of_folders(self, by_folders: Labels) -> None:
-        opened = {file.file for file in self._opened}
-        others = [file for file in self._worth_reading(has_labels=True) if file not in opened]
-        folders = sorted(filter(None, set(by_folders.of_images))) if others else []
-        if others and (file := self._tables.labelling_the_folders(others, folders)):
-            self._listing.unexplained.append(
-                f"{file} gives labels to the folders of {self._where}, so those may be no classes. Give it a row for "
-                "each image and name it with --train-labels, or add --class-folders top."
-            )
-
-    def _check_tables_beside_shards(self, labels: Labels) -> None:
-        """Shards bring their own labels and splits, so a table that names their images must say the same."""
-        request = self._request
-        for file in self._tables.about_this_folder(self._worth_reading(has_labels=True), has_labels=True):
-            divides = file.columns.split and not request.only and len(set(file.columns.split.meanings.values())) > 1
-            if divides or self._table_labels.contradicts(file, labels.of_images):
-                self._listing.unexplained.append(
-                    f"{file.file} gives the images in {self._where} other labels or splits than the shards do. Use it "
-                    f"with {request.flag_prefix}-labels {quoted(file.file)}, or leave it out with "
-                    f"--exclude {quoted(file.file.name)}"
-                )
-
-    def _worth_reading(self, *, has_labels: bool) -> list[Tree]:
-        files = self._tables.files
-        return [file for file in files if table_files.is_worth_reading(file.name, labels_are_needed=not has_labels)]
 
     def _from_names(self) -> Labels | None:
         pattern = self._request.label_pattern
@@ -270,24 +229,6 @@ class _Labelling:
             f"{self._request.columns.label_column or 'label'}. Name the key of the labels: "
             f"--label-column {quoted(sidecars.other_label_key or 'KEY')}"
         )
-
-    def _check_sidecars(self, labels: Labels, flag_to_keep: str) -> None:
-        """Notes files beside the images that give other labels than those which were taken."""
-        sidecars, flags = self._sidecars, self._request.columns
-        if flags.label_column or not (sidecars.has_labels or sidecars.other_label_key):
-            return
-        key = None if sidecars.has_labels else sidecars.other_label_key
-        pairs = zip(sidecars.labels(key), labels.of_images, strict=True)
-        if agree((theirs, ours) for theirs, ours in pairs if theirs):
-            return
-        problem = f"The files beside the images, such as {sidecars.example}, give them other classes"
-        if sidecars.are_beside_most_images:
-            self._listing.unexplained.append(
-                f"{problem}. Take those with --label-column {quoted(key or 'label')}, or ignore them with "
-                f"{flag_to_keep}"
-            )
-        else:
-            self._listing.notices.append(f"{problem}. Since most images have no such file, they are not used.")
 
     def _folder_of(self, row: int) -> str:
         name = self._listing.names[row]
@@ -320,32 +261,6 @@ class _Labelling:
         pairs = zip(labels.of_images, self._listing.names, strict=True)
         names_by_id = {label: match[1] for label, name in pairs if label and (match := re.search(pattern, name))}
         return Labels([label and names_by_id.get(label) for label in labels.of_images], in_order_of_ids(names_by_id))
-
-    def _account_for_second_images(self) -> None:
-        listing, where = self._listing, self._where
-        if self._request.keeps_every_image:
-            return
-        keep = f"--exclude {NONE} keeps them."
-        rows = [row for row in masks.named_as_masks(listing) if listing.labels[row]]
-        names = some(sorted(listing.names[row] for row in rows))
-        if rows and self._request.class_level == "top":  # with this flag, earlier runs have trained on them
-            listing.unexplained.append(f"{where} has masks: {names}. Leave them out with --exclude GLOB. {keep}")
-        elif rows:
-            listing.notices.append(f"Masks in {where} are left out: {names}. {keep}")
-            listing.masks = set(rows)
-            for row in rows:
-                listing.labels[row] = None
-        twins = masks.twins(listing)
-        if not twins:
-            return
-        problem = (
-            f"In {where}, {twins.pairs:,} images are named after another one, as {twins.example[1]} is after "
-            f"{twins.example[0]}. If they are masks or copies, leave them out with {twins.exclude}"
-        )
-        if twins.are_many:
-            listing.unexplained.insert(0, f"{problem}. If they are images like the others, {keep}")
-        elif twins.pairs > 1:
-            listing.notices.append(problem)
 
     def _take_splits(self, labels: Labels, splits: dict[int, SplitName]) -> None:
         listing, request = self._listing, self._request

@@ -13,11 +13,12 @@ import numpy as np
 
 from hvdtrain.data.decoding.decode import deep_values, open_picture
 from hvdtrain.data.decoding.files import Unreadable
+from hvdtrain.data.discovery.request import Request
 from hvdtrain.data.formats.listing import Listing
-from hvdtrain.data.formats.vocabulary import mentions_annotations, says_only_annotations
+from hvdtrain.data.formats.vocabulary import NONE, mentions_annotations, says_only_annotations
 from hvdtrain.storage.tree import Tree
 from hvdtrain.system import limits
-from hvdtrain.system.text import extension, quoted
+from hvdtrain.system.text import extension, quoted, some
 
 _MARK = re.compile(r"^(mask|seg|gt|label)[-_. ]|[-_. ](mask|seg|segmentation|gt|label)(?:[-_ ]?\d+)?$")
 _MARK_WORDS = ("mask", "seg", "gt", "label", "ann")
@@ -27,6 +28,33 @@ _SHARE_OF_TWINS = 0.2  # of a class's images. Below it, the same names are taken
 _MOST_COLOURS = 16
 _NEARLY_ALL = 0.9  # of a mask's pixels have those, since it may have soft edges or have been saved as JPEG
 _MOST_FOLDERS_TO_OPEN = 8
+
+
+def account_for(listing: Listing, request: Request, where: str) -> None:
+    """Takes the labels off images that are named as masks, and reports images that may be masks or copies."""
+    if request.keeps_every_image:
+        return
+    keep = f"--exclude {NONE} keeps them."
+    rows = [row for row in named_as_masks(listing) if listing.labels[row]]
+    names = some(sorted(listing.names[row] for row in rows))
+    if rows and request.class_level == "top":  # with this flag, earlier runs have trained on them
+        listing.unexplained.append(f"{where} has masks: {names}. Leave them out with --exclude GLOB. {keep}")
+    elif rows:
+        listing.notices.append(f"Masks in {where} are left out: {names}. {keep}")
+        listing.masks = set(rows)
+        for row in rows:
+            listing.labels[row] = None
+    found = twins(listing)
+    if not found:
+        return
+    problem = (
+        f"In {where}, {found.pairs:,} images are named after another one, as {found.example[1]} is after "
+        f"{found.example[0]}. If they are masks or copies, leave them out with {found.exclude}"
+    )
+    if found.are_many:
+        listing.unexplained.insert(0, f"{problem}. If they are images like the others, {keep}")
+    elif found.pairs > 1:
+        listing.notices.append(problem)
 
 
 class _Folder(NamedTuple):

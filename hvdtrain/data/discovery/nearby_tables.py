@@ -55,6 +55,11 @@ class NearbyTables:
         inside = [file for file in inside if file.name not in sidecars or table_files.says_labels(file.name)]
         return list(dict.fromkeys(inside + self._near))
 
+    def worth_reading(self, *, has_labels: bool) -> list[Tree]:
+        return [
+            file for file in self.files if table_files.is_worth_reading(file.name, labels_are_needed=not has_labels)
+        ]
+
     def open(self, file: Tree, *, is_shared: bool = False) -> LabelFile | None:
         """Returns None for a file that names none of the images. A shared one may name other folders' images too."""
         request = self._request
